@@ -1,0 +1,24 @@
+// Turns a model into a plan. Nothing here proves the plan: pass it to ppc::Verify.
+#pragma once
+
+#include "ppc/compiler/options.h"
+#include "ppc/schemas/diagnostic.h"
+#include "ppc/schemas/files.h"
+
+namespace ppc {
+
+struct Compilation {
+  Diagnostics diagnostics;
+  // Empty if the model cannot be laid out. Faults of types, collectives and memory go into the
+  // plan, for the verifier to find. After an error there may still be a plan, with the nearest
+  // sizes that work, so that the verifier can report the model's other faults.
+  PlanFile file;
+  std::optional<SearchReport> search;  // for an AUTO schedule
+};
+
+Compilation Compile(const ModelFile& model, const CompileOptions& options = {});
+
+// For callers that want a plan or an exception: throws ppc::Error on any error.
+PlanFile CompileOrThrow(const ModelFile& model, const CompileOptions& options = {});
+
+}  // namespace ppc

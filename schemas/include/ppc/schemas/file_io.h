@@ -1,0 +1,21 @@
+// Whole-file reading and writing. Every call throws ppc::Error with `bad-input` on failure.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace ppc {
+
+// Refuses a file that is missing, unreadable or larger than `max_bytes`.
+std::string ReadFile(const std::filesystem::path& path, int64_t max_bytes);
+
+// Writes beside the file and renames, so that an existing file survives any failure.
+void WriteFile(const std::filesystem::path& path, std::string_view content);
+
+// Turns text as editors save it into UTF-8 with "\n" line ends: it drops a byte-order mark and
+// converts UTF-16. Returns false, with `content` untouched, if it is not text.
+bool NormalizeText(std::string& content);
+
+}  // namespace ppc

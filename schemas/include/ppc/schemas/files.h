@@ -1,0 +1,50 @@
+// Reading and writing models and plans, as binary, text or JSON protobuf.
+// Every call throws ppc::Error with `bad-input` when it cannot do its job.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "ppc/schemas/source_map.h"
+#include "ppc/v1/plan.pb.h"
+
+namespace ppc {
+
+inline constexpr std::string_view kPlanFormat = "ppc-plan";
+inline constexpr uint32_t kFormatVersion = 1;
+
+struct ModelFile {
+  v1::Model model;
+  SourceMap source;
+};
+
+struct PlanFile {
+  std::shared_ptr<v1::Plan> plan;
+  SourceMap source;
+};
+
+// The encoding is told by the content.
+ModelFile ReadModel(const std::filesystem::path& path);
+PlanFile ReadPlan(const std::filesystem::path& path);
+// `name` stands for the file in diagnostics.
+ModelFile ParseModel(std::string content, const std::string& name = "model");
+PlanFile ParsePlan(std::string content, const std::string& name = "plan");
+
+enum class Encoding { kBinary, kText, kJson };
+// By extension: .pb, .txtpb or .json.
+Encoding EncodingFor(const std::filesystem::path& path);
+std::string Encode(const google::protobuf::Message& message, Encoding encoding);
+// Writes the file whole or not at all.
+void WriteMessage(const google::protobuf::Message& message, const std::filesystem::path& path);
+
+// An empty plan whose parts share one arena, which makes a million operations cheap.
+std::shared_ptr<v1::Plan> NewPlan();
+
+// What a plan keeps of its model's source, and the way back.
+v1::ModelSource RecordSource(const v1::Model& model, const SourceMap& source);
+SourceMap ModelSourceOf(const PlanFile& file);
+
+}  // namespace ppc

@@ -1,0 +1,134 @@
+// A model after its checks: sizes resolved, names looked up and expressions parsed.
+// The compiler, the verifier and the executor each derive it from the model for themselves.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ppc/schemas/diagnostic.h"
+#include "ppc/schemas/expression.h"
+#include "ppc/schemas/sizes.h"
+#include "ppc/schemas/source_map.h"
+#include "ppc/schemas/tensor_type.h"
+
+namespace ppc {
+
+namespace v1 {
+class Model;
+class Tensor;
+}  // namespace v1
+
+// The enums here are numbered as in model.proto.
+enum class Varies { kByStep, kByMicrobatch, kByRank };
+enum class CollectiveKind { kAllReduce, kAllGather, kBroadcast, kReduceScatter, kBarrier };
+enum class Group { kWorld, kData, kTensor, kPipeline };
+
+struct SymbolSpec {
+  std::string name;
+  Interval range;
+  Varies varies = Varies::kByStep;
+};
+
+struct Assumption {
+  std::string text;
+  Expr condition;
+  // Which proofs rely on it, and so when the executor checks it. One that uses only BY_STEP
+  // symbols serves both.
+  bool for_layers = false;
+  bool for_collectives = false;
+};
+
+// Of one copy of a layer, or of a stage. Times are in nanoseconds.
+struct Work {
+  int64_t forward = 0;
+  int64_t backward_input = 0;
+  int64_t backward_weight = 0;
+  int64_t activation_bytes = 0;   // held from the forward to the input gradient
+  int64_t weight_grad_bytes = 0;  // held from then until the weight gradient
+  int64_t parameter_bytes = 0;
+  // Held besides, only while the stage computes: what a recomputed layer makes and drops again.
+  int64_t transient_bytes = 0;
+};
+
+struct LayerSpec {
+  std::string name;
+  Tuple inputs;
+  Tuple outputs;
+  std::vector<int> reads;  // into Job::data
+  int first_copy = 0;      // its place among all layers, counting repeats
+  int repeat = 1;
+  bool recompute = false;
+  Work work;  // of one copy, with recomputation allowed for
+};
+
+struct TieSpec {
+  std::vector<int> layers;  // into Job::layers; every copy of each shares the parameter
+  TensorType parameter;
+};
+
+struct CollectiveSpec {
+  std::string name;
+  CollectiveKind kind = CollectiveKind::kAllReduce;
+  Group group = Group::kWorld;
+  Phase phase = Phase::kTrain;
+  std::optional<TensorType> tensor;  // none for a barrier
+  std::optional<Expr> root;          // for a broadcast
+  Expr when = 1;
+
+  std::vector<Expr> Expressions() const;
+};
+
+// The sizes (world, pp, dp, tp, cp) are already folded into every expression.
+struct Job {
+  Sizes sizes;
+  std::vector<SymbolSpec> symbols;
+  std::vector<Assumption> assumptions;
+  Tuple data;
+  std::vector<LayerSpec> layers;
+  std::vector<TieSpec> ties;
+  std::vector<CollectiveSpec> collectives;
+  Feed train;
+  std::optional<Feed> eval;
+  int64_t memory_bytes = 0;            // 0 where there is no limit
+  int64_t activation_limit_bytes = 0;  // likewise
+  double latency_us = 0;
+  double bytes_per_second = 0;
+
+  const Feed& feed(Phase phase) const { return phase == Phase::kTrain ? train : *eval; }
+  std::vector<Phase> phases() const;
+  const SymbolSpec* FindSymbol(const std::string& name) const;
+
+  // A *copy* is one layer, counting repeats: what a Stage's first_layer and layer_count count.
+  int copy_count() const { return layers.back().first_copy + layers.back().repeat; }
+  int LayerIndexOf(int copy) const;
+  const LayerSpec& LayerOf(int copy) const { return layers[LayerIndexOf(copy)]; }
+  Work WorkOf(int first_copy, int count) const;
+  // Whether any of these copies shares the tie's parameter.
+  bool Holds(const TieSpec& tie, int first_copy, int count) const;
+
+  // The ranges of the declared symbols, and of `b` within `rows`.
+  Box Ranges(Interval rows) const;
+  // An upper bound, nearly always exact, on an expression that layers may use.
+  int64_t Largest(const Expr& expr, Phase phase) const;
+  // In nanoseconds, for the tuple at its largest.
+  int64_t TransferTime(const Tuple& tuple, Phase phase) const;
+
+  // See Op.EPILOGUE in plan.proto.
+  bool NeedsEpilogue(Phase phase) const;
+  bool EpilogueSpansWorld(Phase phase, int64_t step) const;
+};
+
+// Reports every fault that the model shows without a solver. It gives a job if the rest can still
+// be checked, so also after a `batch-mismatch`: look at `out` to know whether the model is sound.
+std::optional<Job> AnalyzeModel(const v1::Model& model, const SourceMap& source, Diagnostics& out);
+
+// Parses a tensor under the rules for layers. `where` is its place.
+std::optional<TensorType> AnalyzeTensor(const v1::Tensor& tensor, const Job& job,
+                                        const Location& where, Diagnostics& out);
+
+// Reports it if a job of these sizes is started on `world` ranks, which is another number.
+void CheckWorldSize(const Sizes& sizes, int64_t world, const SourceMap& source, Diagnostics& out);
+
+}  // namespace ppc

@@ -1,0 +1,77 @@
+// The sizes of a job: its axes, its batch, and how a dataset falls into microbatches.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ppc/schemas/interval.h"
+
+namespace ppc {
+
+enum class Phase { kTrain, kEval };
+
+struct Position {
+  int64_t pp_rank = 0;
+  int64_t dp_rank = 0;
+  int64_t cp_rank = 0;
+  int64_t tp_rank = 0;
+};
+
+struct Sizes {
+  int64_t nodes = 1;
+  int64_t devices_per_node = 1;
+  int64_t pp = 1;
+  int64_t dp = 1;
+  int64_t cp = 1;
+  int64_t tp = 1;
+  int64_t micro = 1;
+  int64_t eval_micro = 1;
+  int64_t accumulation = 1;  // microbatches in a step
+
+  int64_t world() const { return nodes * devices_per_node; }
+  int64_t global_batch() const { return micro * accumulation * dp; }
+  int64_t RankOf(const Position& at) const {
+    return ((at.pp_rank * dp + at.dp_rank) * cp + at.cp_rank) * tp + at.tp_rank;
+  }
+  Position PositionOf(int64_t rank) const {
+    return {rank / (tp * cp * dp), rank / (tp * cp) % dp, rank / tp % cp, rank % tp};
+  }
+  // The value on `rank` of a position name such as `local_rank`; nothing for any other name.
+  std::optional<int64_t> PositionValue(const std::string& name, int64_t rank) const;
+};
+
+// How one phase's samples fall into each replica's microbatches.
+struct Feed {
+  enum class LastBatch { kKeep, kDrop, kPad };
+
+  int64_t samples = 0;  // 0 where the count is not given
+  LastBatch last_batch = LastBatch::kKeep;
+  bool exact_shares = false;
+  int64_t replicas = 1;
+  int64_t micro = 1;
+  int64_t accumulation = 1;
+
+  // These need a sample count. They never rise with `dp_rank`.
+  int64_t Share(int64_t dp_rank) const;
+  int64_t Microbatches(int64_t dp_rank) const;  // in one pass
+  int64_t Steps(int64_t dp_rank) const;         // in one pass
+
+  // The values of `b`, as disjoint ranges: the full size first, then in the order they are met.
+  std::vector<Interval> Rows() const;
+  bool AllowsRows(int64_t rows) const;
+
+  struct Occurrence {
+    int64_t step = 1;        // from 1
+    int64_t microbatch = 0;  // from 0
+    int64_t dp_rank = 0;     // the first replica that has it
+  };
+  // The first microbatch with this many rows, where the sample count fixes it.
+  std::optional<Occurrence> FirstWith(int64_t rows) const;
+
+  // Whether every replica is certain to take this step of a pass.
+  bool AllReplicasTake(int64_t step) const;
+};
+
+}  // namespace ppc
