@@ -1,10 +1,9 @@
 // A stage's backward pass in two halves: the gradients of its inputs now, and those of its
 // parameters later. docs/split-backward.md describes the method.
-#ifndef PPC_EXECUTOR_SRC_SPLIT_BACKWARD_H_
-#define PPC_EXECUTOR_SRC_SPLIT_BACKWARD_H_
+#pragma once
 
 #include <ATen/core/Tensor.h>
-#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <string>
 #include <vector>
@@ -60,5 +59,3 @@ std::vector<at::Tensor> BackwardWhole(at::TensorList outputs, at::TensorList out
                                       at::TensorList inputs);
 
 }  // namespace ppc
-
-#endif  // PPC_EXECUTOR_SRC_SPLIT_BACKWARD_H_
