@@ -5,6 +5,7 @@ tools/dev run python tools/benchmarks/split_backward/split_backward_benchmark.py
 """
 
 import argparse
+import ctypes
 import statistics
 import time
 from collections.abc import Callable
@@ -104,6 +105,14 @@ def report_memory(case: Case) -> None:
         print(f"{case.name:28} {name:8}", *figures)
 
 
+def keep_freed_memory() -> None:
+    """As a GPU's allocator does. Otherwise page faults, which fall by chance, decide the ratios."""
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--build", type=Path, default=Path(__file__).parents[3] / "build")
@@ -112,8 +121,9 @@ def main() -> None:
     bridge = arguments.build / "lib" / "libppc_split_bridge.so"
     if not bridge.exists():
         parser.error(f"{bridge} is missing; run `tools/dev build ppc_split_bridge`")
-    torch.ops.load_library(bridge)  # type: ignore[no-untyped-call]
+    torch.ops.load_library(bridge)
     torch.set_num_threads(1)
+    keep_freed_memory()
 
     all_cases = cases()
     print(f"{'Time, ms':37} {'first':>9} {'second':>9} {'/ whole':>9}")
