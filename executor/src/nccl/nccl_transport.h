@@ -1,0 +1,18 @@
+// The transport on NCCL and CUDA streams. docs/gpu.md describes it.
+#pragma once
+
+#include <memory>
+
+#include "nccl/vendor_api.h"
+#include "ppc/executor/transport.h"
+
+namespace ppc {
+
+// On the real libraries. It is defined only in a build with PPC_WITH_NCCL.
+std::unique_ptr<Transport> MakeNcclTransport(const TransportContext& context);
+
+// On any implementation of the vendor calls.
+std::unique_ptr<Transport> MakeNcclTransportOn(std::unique_ptr<nccl::VendorApi> api,
+                                               const TransportContext& context);
+
+}  // namespace ppc
