@@ -20,3 +20,7 @@ ppc_warnings(nccl_test)
 
 add_test(NAME nccl COMMAND nccl_test)
 set_tests_properties(nccl PROPERTIES TIMEOUT 300 LABELS double)
+
+# What `tools/dev sanitize` and `tools/dev test-gpu` build.
+add_custom_target(ppc_transport_tests)
+add_dependencies(ppc_transport_tests nccl_test split_backward_test)

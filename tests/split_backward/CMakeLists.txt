@@ -13,3 +13,4 @@ add_test(NAME split_backward_python
 set_tests_properties(split_backward_python PROPERTIES
   ENVIRONMENT PPC_SPLIT_BRIDGE=$<TARGET_FILE:ppc_split_bridge>)
 set_tests_properties(split_backward split_backward_python PROPERTIES TIMEOUT 300)
+set_tests_properties(split_backward PROPERTIES LABELS autograd)

@@ -1,6 +1,28 @@
 # Part of tools/dev: installs the dependencies and puts them on the path.
 # enter_environment sets $prefix and $cmake_arguments.
 
+# Runs a command while no other checkout installs into the cache.
+with_install_lock() {
+  mkdir -p "$cache"
+  exec 9>"$cache/install.lock"
+  flock 9
+  "$@"
+  exec 9>&-
+}
+
+# Folders in the cache are named after what pins them, so checkouts share them and a changed pin
+# gets a new one.
+digest() { cat "$@" | sha256sum | cut -c1-12; }
+
+# Runs a command, and shows its output only if it fails.
+quietly() {
+  local what=$1 log=$cache/install.log
+  shift
+  "$@" >"$log" 2>&1 && return
+  tail -n 20 "$log" >&2
+  fail "could not $what; the output is in $log"
+}
+
 find_conda() {
   local tool
   for tool in "${MAMBA_EXE:-micromamba}" mamba "${CONDA_EXE:-conda}"; do
@@ -9,55 +31,60 @@ find_conda() {
   return 1
 }
 
-# The folder is named after the pins, so checkouts share it and a changed pin gets a new one.
 install_conda_environment() {
-  prefix=$cache/conda-$(sha256sum <"$root/environment.yml" | cut -c1-12)
+  prefix=$cache/conda-$(digest "$root/environment.yml")
   [ ! -f "$prefix/.complete" ] || return 0
   local tool
-  tool=$(find_conda) || fail "micromamba, mamba or conda is needed; install one, or use plain CMake (docs/building.md)"
+  tool=$(find_conda) || fail "the conda route needs micromamba, mamba or conda; install one, or set PPC_ROUTE=pypi"
   say "installing the dependencies into $prefix (about 4 GB, once)"
   rm -rf "$prefix"
-  if ! "$tool" env create --yes --prefix "$prefix" --file "$root/environment.yml" >"$cache/install.log" 2>&1; then
-    tail -n 20 "$cache/install.log" >&2
-    fail "$tool could not install environment.yml; its output is in $cache/install.log"
-  fi
+  quietly "install environment.yml with $tool" \
+    "$tool" env create --yes --prefix "$prefix" --file "$root/environment.yml"
   touch "$prefix/.complete"
 }
 
-# LibTorch ships ProcessGroupGloo.hpp without the Gloo headers that it includes, and conda-forge
-# has none. Debian's will do: nothing is linked from that package. Private lists need no root.
-install_gloo_headers() {
-  gloo=$cache/gloo-headers
-  [ ! -d "$gloo" ] || return 0
-  if [ -n "${PPC_GLOO_INCLUDE_DIR:-}" ] || [ -d /usr/include/gloo ]; then
-    mkdir -p "$gloo"
-    cp -r "${PPC_GLOO_INCLUDE_DIR:-/usr/include}/gloo" "$gloo"
-    return
-  fi
-  command -v apt-get >/dev/null || fail "the Gloo headers are needed: set PPC_GLOO_INCLUDE_DIR to the folder that holds gloo/ (docs/building.md)"
-  say "fetching the Gloo headers"
-  local work
-  work=$(mktemp -d "$cache/gloo-XXXXXX")
-  mkdir -p "$work/lists/partial" "$work/include"
-  local apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work" -o "APT::Sandbox::User=$(id -un)")
-  "${apt[@]}" update >&2
-  (cd "$work" && "${apt[@]}" download libgloo-dev >&2 && dpkg -x libgloo-dev_*.deb unpacked)
-  mv "$work/unpacked/usr/include/gloo" "$work/include"
-  mv "$work/include" "$gloo"
-  rm -rf "$work"
+enter_conda_route() {
+  with_install_lock install_conda_environment
+  with_install_lock install_gloo_headers
+  export PATH=$prefix/bin:$PATH
+  export CONDA_PREFIX=$prefix CC=$prefix/bin/gcc CXX=$prefix/bin/g++
+  cmake_arguments=("-DCMAKE_PREFIX_PATH=$prefix" "-DPPC_GLOO_INCLUDE_DIR=$gloo" -DCMAKE_LINKER_TYPE=MOLD)
+}
+
+require_system_tools() {
+  command -v "${CXX:-g++}" >/dev/null || fail "there is no C++ compiler; install g++ 12 or newer, or set CXX"
+  command -v "$python" >/dev/null || fail "there is no $python; install Python 3.11 or newer, or set PPC_PYTHON"
+  export CXX=${CXX:-g++}
+}
+
+install_pypi_environment() {
+  prefix=$cache/pypi-$(digest "$root/tools/dev.d/requirements.txt")
+  [ ! -f "$prefix/.complete" ] || return 0
+  say "installing PyTorch's CUDA build and the tools into $prefix (about 5 GB, once)"
+  rm -rf "$prefix"
+  quietly "make a virtual environment (on Debian, install python3-venv)" "$python" -m venv "$prefix"
+  quietly "install tools/dev.d/requirements.txt" \
+    "$prefix/bin/python" -m pip install --requirement "$root/tools/dev.d/requirements.txt"
+  touch "$prefix/.complete"
+}
+
+enter_pypi_route() {
+  require_system_tools
+  with_install_lock install_debian_libraries
+  with_install_lock install_pypi_environment
+  export PATH=$prefix/bin:$debian/usr/bin:$PATH VIRTUAL_ENV=$prefix
+  cmake_arguments=("-DCMAKE_PREFIX_PATH=$debian/usr" "-DPPC_GLOO_INCLUDE_DIR=$debian/usr/include"
+    "-DPython3_EXECUTABLE=$prefix/bin/python" -DPPC_NCCL=ON)
 }
 
 enter_environment() {
-  mkdir -p "$cache"
-  # Two checkouts may start at once.
-  exec 9>"$cache/install.lock"
-  flock 9
-  install_conda_environment
-  install_gloo_headers
-  exec 9>&-
-  export PATH=$build/bin:$prefix/bin:$PATH
-  export CONDA_PREFIX=$prefix CC=$prefix/bin/gcc CXX=$prefix/bin/g++
+  local route=${PPC_ROUTE:-$(find_conda >/dev/null && echo conda || echo pypi)}
+  case $route in
+    conda) enter_conda_route ;;
+    pypi) enter_pypi_route ;;
+    *) fail "PPC_ROUTE is '$route'; it must be conda or pypi" ;;
+  esac
+  export PATH=$build/bin:$PATH
   export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
-  cmake_arguments=("-DCMAKE_PREFIX_PATH=$prefix" "-DPPC_GLOO_INCLUDE_DIR=$gloo" -DCMAKE_LINKER_TYPE=MOLD)
 }
