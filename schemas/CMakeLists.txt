@@ -15,6 +15,27 @@ set_source_files_properties(${generated_sources} PROPERTIES COMPILE_OPTIONS -w)
 
 ppc_library(schemas
   ${generated_sources}
+  src/action.cc
+  src/analyze_model.cc
+  src/binary_format.cc
+  src/diagnostic.cc
+  src/expression.cc
+  src/expression_parser.cc
+  src/file_io.cc
+  src/files.cc
+  src/interval.cc
+  src/job.cc
+  src/json_format.cc
+  src/places.cc
+  src/plan_ops.cc
+  src/resolve_sizes.cc
+  src/schedule_csv.cc
+  src/scope.cc
+  src/sizes.cc
+  src/source_map.cc
+  src/tensor_type.cc
+  src/text.cc
+  src/text_format.cc
 )
 add_dependencies(ppc_schemas ppc_generated)
 target_include_directories(ppc_schemas SYSTEM PUBLIC $<BUILD_INTERFACE:${generated_dir}>)

@@ -21,6 +21,8 @@ constexpr int64_t SaturatingMultiply(int64_t x, int64_t y) { return Saturate(Wid
 constexpr WideInt FloorDivide(WideInt x, WideInt y) {
   return x / y - (x % y != 0 && (x < 0) != (y < 0) ? 1 : 0);
 }
-constexpr int64_t CeilDivide(int64_t x, int64_t y) { return Saturate(-FloorDivide(-WideInt{x}, y)); }
+constexpr int64_t CeilDivide(int64_t x, int64_t y) {
+  return Saturate(-FloorDivide(-WideInt{x}, y));
+}
 
 }  // namespace ppc

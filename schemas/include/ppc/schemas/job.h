@@ -112,7 +112,8 @@ struct Job {
   Box Ranges(Interval rows) const;
   // An upper bound, nearly always exact, on an expression that layers may use.
   int64_t Largest(const Expr& expr, Phase phase) const;
-  // In nanoseconds, for the tuple at its largest.
+  // Both are for the tuple at its largest. The time is in nanoseconds.
+  int64_t PayloadBytes(const Tuple& tuple, Phase phase) const;
   int64_t TransferTime(const Tuple& tuple, Phase phase) const;
 
   // See Op.EPILOGUE in plan.proto.

@@ -17,6 +17,7 @@ inline constexpr int64_t kMicrobatches = int64_t{1} << 20;
 inline constexpr int64_t kStageMicrobatches = 1'500'000;
 inline constexpr int64_t kOperations = 20'000'000;
 inline constexpr int64_t kMicrobatchRows = int64_t{1} << 24;
+inline constexpr int64_t kSteps = (int64_t{1} << 31) - 1;  // the last `step` that proofs cover
 inline constexpr int64_t kSymbols = 64;
 inline constexpr int64_t kTupleMembers = 1024;
 inline constexpr int64_t kDimensions = 32;

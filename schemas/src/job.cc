@@ -1,0 +1,111 @@
+#include "ppc/schemas/job.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ppc/schemas/arithmetic.h"
+#include "ppc/schemas/limits.h"
+
+namespace ppc {
+
+std::vector<Expr> CollectiveSpec::Expressions() const {
+  std::vector<Expr> all = tensor ? tensor->shape : std::vector<Expr>{};
+  all.push_back(when);
+  if (root) all.push_back(*root);
+  return all;
+}
+
+std::vector<Phase> Job::phases() const {
+  if (eval) return {Phase::kTrain, Phase::kEval};
+  return {Phase::kTrain};
+}
+
+const SymbolSpec* Job::FindSymbol(const std::string& name) const {
+  const auto found = std::ranges::find(symbols, name, &SymbolSpec::name);
+  return found == symbols.end() ? nullptr : &*found;
+}
+
+int Job::LayerIndexOf(int copy) const {
+  const auto after = std::ranges::upper_bound(layers, copy, {}, &LayerSpec::first_copy);
+  return static_cast<int>(after - layers.begin()) - 1;
+}
+
+Work Job::WorkOf(int first_copy, int count) const {
+  Work total;
+  for (int copy = first_copy; copy < first_copy + count;) {
+    const LayerSpec& layer = LayerOf(copy);
+    const int copies = std::min(first_copy + count, layer.first_copy + layer.repeat) - copy;
+    for (const auto field :
+         {&Work::forward, &Work::backward_input, &Work::backward_weight, &Work::activation_bytes,
+          &Work::weight_grad_bytes, &Work::parameter_bytes}) {
+      total.*field += layer.work.*field * copies;
+    }
+    total.transient_bytes = std::max(total.transient_bytes, layer.work.transient_bytes);
+    copy += copies;
+  }
+  return total;
+}
+
+bool Job::Holds(const TieSpec& tie, int first_copy, int count) const {
+  return std::ranges::any_of(tie.layers, [&](int index) {
+    const LayerSpec& layer = layers[index];
+    return layer.first_copy < first_copy + count && first_copy < layer.first_copy + layer.repeat;
+  });
+}
+
+Box Job::Ranges(Interval rows) const {
+  Box box = {{"b", rows}};
+  for (const SymbolSpec& symbol : symbols) box[symbol.name] = symbol.range;
+  return box;
+}
+
+int64_t Job::Largest(const Expr& expr, Phase phase) const {
+  std::vector<Expr> conditions;
+  for (const Assumption& assumption : assumptions) {
+    if (assumption.for_layers) conditions.push_back(assumption.condition);
+  }
+  int64_t largest = 0;
+  for (const Interval rows : feed(phase).Rows()) {
+    largest = std::max(largest, Maximize(expr, Ranges(rows), conditions));
+  }
+  return largest;
+}
+
+int64_t Job::PayloadBytes(const Tuple& tuple, Phase phase) const {
+  std::vector<Expr> sizes;
+  for (const TensorType& member : tuple) sizes.push_back(member.Bytes());
+  return Largest(SumOf(sizes), phase);
+}
+
+int64_t Job::TransferTime(const Tuple& tuple, Phase phase) const {
+  double microseconds = latency_us;
+  if (bytes_per_second > 0) {
+    microseconds += 1e6 * static_cast<double>(PayloadBytes(tuple, phase)) / bytes_per_second;
+  }
+  return std::llround(std::min(microseconds, limits::kMicroseconds) * 1000);
+}
+
+bool Job::NeedsEpilogue(Phase phase) const {
+  for (const CollectiveSpec& collective : collectives) {
+    if (collective.phase != phase) continue;
+    for (const std::string& name : AllOf(collective.Expressions()).Names()) {
+      if (FindSymbol(name) != nullptr) return true;
+    }
+  }
+  return false;
+}
+
+bool Job::EpilogueSpansWorld(Phase phase, int64_t step) const {
+  if (phase == Phase::kTrain) return true;
+  bool reaches_out = false;
+  for (const CollectiveSpec& collective : collectives) {
+    if (collective.phase != phase) continue;
+    reaches_out |= collective.group == Group::kWorld || collective.group == Group::kData;
+    AllOf(collective.Expressions()).ForEach([&](const Expr& part) {
+      reaches_out |= part.kind() == Expr::Kind::kOnRank;
+    });
+  }
+  return reaches_out && eval->AllReplicasTake(step);
+}
+
+}  // namespace ppc

@@ -1,0 +1,98 @@
+#include "ppc/schemas/text.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <numeric>
+#include <vector>
+
+#include "utf8.h"
+
+namespace ppc {
+namespace {
+
+// Letter case is ignored.
+size_t EditDistance(std::string_view x, std::string_view y) {
+  const auto lower = [](char c) { return std::tolower(static_cast<unsigned char>(c)); };
+  std::vector<size_t> row(y.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (size_t i = 0; i < x.size(); ++i) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 0; j < y.size(); ++j) {
+      const size_t replaced = diagonal + (lower(x[i]) == lower(y[j]) ? 0 : 1);
+      diagonal = row[j + 1];
+      row[j + 1] = std::min({replaced, row[j] + 1, row[j + 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string Grouped(int64_t number) {
+  std::string text = std::to_string(number);
+  const int first_digit = number < 0 ? 1 : 0;
+  for (int i = static_cast<int>(text.size()) - 3; i > first_digit; i -= 3) text.insert(i, ",");
+  return text;
+}
+
+std::string Count(int64_t number, std::string_view noun, std::string_view plural) {
+  if (number == 1) return fmt::format("1 {}", noun);
+  if (plural.empty()) return fmt::format("{} {}s", Grouped(number), noun);
+  return fmt::format("{} {}", Grouped(number), plural);
+}
+
+std::string ByteSize(int64_t bytes) {
+  if (bytes < 1024) return Count(bytes, "byte");
+  double size = static_cast<double>(bytes) / 1024;
+  std::string_view prefixes = "KMGTPE";
+  for (; size >= 1024; size /= 1024) prefixes.remove_prefix(1);
+  return fmt::format("{:.2f} {}iB", size, prefixes.front());
+}
+
+std::string JoinWords(std::span<const std::string> words, std::string_view conjunction) {
+  std::string text;
+  for (size_t i = 0; i < words.size(); ++i) {
+    if (i > 0) text += i + 1 < words.size() ? ", " : fmt::format(" {} ", conjunction);
+    text += words[i];
+  }
+  return text;
+}
+
+std::string Quoted(std::string_view text) {
+  constexpr size_t kLongest = 80;
+  if (text.size() <= kLongest) return fmt::format("`{}`", text);
+  size_t cut = kLongest;
+  while (cut > 0 && (text[cut] & 0xC0) == 0x80) --cut;
+  return fmt::format("`{}...`", text.substr(0, cut));
+}
+
+std::string Printable(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const auto first = static_cast<unsigned char>(text[0]);
+    const size_t length = Utf8Length(text);
+    const bool high_control = length == 2 && first == 0xC2 && (text[1] & 0xE0) == 0x80;
+    const bool escaped = length == 0 || first < 0x20 || first == 0x7F || high_control;
+    result += escaped ? fmt::format("\\x{:02x}", first) : std::string(text.substr(0, length));
+    text.remove_prefix(escaped ? 1 : length);
+  }
+  return result;
+}
+
+std::string Closest(std::string_view word, std::span<const std::string> candidates) {
+  if (word.size() > 100) return {};
+  std::string best;
+  size_t best_distance = std::min(word.size(), 2 + word.size() / 3);
+  for (const std::string& candidate : candidates) {
+    const size_t distance = EditDistance(word, candidate);
+    if (distance < best_distance) {
+      best = candidate;
+      best_distance = distance;
+    }
+  }
+  return best;
+}
+
+}  // namespace ppc
