@@ -30,6 +30,18 @@ struct Findings {
   Diagnostics diagnostics;
   std::vector<std::string> proved;   // empty unless there is no error
   std::vector<std::string> assumed;  // what the proof relies on, or leaves out
+
+  // The first deadlock found. Operations count from 0 in their rank's list.
+  struct Wait {
+    int rank = 0;
+    uint32_t stuck_at = 0;
+    int awaited_rank = 0;
+    uint32_t awaited = 0;
+  };
+  std::vector<Wait> cycle;
+  std::string cycle_program;  // for a plan: "train", for instance
+
+  void Append(Findings other);
 };
 
 }  // namespace ppc

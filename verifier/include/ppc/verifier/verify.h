@@ -44,6 +44,9 @@ struct Verdict : Findings {
 // its proof.
 Verdict Verify(PlanFile file, const VerifyOptions& options = {});
 
+// The faults of types and collectives in a model that could not be compiled to a plan.
+Diagnostics VerifyDeclarations(const ModelFile& model, const VerifyOptions& options = {});
+
 // Reads and verifies a plan, or throws ppc::Error with all its faults.
 VerifiedPlan LoadVerifiedPlan(const std::filesystem::path& path);
 

@@ -1,0 +1,26 @@
+ppc_library(verifier
+  src/action_lowering.cc
+  src/agreement_rules.cc
+  src/assumption_rules.cc
+  src/buffer_rules.cc
+  src/collective_order_rules.cc
+  src/collective_rules.cc
+  src/cross_check.cc
+  src/dataflow_rules.cc
+  src/deadlock_rules.cc
+  src/matching.cc
+  src/memory_rules.cc
+  src/message_type_rules.cc
+  src/proof_context.cc
+  src/prover.cc
+  src/rank_query.cc
+  src/size_rules.cc
+  src/structure_rules.cc
+  src/summary.cc
+  src/timeline.cc
+  src/verified_plan.cc
+  src/verify.cc
+  src/verify_schedule.cc
+  src/wait_graph.cc
+)
+target_link_libraries(ppc_verifier PUBLIC ppc::schemas PRIVATE ppc_z3)

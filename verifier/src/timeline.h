@@ -1,0 +1,73 @@
+// Where each action of a step stands in its rank's list. The dataflow rules compare these places.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "ppc/schemas/action.h"
+
+namespace ppc {
+
+struct StageLayout {
+  std::vector<int> rank;  // by stage
+  // By stage: whether it returns a gradient to the one before.
+  std::vector<bool> returns_gradient;
+  int microbatches = 0;
+
+  int stage_count() const { return static_cast<int>(rank.size()); }
+  // Whether this send or receive has another stage, on another rank, to go to or come from.
+  bool Needs(const Action& message) const;
+};
+
+class Timeline {
+ public:
+  static constexpr int32_t kAbsent = -1;
+  using Locator = std::function<Location(int rank, int32_t index)>;
+
+  Timeline(const StageLayout& layout, Locator locate, Diagnostics& out);
+
+  // Notes that `rank` has `action` at `index`. Reports it, and returns false, if it is a repeat,
+  // is on the wrong rank, or is a message that has nowhere to go.
+  bool Record(int rank, int32_t index, const Action& action);
+
+  int32_t At(const Action& action) const { return places_[Cell(action)][Column(action.kind)]; }
+  // The place of whichever of a whole backward and its half is there.
+  int32_t InputGradientAt(int stage, int microbatch) const;
+  int32_t WeightGradientAt(int stage, int microbatch) const;
+  int32_t LastGradientAt(int stage) const;
+
+  // The same for both ends of a message, and different for all others. It indexes 2 entries for
+  // each stage and microbatch.
+  uint32_t Label(const Action& message) const;
+  size_t label_count() const { return 2 * places_.size(); }
+
+  const StageLayout& layout() const { return layout_; }
+  Location Locate(int stage, int32_t index) const { return locate_(layout_.rank[stage], index); }
+
+ private:
+  static constexpr int kColumns = static_cast<int>(ActionKind::kReduceGradients) + 1;
+  static int Column(ActionKind kind) { return static_cast<int>(kind); }
+  size_t Cell(const Action& action) const {
+    return static_cast<size_t>(action.stage) * layout_.microbatches + action.microbatch;
+  }
+
+  const StageLayout& layout_;
+  Locator locate_;
+  Diagnostics& out_;
+  std::vector<std::array<int32_t, kColumns>> places_;
+};
+
+struct DataflowRules {
+  bool backward = true;  // a training step
+  bool messages = true;  // the lists hold sends and receives
+  bool reduction_required = true;
+  bool torch_runtime = false;  // adds what PyTorch's runtime demands
+};
+
+// Each microbatch is computed once, from inputs that are there, and each reduction comes last.
+void CheckDataflow(const Timeline& timeline, const DataflowRules& rules, const Location& whole,
+                   Diagnostics& out);
+
+}  // namespace ppc
