@@ -9,9 +9,8 @@ namespace ppc {
 
 struct Compilation {
   Diagnostics diagnostics;
-  // Empty if the model cannot be laid out. Faults of types, collectives and memory go into the
-  // plan, for the verifier to find. After an error there may still be a plan, with the nearest
-  // sizes that work, so that the verifier can report the model's other faults.
+  // Empty after an error. Faults of types, collectives and memory are not errors here: they go
+  // into the plan, for the verifier to find.
   PlanFile file;
   std::optional<SearchReport> search;  // for an AUTO schedule
 };

@@ -1,10 +1,34 @@
 // What the compiler is asked, and what its search reports.
 #pragma once
 
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "ppc/schemas/action.h"
+
 namespace ppc {
 
-struct CompileOptions {};
+// Times are end to end, in nanoseconds.
+struct SearchReport {
+  int64_t step_time = 0;
+  // No order of these stages, on this placement and within the memory limits, is faster.
+  int64_t lower_bound = 0;
+  bool proved_optimal = false;  // by reaching the bound, or by Z3
+  int layouts_tried = 0;
+};
 
-struct SearchReport {};
+struct CompileOptions {
+  // A compute order to use instead of the model's schedule. It also places the stages. It must
+  // have passed VerifyComputeOrder.
+  std::optional<ScheduleTable> schedule;
+
+  // For an AUTO schedule. The work grows in proportion to `effort`; no clock is involved.
+  int effort = 1;
+  bool exact = false;  // have Z3 find the optimum, for small problems
+  // Called now and then with the share of the work done, and the best step time so far.
+  std::function<void(double done, int64_t step_time)> progress;
+};
 
 }  // namespace ppc

@@ -1,0 +1,23 @@
+ppc_library(compiler
+  src/check_partition.cc
+  src/choose_order.cc
+  src/compile.cc
+  src/emit_plan.cc
+  src/issue_order.cc
+  src/partition.cc
+  src/pipeline.cc
+  src/schedules/alternating.cc
+  src/schedules/breadth_first.cc
+  src/schedules/dual_pipe_v.cc
+  src/schedules/evaluation.cc
+  src/schedules/interleaved.cc
+  src/schedules/one_f_one_b.cc
+  src/schedules/registry.cc
+  src/schedules/v_blocks.cc
+  src/schedules/zero_bubble_h.cc
+  src/schedules/zero_bubble_v.cc
+  src/slots.cc
+  src/table.cc
+  src/timing.cc
+)
+target_link_libraries(ppc_compiler PUBLIC ppc::schemas)

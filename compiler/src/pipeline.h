@@ -1,0 +1,80 @@
+// The scheduling problem, free of tensors and files: stages with costs, on ranks.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "ppc/schemas/action.h"
+#include "ppc/schemas/job.h"
+
+namespace ppc {
+
+enum class Placement { kLooped, kVee };
+
+int RankOf(int stage, int ranks, Placement placement);
+
+// Which layers each stage has, and where it runs.
+struct Layout {
+  std::vector<int> layer_counts;
+  std::vector<int> ranks;
+
+  bool operator==(const Layout&) const = default;
+};
+Layout Place(std::vector<int> layer_counts, int ranks, Placement placement);
+
+struct PipelineStage {
+  int rank = 0;
+  Work work;
+  // Of the messages to the next and the previous stage; 0 where that is on the same rank.
+  int64_t activation_delay = 0;
+  int64_t gradient_delay = 0;
+  bool returns_gradient = true;
+};
+
+struct Pipeline {
+  int ranks = 1;
+  int microbatches = 1;
+  std::vector<PipelineStage> stages;
+
+  int stage_count() const { return static_cast<int>(stages.size()); }
+  int64_t Duration(const Action& compute) const;
+  // The change in a rank's activations over a compute action, and their rise while it runs.
+  int64_t HeldChange(const Action& compute) const;
+  int64_t HeldRise(const Action& compute) const;
+  // The send that follows a compute action, if its result goes to another rank.
+  std::optional<Action> SendAfter(const Action& compute) const;
+  int64_t Delay(const Action& send) const;
+  // The compute time of a step on each rank.
+  std::vector<int64_t> BusyTimes() const;
+};
+
+// Every compute part takes one unit of time, and each forward holds one byte until its last part.
+Pipeline UnitPipeline(const std::vector<int>& stage_ranks, int ranks, int microbatches);
+
+// What crosses each boundary of a job's layers. Each answer is worked out once.
+class Boundaries {
+ public:
+  Boundaries(const Job& job, Phase phase)
+      : job_(job), phase_(phase), known_(2 * job.layers.size()) {}
+
+  struct Crossing {
+    bool returns_gradient = false;
+    // Activations first, then gradients.
+    int64_t delay[2] = {};
+    int64_t payload_bytes[2] = {};
+    int64_t slot_bytes[2] = {};
+  };
+  // The boundary just before this layer, counting repeats.
+  const Crossing& Before(int copy);
+
+  Pipeline PipelineOf(const Layout& layout);
+  const Job& job() const { return job_; }
+
+ private:
+  const Job& job_;
+  Phase phase_;
+  std::vector<std::optional<Crossing>> known_;  // before each layer, and between its copies
+};
+
+}  // namespace ppc

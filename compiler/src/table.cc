@@ -1,0 +1,42 @@
+#include "table.h"
+
+#include "issue_order.h"
+#include "ppc/compiler/lower_schedule.h"
+
+namespace ppc {
+
+std::vector<int> StageRanks(const ScheduleTable& table) {
+  std::vector<int> ranks(table.stages);
+  for (int rank = 0; rank < std::ssize(table.rows); ++rank) {
+    for (const Action& action : table.rows[rank]) ranks[action.stage] = rank;
+  }
+  return ranks;
+}
+
+ActionLists ComputeOrder(const ScheduleTable& table) {
+  ActionLists order = table.rows;
+  for (std::vector<Action>& list : order)
+    std::erase_if(list, [](const Action& action) { return !action.is_compute(); });
+  return order;
+}
+
+ScheduleTable LowerSchedule(const ScheduleTable& table) {
+  const Pipeline pipeline =
+      UnitPipeline(StageRanks(table), static_cast<int>(table.rows.size()), table.microbatches);
+  const ActionLists order = ComputeOrder(table);
+  const std::optional<Timing> timing = Time(pipeline, order);
+  if (!timing)
+    throw Error(Code::kDeadlock, "the compute order cannot be run",
+                "verify it first, to see its cycle");
+  ScheduleTable lowered{
+      .file = table.file, .stages = table.stages, .microbatches = table.microbatches};
+  for (const std::vector<Issued>& list : OrderIssue(pipeline, order, *timing)) {
+    std::vector<Action>& row = lowered.rows.emplace_back();
+    for (const Issued& issued : list) {
+      if (!issued.is_wait) row.push_back(issued.action);
+    }
+  }
+  return lowered;
+}
+
+}  // namespace ppc
