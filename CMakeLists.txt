@@ -10,6 +10,19 @@ include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(schemas)
+add_subdirectory(compiler)
+add_subdirectory(verifier)
+
+find_package(CLI11 2.1 REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+add_subdirectory(tools/common)
+add_subdirectory(tools/cli)
+
+if(PPC_EXECUTOR)
+  add_subdirectory(executor)
+endif()
+
 if(PPC_TESTS)
   enable_testing()
+  find_package(doctest 2.4.9 REQUIRED)
 endif()

@@ -1,0 +1,10 @@
+add_executable(ppc
+  compile_command.cc
+  explain_command.cc
+  hand_over.cc
+  main.cc
+  verify_command.cc
+)
+target_link_libraries(ppc PRIVATE ppc_tools_common ppc::compiler ppc::verifier)
+ppc_warnings(ppc)
+install(TARGETS ppc)

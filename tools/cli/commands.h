@@ -1,0 +1,40 @@
+// The subcommands of `ppc`. main.cc parses the arguments; each command has a file of its own.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/report.h"
+#include "ppc/compiler/options.h"
+#include "ppc/verifier/options.h"
+
+namespace ppc::tools {
+
+struct CompileArguments {
+  std::string model;
+  std::string output = "plan.pb";
+  std::string schedule;
+  bool no_verify = false;
+  CompileOptions compile;
+  VerifyOptions verify;
+};
+void CompileCommand(CompileArguments arguments, Report& report);
+
+struct VerifyArguments {
+  std::vector<std::string> files;
+  VerifyOptions options;
+};
+void VerifyCommand(const VerifyArguments& arguments, Report& report);
+
+// With no code, it lists them all.
+void ExplainCommand(const std::string& code, Report& report);
+
+// Replaces this process with the program `name` from the same folder. It returns only by throwing.
+[[noreturn]] void HandOver(const std::string& name, int argc, char** argv);
+
+// What was proved and assumed, as indented lines.
+std::string ListFindings(const Findings& findings);
+// Throws if writing `output` would destroy `input`.
+void RefuseToOverwrite(const std::string& input, const std::string& output);
+
+}  // namespace ppc::tools

@@ -1,0 +1,79 @@
+#include <fmt/format.h>
+
+#include "cli/commands.h"
+#include "ppc/compiler/compile.h"
+#include "ppc/schemas/file_io.h"
+#include "ppc/schemas/limits.h"
+#include "ppc/schemas/text.h"
+#include "ppc/verifier/verify.h"
+#include "ppc/verifier/verify_schedule.h"
+
+namespace ppc::tools {
+namespace {
+
+ScheduleTable ReadComputeOrder(const std::string& path) {
+  ScheduleTable table = ParseScheduleCsv(ReadFile(path, limits::kScheduleFileBytes), path);
+  Findings findings = VerifyComputeOrder(table, Runtime::kPpc);
+  if (!findings.diagnostics.ok()) throw Error(std::move(findings.diagnostics));
+  return table;
+}
+
+void Write(const v1::Plan& plan, const CompileArguments& arguments, Report& report) {
+  WriteMessage(plan, arguments.output);
+  int64_t operations = 0;
+  for (const v1::RankProgram& list : plan.train().ranks()) operations += list.ops_size();
+  const auto microbatches = static_cast<int64_t>(plan.model().batch().accumulation());
+  const std::string schedule =
+      arguments.schedule.empty()
+          ? std::string(v1::Schedule::Kind_Name(plan.model().schedule().kind()))
+          : arguments.schedule;
+  report.text += fmt::format(
+      "wrote {}{}: {} with {} on {}, {}, {} a step\n", Printable(arguments.output),
+      arguments.no_verify ? " (not verified)" : "", Printable(schedule),
+      Count(plan.stages_size(), "stage"), Count(plan.train().ranks_size(), "pipeline rank"),
+      Count(microbatches, "microbatch", "microbatches"), Count(operations, "operation"));
+  report.fields.update({{"plan", arguments.output},
+                        {"verified", !arguments.no_verify},
+                        {"schedule", schedule},
+                        {"microbatches", microbatches},
+                        {"operations", operations}});
+  for (const v1::Stage& stage : plan.stages())
+    report.fields["stages"].push_back({{"rank", stage.rank()}, {"layers", stage.layer_count()}});
+}
+
+}  // namespace
+
+void RefuseToOverwrite(const std::string& input, const std::string& output) {
+  if (std::error_code absent; std::filesystem::equivalent(input, output, absent)) {
+    throw Error(Code::kBadInput,
+                fmt::format("the output `{}` is the input, which would be lost", output),
+                "name another file with -o");
+  }
+}
+
+void CompileCommand(CompileArguments arguments, Report& report) {
+  const ModelFile model = ReadModel(arguments.model);
+  EncodingFor(arguments.output);  // Refuse a bad name before the work.
+  RefuseToOverwrite(arguments.model, arguments.output);
+  if (!arguments.schedule.empty())
+    arguments.compile.schedule = ReadComputeOrder(arguments.schedule);
+
+  Compilation compiled = Compile(model, arguments.compile);
+  report.diagnostics.Append(compiled.diagnostics);
+  if (!compiled.diagnostics.ok()) {
+    if (!arguments.no_verify)
+      report.diagnostics.Append(VerifyDeclarations(model, arguments.verify));
+    return;
+  }
+  if (arguments.no_verify) return Write(*compiled.file.plan, arguments, report);
+
+  arguments.verify.model_source = model.source;
+  const Verdict verdict = Verify(std::move(compiled.file), arguments.verify);
+  report.diagnostics.Append(verdict.diagnostics);
+  if (!verdict.plan) return;
+  Write(verdict.plan->plan(), arguments, report);
+  report.text += ListFindings(verdict);
+  report.fields.update({{"proved", verdict.proved}, {"assumed", verdict.assumed}});
+}
+
+}  // namespace ppc::tools

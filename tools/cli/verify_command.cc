@@ -1,0 +1,67 @@
+#include <fmt/format.h>
+
+#include "cli/commands.h"
+#include "ppc/compiler/lower_schedule.h"
+#include "ppc/schemas/file_io.h"
+#include "ppc/schemas/limits.h"
+#include "ppc/schemas/text.h"
+#include "ppc/verifier/verify.h"
+#include "ppc/verifier/verify_schedule.h"
+
+namespace ppc::tools {
+namespace {
+
+Findings VerifyTable(const ScheduleTable& table, const VerifyOptions& options) {
+  if (table.HasCommunication()) return VerifySchedule(table, options);
+  Findings of_order = VerifyComputeOrder(table, Runtime::kTorch, options);
+  if (!of_order.diagnostics.ok()) return of_order;
+  Findings findings = VerifySchedule(LowerSchedule(table), options);
+  findings.assumed.emplace_back(
+      "the file has no sends or receives, so they were placed as `ppc compile` places them");
+  return findings;
+}
+
+Findings VerifyFile(const std::string& path, const VerifyOptions& options) {
+  try {
+    const std::string extension = std::filesystem::path(path).extension();
+    const bool named_csv = extension == ".csv" || extension == ".CSV" || extension == ".tsv";
+    std::string content =
+        ReadFile(path, named_csv ? limits::kScheduleFileBytes : limits::kPlanFileBytes);
+    if (named_csv || LooksLikeScheduleCsv(content))
+      return VerifyTable(ParseScheduleCsv(std::move(content), path), options);
+    return Verify(ParsePlan(std::move(content), path), options);
+  } catch (const Error& error) {
+    return {error.diagnostics()};
+  }
+}
+
+}  // namespace
+
+std::string ListFindings(const Findings& findings) {
+  std::string text;
+  for (const std::string& line : findings.proved)
+    text += fmt::format("  proved: {}\n", Printable(line));
+  for (const std::string& line : findings.assumed)
+    text += fmt::format("  assumed: {}\n", Printable(line));
+  return text;
+}
+
+void VerifyCommand(const VerifyArguments& arguments, Report& report) {
+  const bool several = arguments.files.size() > 1;
+  for (const std::string& path : arguments.files) {
+    const Findings findings = VerifyFile(path, arguments.options);
+    const bool ok = findings.diagnostics.ok();
+    report.diagnostics.Append(findings.diagnostics);
+    if (ok) report.text += fmt::format("{}: verified\n{}", Printable(path), ListFindings(findings));
+    if (!ok && several)
+      report.text += fmt::format("{}: {}\n", Printable(path),
+                                 Count(findings.diagnostics.error_count(), "error"));
+    const Json facts = {{"proved", findings.proved}, {"assumed", findings.assumed}};
+    if (!several) report.fields.update(facts);
+    Json entry = {{"file", path}, {"ok", ok}, {"errors", findings.diagnostics.error_count()}};
+    entry.update(facts);
+    report.fields["files"].push_back(entry);
+  }
+}
+
+}  // namespace ppc::tools
