@@ -2,7 +2,12 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <filesystem>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "ppc/v1/plan.pb.h"

@@ -1,0 +1,136 @@
+// Runs a verified plan on one rank. docs/executor.md is the guide.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ppc/executor/batch.h"
+#include "ppc/executor/launch.h"
+#include "ppc/executor/layer.h"
+#include "ppc/executor/run_error.h"
+#include "ppc/executor/transport.h"
+#include "ppc/verifier/verify.h"
+
+namespace ppc {
+
+struct ExecutorOptions {
+  at::Device device = at::kCPU;
+  TransportFactory transport = MakeDefaultTransport;
+  // A call throws no later than this after it last made progress.
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+  // The same for the constructor, which waits for all ranks to start and to build their layers.
+  std::chrono::milliseconds startup_timeout = std::chrono::minutes(10);
+  // Start every copy of a parameter, in other replicas or tied, from the first copy's value.
+  bool broadcast_parameters = true;
+  int64_t bucket_bytes = int64_t{25} << 20;  // of one gradient reduction
+  int64_t first_step = 1;                    // the value of `step` in the first training call
+  bool trace = false;                        // record a timeline for WriteTrace
+  // Lets a plan with a context axis run. Layers get no context group, so only stand-ins can.
+  bool rehearsal = false;
+  // Polled from another thread during calls. True stops the job on all ranks.
+  std::function<bool()> interrupted;
+  // Unset: warnings go to standard error.
+  std::function<void(const std::string&)> warn;
+};
+
+// One of Model.collectives that this rank takes part in.
+struct CollectiveCall {
+  int index;
+  const CollectiveSpec& spec;
+  std::span<const int> ranks;      // the members, as global ranks
+  std::optional<int> root;         // global, for a broadcast
+  std::span<const int64_t> shape;  // what the plan declares for this rank, in this step
+};
+
+struct StepOptions {
+  // The loss is divided by this. Unset: the weights of this call, over all replicas. Give the total
+  // of several calls to accumulate one mean over them.
+  std::optional<double> total_weight;
+  double loss_scale = 1;      // multiplies the gradients, and not the loss that is returned
+  Symbols symbols;            // BY_STEP and BY_RANK
+  bool keep_outputs = false;  // in evaluation; see StepResult::outputs
+
+  // These run after the step's compute and reductions.
+  // Further symbols, which only the trainer's collectives use.
+  std::function<Symbols()> late_symbols;
+  // This rank's tensor. It is not changed. A broadcast asks only its root, and a barrier no one.
+  std::function<at::Tensor(const CollectiveCall&)> contribute;
+  // Sees each result before the next collective starts, which may then depend on it.
+  std::function<void(const CollectiveCall&, const at::Tensor& result)> collected;
+};
+
+struct Loss {
+  double loss = 0;    // the weighted mean, the same on every rank
+  double weight = 0;  // the sum of the weights, over all replicas
+};
+
+struct StepResult : Loss {  // an evaluation step leaves the loss to FinishEval
+  // By index into Model.collectives; undefined for a barrier or one that this rank sat out. An
+  // all-gather adds a first dimension, and a reduce-scatter gives a flat part.
+  Tensors collectives;
+  // On the ranks of the last stage, for each microbatch: the inputs of the last layer.
+  std::vector<Tensors> outputs;
+};
+
+struct GradientNorm {
+  double norm = 0;        // before clipping, with the loss scale taken out
+  bool overflow = false;  // some gradient on some rank is not finite
+};
+
+// Every rank makes the same calls in the same order, from one thread at a time; replicas may differ
+// only in their number of evaluation steps.
+//
+// When a call fails, the rank at fault throws its own exception unchanged and all others throw
+// RunError. Parameters and their gradients stay as they were, and every later call throws.
+class Executor {
+ public:
+  // Compares the plan with all other ranks, builds this rank's layers, and connects.
+  Executor(VerifiedPlan plan, const Rendezvous& rendezvous, const LayerFactory& make_layer,
+           ExecutorOptions options = {});
+  // Destroy it before the process exits, or ranks still in their last call take that for a crash.
+  ~Executor();
+  Executor(Executor&&) noexcept;
+  Executor& operator=(Executor&&) noexcept;
+
+  // Takes this replica's microbatches, at most Batch.accumulation of them, and adds the gradient of
+  // the loss over all replicas to each .grad. A rank that reads no data may pass none.
+  StepResult TrainStep(std::span<const Microbatch> microbatches, const StepOptions& options = {});
+
+  StepResult EvalStep(std::span<const Microbatch> microbatches, const StepOptions& options = {});
+  // Ends a pass of evaluation steps.
+  Loss FinishEval();
+  // How many steps this replica's pass must have, where the plan's collectives depend on that.
+  std::optional<int64_t> RequiredEvalSteps() const;
+
+  // Takes the norm over the whole model. Unless it overflows, divides the gradients by `loss_scale`
+  // and scales them down to at most `max_norm`.
+  GradientNorm ClipGradients(double max_norm = std::numeric_limits<double>::infinity(),
+                             double loss_scale = 1);
+
+  // Rank 0 writes all ranks' timelines, since the start or the last such call, for Perfetto.
+  void WriteTrace(const std::filesystem::path& path);
+
+  // Stops the job for an error of the trainer's own, so that the other ranks learn the reason.
+  void Abandon(const std::string& reason);
+
+  const VerifiedPlan& plan() const;
+  const Position& position() const;
+  Tensors parameters() const;            // this rank's, each once
+  int64_t receive_buffer_bytes() const;  // all that is ever allocated for messages
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace ppc

@@ -1,0 +1,58 @@
+// What a trainer supplies for each layer that its rank holds.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ppc/executor/transport.h"
+#include "ppc/schemas/job.h"
+
+namespace ppc {
+
+using Tensors = std::vector<at::Tensor>;
+using Symbols = std::map<std::string, int64_t>;
+
+// The inputs may lie in a receive buffer that a later microbatch reuses: clone what you keep.
+struct LayerCall {
+  const Tensors& inputs;
+  const Tensors& data;     // in the order of the layer's `reads`
+  const Symbols& symbols;  // with `b`
+  int64_t real_rows;       // `b`, less the rows that are padding
+  Phase phase;
+  int64_t step;  // from 1
+  int microbatch;
+  bool replay;  // the second run of a recomputed layer
+  // The ranks that differ only in tp_rank. Wait for each transfer before the pass that issued it
+  // ends.
+  Communicator& tensor_group;
+};
+
+struct Parameter {
+  std::string name;
+  at::Tensor tensor;
+  std::optional<int> tie;  // into Model.ties
+  bool sharded = false;    // each rank of the tensor group holds a different part
+};
+
+struct Layer {
+  // Returns the declared outputs. The last layer's is the loss: a mean over the microbatch.
+  std::function<Tensors(const LayerCall&)> forward;
+  std::vector<Parameter> parameters;
+};
+
+// Called once for each layer on this rank, in order. `index` is its place among all the model's
+// layers, counting repeats.
+using LayerFactory = std::function<Layer(int index, const LayerSpec& spec)>;
+
+at::ScalarType ScalarTypeOf(Dtype dtype);
+
+// Throws ppc::Error where a size has no value.
+std::vector<int64_t> ShapeOf(const TensorType& type, const Symbols& symbols);
+
+}  // namespace ppc

@@ -1,0 +1,196 @@
+#include "gradients.h"
+
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "ppc/schemas/text.h"
+#include "tensor_check.h"
+
+namespace ppc::runtime {
+namespace {
+
+[[noreturn]] void RefuseParameter(const std::string& owner, const std::string& fault,
+                                  std::string help) {
+  throw Error(Code::kBadInput, owner + " " + fault, std::move(help));
+}
+
+void CheckParameter(const Job& job, const Stage::LocalLayer& layer, const Parameter& parameter,
+                    const std::string& owner, at::Device device) {
+  const at::Tensor& tensor = parameter.tensor;
+  if (!tensor.defined() || !tensor.is_leaf()) {
+    RefuseParameter(owner, "is undefined, or was computed from another tensor",
+                    "list the tensor that the optimizer updates");
+  }
+  if (tensor.device() != device) {
+    RefuseParameter(
+        owner,
+        fmt::format("is on {}, but the executor runs on {}", tensor.device().str(), device.str()),
+        "move the layer in the layer factory, or set the executor's device");
+  }
+  if (!parameter.tie) return;
+  const int tie = *parameter.tie;
+  if (tie < 0 || tie >= std::ssize(job.ties) || !job.Holds(job.ties[tie], layer.index, 1)) {
+    RefuseParameter(owner, fmt::format("is marked as tie {}, which does not name that layer", tie),
+                    "add the layer to the model's `ties`, or leave Parameter::tie unset");
+  }
+  const Symbols none;
+  if (!Matches(tensor, job.ties[tie].parameter, LookupIn(none))) {
+    RefuseTensor(owner, tensor, job.ties[tie].parameter, LookupIn(none));
+  }
+}
+
+bool SharesMemory(const at::Tensor& gradient, const at::Tensor& arena) {
+  if (gradient.is_sparse()) return true;
+  const auto address = reinterpret_cast<uintptr_t>(gradient.const_data_ptr());
+  const auto start = reinterpret_cast<uintptr_t>(arena.const_data_ptr());
+  return gradient.storage().use_count() > 1 || address - start < arena.nbytes();
+}
+
+at::Tensor Norm(const at::Tensor& gradient) {
+  const at::Tensor values = gradient.is_sparse() ? gradient.coalesce()._values() : gradient;
+  // Sixteen bits cannot hold the squares.
+  const auto dtype = values.element_size() < 4 ? std::optional(at::kFloat) : std::nullopt;
+  return at::linalg_vector_norm(values, 2, std::nullopt, /*keepdim=*/false, dtype).to(at::kDouble);
+}
+
+}  // namespace
+
+Gradients::Gradients(const Job& job, const std::map<int, Stage>& stages, const Groups& groups,
+                     int rank, at::Device device)
+    : position_(job.sizes.PositionOf(rank)), device_(device) {
+  for (const auto& [index, stage] : stages) {
+    stages_.try_emplace(index, fmt::format("stage {}", index), groups.gradients());
+    for (const Stage::LocalLayer& layer : stage.layers()) {
+      for (const Parameter& parameter : layer.code.parameters) {
+        Add(job, index, layer, parameter, groups);
+      }
+      CheckTiesAreMarked(job, layer);
+    }
+  }
+}
+
+void Gradients::Add(const Job& job, int stage, const Stage::LocalLayer& layer,
+                    const Parameter& parameter, const Groups& groups) {
+  std::string owner = fmt::format("parameter {} of {}", Quoted(parameter.name), Stage::Name(layer));
+  CheckParameter(job, layer, parameter, owner, device_);
+  const at::Tensor& tensor = parameter.tensor;
+  if (tensor.requires_grad()) trainable_[stage].push_back(tensor);
+  const auto [found, is_new] = entry_of_.try_emplace(tensor.unsafeGetTensorImpl(), entries_.size());
+  if (!is_new) {
+    const Entry& first = entries_[found->second];
+    if (first.parameter.tie == parameter.tie &&
+        (parameter.tie || first.stage == stage || !tensor.requires_grad())) {
+      return;
+    }
+    RefuseParameter(owner, fmt::format("is also {}, but no one tie covers both", first.owner),
+                    "declare the two layers in the model's `ties`, and set Parameter::tie on both");
+  }
+  RankGroup& group = parameter.tie ? *groups.tie(*parameter.tie) : groups.gradients();
+  if (parameter.tie &&
+      !ties_.try_emplace(*parameter.tie, fmt::format("tie {}", *parameter.tie), group).second) {
+    RefuseParameter(owner,
+                    fmt::format("is a second tensor for tie {} on this rank", *parameter.tie),
+                    "tied layers on one rank must share one tensor");
+  }
+  (parameter.tie ? ties_.at(*parameter.tie) : stages_.at(stage)).Add(parameter);
+  // All members of the group end up with the same gradient, so only the first counts it.
+  const bool counts = group.rank() == 0 && (parameter.sharded || position_.tp_rank == 0);
+  entries_.push_back({parameter, std::move(owner), stage, tensor.requires_grad(), counts});
+}
+
+void Gradients::CheckTiesAreMarked(const Job& job, const Stage::LocalLayer& layer) const {
+  for (int tie = 0; tie < std::ssize(job.ties); ++tie) {
+    if (job.Holds(job.ties[tie], layer.index, 1) &&
+        std::ranges::count(layer.code.parameters, std::optional(tie), &Parameter::tie) == 0) {
+      RefuseParameter(Stage::Name(layer),
+                      fmt::format("is in tie {}, but has no parameter marked so", tie),
+                      "set Parameter::tie on the shared parameter");
+    }
+  }
+}
+
+Tensors Gradients::parameters() const {
+  Tensors tensors;
+  for (const Entry& entry : entries_) tensors.push_back(entry.parameter.tensor);
+  return tensors;
+}
+
+std::vector<GradientReduction*> Gradients::reductions() {
+  std::vector<GradientReduction*> all;
+  for (auto& [stage, reduction] : stages_) all.push_back(&reduction);
+  for (auto& [tie, reduction] : ties_) all.push_back(&reduction);
+  return all;
+}
+
+void Gradients::BeginStep() {
+  for (const Entry& entry : entries_) {
+    if (entry.parameter.tensor.requires_grad() && !entry.trainable) {
+      RefuseParameter(entry.owner, "was frozen when the executor was made, and is not now",
+                      "make a new executor, so that the ranks agree on what they reduce");
+    }
+  }
+  for (Entry& entry : entries_) {
+    entry.earlier = std::exchange(entry.parameter.tensor.mutable_grad(), at::Tensor());
+  }
+  without_gradient_ = trainable_;
+  in_step_ = true;
+}
+
+void Gradients::TakeOwnership(int stage, const at::Tensor& arena) {
+  std::erase_if(without_gradient_[stage], [&](const at::Tensor& parameter) {
+    at::Tensor& gradient = parameter.mutable_grad();
+    if (gradient.defined() && SharesMemory(gradient, arena)) gradient = gradient.clone();
+    return gradient.defined();
+  });
+}
+
+void Gradients::CommitStep() {
+  const at::NoGradGuard no_grad;
+  for (Entry& entry : entries_) {
+    const at::Tensor& added = entry.parameter.tensor.grad();
+    if (!entry.earlier.defined()) {
+      entry.earlier = added;
+    } else if (added.defined() && entry.earlier.is_sparse() && !added.is_sparse()) {
+      entry.earlier = added.add(entry.earlier);
+    } else if (added.defined()) {
+      entry.earlier.add_(added);  // In place: it may be a view of the optimizer's own buffer.
+    }
+  }
+  RollBackStep();
+}
+
+void Gradients::RollBackStep() {
+  if (!std::exchange(in_step_, false)) return;
+  for (GradientReduction* reduction : reductions()) reduction->Cancel();
+  for (Entry& entry : entries_) {
+    entry.parameter.tensor.mutable_grad() = std::exchange(entry.earlier, at::Tensor());
+  }
+}
+
+at::Tensor Gradients::NormTerms() const {
+  const at::NoGradGuard no_grad;
+  const at::Tensor zero = at::zeros({}, at::dtype(at::kDouble).device(device_));
+  Tensors all{zero};
+  Tensors counted{zero};
+  for (const Entry& entry : entries_) {
+    if (!entry.parameter.tensor.grad().defined()) continue;
+    all.push_back(Norm(entry.parameter.tensor.grad()));
+    if (entry.counts_in_norm) counted.push_back(all.back());
+  }
+  const at::Tensor overflow = at::stack(all).isfinite().all().logical_not();
+  return at::stack({at::stack(counted).square().sum(), overflow.to(at::kDouble)});
+}
+
+void Gradients::Scale(double factor) {
+  const at::NoGradGuard no_grad;
+  for (const Entry& entry : entries_) {
+    if (entry.parameter.tensor.grad().defined()) entry.parameter.tensor.grad().mul_(factor);
+  }
+}
+
+}  // namespace ppc::runtime

@@ -1,0 +1,60 @@
+// The start of a step: the ranks pool what they know of its microbatches, and check it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ballot.h"
+#include "symbol_rules.h"
+#include "worker.h"
+
+namespace ppc::runtime {
+
+struct AgreedStep {
+  int64_t number = 1;
+  int64_t count = 0;                           // of the microbatches that the trainer gave
+  std::vector<AgreedMicrobatch> microbatches;  // one for each of the plan's, some with no rows
+  Symbols symbols;                             // the BY_STEP ones that have a value
+  double weight = 0;                           // of this replica; after SUM_WEIGHTS, of all
+  std::optional<double> total_weight;
+  double loss_scale = 1;
+};
+
+class Prologue {
+ public:
+  explicit Prologue(Worker& worker);
+
+  // PROLOGUE.
+  AgreedStep Agree(const Call& call, std::span<const Microbatch> given, const StepOptions& options);
+  // SUM_WEIGHTS.
+  void SumWeights(AgreedStep& step);
+
+ private:
+  // A ballot has these fields, one for each symbol, and then a block for each microbatch.
+  enum StepField { kIsTraining, kStep, kCount, kTotalWeight, kLossScale, kStepFields };
+  // A block has these, and one for each symbol.
+  enum MicrobatchField { kRows, kPadding, kWeight, kMicrobatchFields };
+
+  int64_t Block(int64_t microbatch) const;
+  int64_t SymbolField(int symbol, int64_t microbatch) const;
+  std::string FieldName(int64_t field) const;
+  bool IsReal(int64_t field) const;
+
+  void OfferStep(const Call& call, int64_t count, const StepOptions& options, Ballot& ballot) const;
+  void OfferMicrobatch(int index, const Microbatch& microbatch, Ballot& ballot) const;
+  void OfferSizes(int index, const std::string& name, const at::Tensor& tensor,
+                  Ballot& ballot) const;
+  void Settle(const Ballot& own, const Ballot& merged) const;
+  AgreedMicrobatch Read(int index, Phase phase, const Ballot& ballot) const;
+  void TakeData(const Fields& given, AgreedMicrobatch& microbatch) const;
+
+  Worker& worker_;
+  const Job& job_;
+  SymbolRules rules_;
+  std::vector<const Stage::LocalLayer*> readers_;  // by data field: a layer here that reads it
+};
+
+}  // namespace ppc::runtime

@@ -1,0 +1,284 @@
+#include "stage.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/_unsafe_view.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <fmt/format.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "ppc/schemas/text.h"
+#include "tensor_check.h"
+
+namespace ppc::runtime {
+namespace {
+
+namespace autograd = torch::autograd;
+
+std::vector<at::Generator> Generators(at::Device device) {
+  std::vector<at::Generator> generators{at::globalContext().defaultGenerator(at::kCPU)};
+  if (!device.is_cpu()) generators.push_back(at::globalContext().defaultGenerator(device));
+  return generators;
+}
+
+Tensors RandomState(at::Device device) {
+  Tensors state;
+  for (at::Generator& generator : Generators(device)) {
+    const std::scoped_lock lock(generator.mutex());
+    state.push_back(generator.get_state());
+  }
+  return state;
+}
+
+void SetRandomState(at::Device device, const Tensors& state) {
+  auto next = state.begin();
+  for (at::Generator& generator : Generators(device)) {
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_state(*next++);
+  }
+}
+
+// The same values with no history.
+Tensors Cut(const Tensors& tensors) {
+  Tensors leaves;
+  leaves.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    leaves.push_back(tensor.requires_grad() ? tensor.detach().set_requires_grad(true) : tensor);
+  }
+  return leaves;
+}
+
+// Autograd forbids writing to a leaf, but a layer cannot know that a stage starts just before it.
+// The alias shares the version counter, so a write that spoils a saved tensor is still caught.
+at::Tensor WritableAlias(const at::Tensor& leaf) {
+  if (!leaf.requires_grad()) return leaf;
+  at::Tensor alias = at::_unsafe_view(leaf, leaf.sizes());
+  autograd::impl::set_version_counter(alias, autograd::impl::version_counter(leaf));
+  return alias;
+}
+
+// The tensors whose .grad a backward pass from `outputs` would add to.
+Tensors GraphLeaves(const Tensors& outputs) {
+  std::unordered_set<const autograd::Node*> seen{nullptr};
+  std::vector<const autograd::Node*> open;
+  const auto visit = [&](const autograd::Node* node) {
+    if (seen.insert(node).second) open.push_back(node);
+  };
+  Tensors leaves;
+  for (const at::Tensor& output : outputs) {
+    if (output.requires_grad() && output.is_leaf()) leaves.push_back(output);
+    visit(output.grad_fn().get());
+  }
+  while (!open.empty()) {
+    const autograd::Node* node = open.back();
+    open.pop_back();
+    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node)) {
+      leaves.push_back(leaf->variable);
+    }
+    for (const autograd::Edge& edge : node->next_edges()) visit(edge.function.get());
+  }
+  return leaves;
+}
+
+// Whether every tensor that the layer takes says where its rows are.
+bool TakesAnyRowCount(const Job& job, const LayerSpec& spec) {
+  const auto has_rows = [](const TensorType& type) { return RowDimension(type) >= 0; };
+  return std::ranges::all_of(spec.inputs, has_rows) &&
+         std::ranges::all_of(spec.reads, [&](int field) { return has_rows(job.data[field]); });
+}
+
+at::Tensor FirstRows(const at::Tensor& tensor, const TensorType& type, int64_t rows) {
+  return RowDimension(type) < 0 ? tensor : tensor.narrow(RowDimension(type), 0, rows);
+}
+
+}  // namespace
+
+Stage::Stage(const Job& job, const v1::Stage& stage, const LayerFactory& make_layer,
+             at::Device device)
+    : job_(&job), device_(device) {
+  for (uint32_t i = 0; i < stage.layer_count(); ++i) {
+    const int index = stage.first_layer() + i;
+    const LayerSpec& spec = job.LayerOf(index);
+    layers_.push_back({index, &spec, make_layer(index, spec)});
+    if (!layers_.back().code.forward) {
+      throw Error(Code::kBadInput, fmt::format("{} was given no forward", Name(layers_.back())),
+                  "the layer factory must handle every layer of the model");
+    }
+  }
+  for (const LocalLayer& layer : layers_) {
+    if (segments_.empty() || segments_.back().recompute || layer.spec->recompute) {
+      segments_.push_back({{&layer, 1}, layer.spec->recompute});
+    } else {
+      segments_.back().layers = {segments_.back().layers.data(), &layer + 1};
+    }
+  }
+}
+
+std::string Stage::Name(const LocalLayer& layer) {
+  return fmt::format("layer {} (number {})", Quoted(layer.spec->name), layer.index);
+}
+
+Tensors Stage::Forward(const Tensors& inputs, const StageCall& call, Tape& tape) {
+  Tensors values = inputs;
+  tape.segments.resize(segments_.size());
+  for (size_t i = 0; i < segments_.size(); ++i) {
+    Tape::Segment& record = tape.segments[i];
+    record.leaves = Cut(values);
+    if (segments_[i].recompute) {
+      values = RunAndForget(segments_[i], call, record);
+    } else {
+      values = record.outputs = RunSegment(segments_[i], record.leaves, call, /*replay=*/false);
+    }
+  }
+  leaves_checked_ = true;
+  return values;
+}
+
+Tensors Stage::Evaluate(Tensors inputs, const StageCall& call, Tensors* last_inputs) const {
+  for (const LocalLayer& layer : layers_) {
+    for (size_t i = 0; last_inputs != nullptr && IsLoss(layer) && i < inputs.size(); ++i) {
+      last_inputs->push_back(
+          FirstRows(inputs[i], layer.spec->inputs[i], call.microbatch.real_rows).clone());
+    }
+    inputs = RunLayer(layer, std::move(inputs), call, /*replay=*/false);
+  }
+  return inputs;
+}
+
+Tensors Stage::Backward(Tape& tape, Tensors gradients, const StageCall& call, bool split,
+                        const std::function<void()>& after_pass) {
+  for (; !tape.segments.empty(); tape.segments.pop_back()) {
+    const Segment& segment = segments_[tape.segments.size() - 1];
+    Tape::Segment& record = tape.segments.back();
+    if (std::ranges::none_of(gradients, &at::Tensor::defined)) {
+      gradients.assign(record.leaves.size(), {});
+      continue;
+    }
+    if (segment.recompute) record.outputs = Replay(segment, call, record);
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    if (split) {
+      InputBackward half = BackwardInput(record.outputs, gradients, record.leaves);
+      tape.weights.Append(std::move(half.weights));
+      if (!half.opaque_node.empty()) opaque_node_ = std::move(half.opaque_node);
+      gradients = std::move(half.input_gradients);
+    } else {
+      gradients = BackwardWhole(record.outputs, gradients, record.leaves);
+    }
+    after_pass();
+  }
+  return gradients;
+}
+
+Tensors Stage::RunLayer(const LocalLayer& layer, Tensors inputs, const StageCall& call,
+                        bool replay) const {
+  const AgreedMicrobatch& microbatch = call.microbatch;
+  const LayerSpec& spec = *layer.spec;
+  Tensors data;
+  for (const int field : spec.reads) data.push_back(microbatch.data[field]);
+  const auto run = [&](const Symbols& symbols) {
+    Tensors outputs = layer.code.forward({inputs, data, symbols, microbatch.real_rows, call.phase,
+                                          call.step, microbatch.index, replay, call.tensor_group});
+    CheckOutputs(layer, outputs, symbols);
+    return outputs;
+  };
+  if (microbatch.real_rows == microbatch.rows || !IsLoss(layer) || !TakesAnyRowCount(*job_, spec)) {
+    return run(microbatch.symbols);
+  }
+  // Padding must stay out of the mean.
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    inputs[i] = FirstRows(inputs[i], spec.inputs[i], microbatch.real_rows);
+  }
+  for (size_t i = 0; i < data.size(); ++i) {
+    data[i] = FirstRows(data[i], job_->data[spec.reads[i]], microbatch.real_rows);
+  }
+  Symbols symbols = microbatch.symbols;
+  symbols["b"] = microbatch.real_rows;
+  return run(symbols);
+}
+
+Tensors Stage::RunSegment(const Segment& segment, const Tensors& leaves, const StageCall& call,
+                          bool replay) const {
+  Tensors values(leaves.size());
+  std::ranges::transform(leaves, values.begin(), WritableAlias);
+  for (const LocalLayer& layer : segment.layers) {
+    values = RunLayer(layer, std::move(values), call, replay);
+  }
+  if (!leaves_checked_) CheckLeaves(segment, leaves, values);
+  return values;
+}
+
+// The graph is built and dropped, and not left out, so that both runs take the same kernels.
+Tensors Stage::RunAndForget(const Segment& segment, const StageCall& call,
+                            Tape::Segment& tape) const {
+  tape.random_state = RandomState(device_);
+  tape.input_versions = SumOfVersions(tape.leaves);
+  return Cut(RunSegment(segment, tape.leaves, call, /*replay=*/false));
+}
+
+Tensors Stage::Replay(const Segment& segment, const StageCall& call,
+                      const Tape::Segment& tape) const {
+  if (SumOfVersions(tape.leaves) != tape.input_versions) {
+    throw Error(Code::kBadInput,
+                fmt::format("an input of {} was written to, so the layer cannot be recomputed",
+                            Name(segment.layers.front())),
+                "make that operation out of place, or do not set `recompute` on the layer");
+  }
+  const Tensors present = RandomState(device_);
+  SetRandomState(device_, tape.random_state);
+  Tensors outputs = RunSegment(segment, tape.leaves, call, /*replay=*/true);
+  SetRandomState(device_, present);
+  return outputs;
+}
+
+void Stage::CheckOutputs(const LocalLayer& layer, const Tensors& outputs,
+                         const Symbols& symbols) const {
+  const Tuple& types = layer.spec->outputs;
+  if (outputs.size() != types.size()) {
+    throw Error(Code::kArityMismatch,
+                fmt::format("{} returned {}, but the plan declares {}", Name(layer),
+                            Count(std::ssize(outputs), "tensor"), types.size()),
+                "correct the layer, or correct the model and compile it again");
+  }
+  const Lookup values = LookupIn(symbols);
+  for (size_t i = 0; i < types.size(); ++i) {
+    const auto what = [&] { return fmt::format("output {} of {}", i, Name(layer)); };
+    if (!Matches(outputs[i], types[i], values)) RefuseTensor(what(), outputs[i], types[i], values);
+    if (outputs[i].device() != device_) {
+      throw Error(Code::kBadInput,
+                  fmt::format("{} is on {}, but the executor runs on {}", what(),
+                              outputs[i].device().str(), device_.str()),
+                  "make every output on the executor's device");
+    }
+    if (outputs[i].requires_grad() && !types[i].requires_grad && !IsLoss(layer) &&
+        at::GradMode::is_enabled()) {
+      throw Error(Code::kGradientMismatch,
+                  fmt::format("{} requires a gradient, but the plan sends none back", what()),
+                  "declare it with requires_grad and compile again, or detach it");
+    }
+  }
+}
+
+// A parameter that the executor does not know of would go unreduced, and the replicas would drift.
+void Stage::CheckLeaves(const Segment& segment, const Tensors& leaves,
+                        const Tensors& outputs) const {
+  std::unordered_set<const void*> known;
+  for (const at::Tensor& leaf : leaves) known.insert(leaf.unsafeGetTensorImpl());
+  for (const LocalLayer& layer : layers_) {
+    for (const Parameter& parameter : layer.code.parameters) {
+      known.insert(parameter.tensor.unsafeGetTensorImpl());
+    }
+  }
+  for (const at::Tensor& leaf : GraphLeaves(outputs)) {
+    if (known.contains(leaf.unsafeGetTensorImpl())) continue;
+    throw Error(
+        Code::kBadInput,
+        fmt::format("{}{} uses a trainable {} that is not among its stage's parameters",
+                    Name(segment.layers.back()),
+                    segment.layers.size() > 1 ? ", or one before it," : "", DescribeTensor(leaf)),
+        "list it in Layer::parameters, or make it require no gradient");
+  }
+}
+
+}  // namespace ppc::runtime

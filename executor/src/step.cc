@@ -1,0 +1,266 @@
+#include "step.h"
+
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "tensor_check.h"
+
+namespace ppc::runtime {
+
+using v1::Op;
+
+Step::Step(Worker& worker, Prologue& prologue, const Call& call, std::span<const Microbatch> given,
+           const StepOptions& options, const at::Tensor& loss_terms)
+    : worker_(worker),
+      prologue_(prologue),
+      call_(call),
+      phase_(call.kind == Call::Kind::kTrain ? Phase::kTrain : Phase::kEval),
+      last_stage_(worker.plan.plan().stages_size() - 1),
+      given_(given),
+      options_(options),
+      loss_terms_(loss_terms),
+      loss_sum_(loss_terms[0]) {
+  for (const auto& [index, stage] : worker.stages) {
+    flights_[index].resize(worker.job().sizes.accumulation);
+  }
+  result_.collectives.resize(worker.job().collectives.size());
+}
+
+StepResult Step::Run() {
+  const at::AutoGradMode grad_mode(phase_ == Phase::kTrain);
+  const auto& ops = call_.program->ops();
+  for (int index = 0; index < ops.size(); ++index) {
+    if (Skips(ops[index])) continue;
+    worker_.watchdog.BeginOp(index);
+    worker_.transport->Label(index);
+    const Tracer::Span span(worker_.tracer, ops[index]);
+    Issue(ops[index]);
+  }
+  settled_ ? worker_.Synchronize() : Settle();
+  return std::move(result_);
+}
+
+// In training a microbatch that weighs nothing is skipped too: its mean may well be 0 / 0.
+bool Step::Skips(const Op& op) const {
+  if (op.kind() > Op::WAIT) return false;
+  const AgreedMicrobatch& microbatch = agreed_.microbatches[op.microbatch()];
+  return microbatch.rows == 0 || (phase_ == Phase::kTrain && microbatch.weight == 0);
+}
+
+void Step::Issue(const Op& op) {
+  switch (op.kind()) {
+    case Op::FORWARD:
+      return Forward(op);
+    case Op::BACKWARD:
+    case Op::BACKWARD_INPUT:
+      return Backward(op, op.kind() == Op::BACKWARD_INPUT);
+    case Op::BACKWARD_WEIGHT:
+      return BackwardWeight(op);
+    case Op::SEND:
+      return Send(op);
+    case Op::RECV:
+      return Receive(op);
+    case Op::WAIT:
+      return EndSend(op);
+    case Op::PROLOGUE:
+      return Begin();
+    case Op::SUM_WEIGHTS:
+      return SumWeights();
+    case Op::REDUCE_GRADIENTS:
+      return worker_.gradients->of_stage(op.stage()).Start();
+    case Op::REDUCE_TIE:
+      return worker_.gradients->of_tie(op.index()).Start();
+    case Op::REDUCE_LOSS:
+      totals_ = worker_.StartTotals(call_.kind, loss_terms_);
+      return;
+    case Op::EPILOGUE:
+      return epilogue().ShareSymbols();
+    case Op::COLLECTIVE:
+      result_.collectives[op.index()] = epilogue().RunCollective(op.index());
+      return;
+    default:
+      throw Error(Code::kInternalError, fmt::format("a step cannot run {}", DescribeOp(op)));
+  }
+}
+
+void Step::Begin() {
+  agreed_ = prologue_.Agree(call_, given_, options_);
+  if (!worker_.stages.contains(last_stage_)) return;
+  if (ReportsLoss()) loss_terms_[1].add_(agreed_.weight);
+  if (phase_ == Phase::kEval && options_.keep_outputs) result_.outputs.resize(agreed_.count);
+}
+
+void Step::SumWeights() {
+  prologue_.SumWeights(agreed_);
+  // The slack is for weights that the trainer summed in another order, or as floats.
+  if (Divisor() < agreed_.weight * (1 - 1e-5)) {
+    throw Error(Code::kBadInput,
+                fmt::format("the total weight is {}, but this call alone weighs {}", Divisor(),
+                            agreed_.weight),
+                "give the sum over all replicas and all calls, or leave it unset");
+  }
+}
+
+Step::Channel& Step::ChannelOf(const Op& op) {
+  return FlightOf(op.stage(), op.microbatch()).channels[op.direction()];
+}
+
+StageCall Step::CallFor(const Op& op) const {
+  return {agreed_.microbatches[op.microbatch()], phase_, call_.step, worker_.groups->tensor()};
+}
+
+Tensors Step::TakeArrived(Channel& channel) {
+  if (channel.receive) std::exchange(channel.receive, nullptr)->Wait();
+  return std::exchange(channel.arrived, {});
+}
+
+void Step::Forward(const Op& op) {
+  const int index = op.stage();
+  Stage& stage = worker_.stages.at(index);
+  Flight& flight = FlightOf(index, op.microbatch());
+  const StageCall call = CallFor(op);
+  Tensors values = TakeArrived(flight.channels[Op::ACTIVATION]);
+  if (phase_ == Phase::kTrain) {
+    values = stage.Forward(values, call, flight.tape);
+  } else {
+    Tensors* kept = result_.outputs.empty() ? nullptr : &result_.outputs[op.microbatch()];
+    values = stage.Evaluate(std::move(values), call, kept);
+  }
+  if (index == last_stage_) {
+    const double weight = call.microbatch.weight;
+    if (ReportsLoss() && weight > 0) loss_sum_.add_(values[0].detach(), weight);
+  } else if (worker_.stages.contains(index + 1)) {
+    FlightOf(index + 1, op.microbatch()).channels[Op::ACTIVATION].arrived = std::move(values);
+  } else {
+    Leave(flight.channels[Op::ACTIVATION], std::move(values));
+  }
+}
+
+void Step::Backward(const Op& op, bool split) {
+  const int index = op.stage();
+  Tape& tape = FlightOf(index, op.microbatch()).tape;
+  const auto after_pass = [&] { worker_.gradients->TakeOwnership(index, worker_.slots->arena()); };
+  PassGradients(op, worker_.stages.at(index).Backward(tape, OutputGradients(op), CallFor(op), split,
+                                                      after_pass));
+  if (split) WarnIfOpaque(index);
+}
+
+void Step::BackwardWeight(const Op& op) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  FlightOf(op.stage(), op.microbatch()).tape.weights.Accumulate();
+  worker_.gradients->TakeOwnership(op.stage(), worker_.slots->arena());
+}
+
+Tensors Step::OutputGradients(const Op& op) {
+  const int index = op.stage();
+  const Tuple& types = worker_.stages.at(index).output_types();
+  if (index == last_stage_) {
+    const double share = agreed_.microbatches[op.microbatch()].weight / Divisor();
+    // By way of a double, so that a share beyond the dtype's range is an overflow and no error.
+    return {at::full({}, share * agreed_.loss_scale, loss_sum_.options())
+                .to(ScalarTypeOf(types[0].dtype))};
+  }
+  Tensors arrived = TakeArrived(FlightOf(index, op.microbatch()).channels[Op::GRADIENT]);
+  if (worker_.stages.contains(index + 1)) return arrived;
+  Tensors gradients(types.size());
+  auto next = arrived.begin();
+  for (size_t i = 0; i < types.size(); ++i) {
+    if (types[i].requires_grad) gradients[i] = std::move(*next++);
+  }
+  return gradients;
+}
+
+void Step::PassGradients(const Op& op, Tensors gradients) {
+  const int index = op.stage();
+  if (worker_.stages.contains(index - 1)) {
+    FlightOf(index - 1, op.microbatch()).channels[Op::GRADIENT].arrived = std::move(gradients);
+    return;
+  }
+  const Tuple& types = worker_.stages.at(index).input_types();
+  const Symbols& symbols = agreed_.microbatches[op.microbatch()].symbols;
+  Tensors message;
+  for (size_t i = 0; i < types.size(); ++i) {
+    if (!types[i].requires_grad) continue;
+    // The other end is waiting for it, even if this input went unused.
+    message.push_back(gradients[i].defined()
+                          ? gradients[i].to_dense()
+                          : at::zeros(ShapeOf(types[i], symbols),
+                                      loss_sum_.options().dtype(ScalarTypeOf(types[i].dtype))));
+  }
+  Leave(FlightOf(index, op.microbatch()).channels[Op::GRADIENT], std::move(message));
+}
+
+void Step::Leave(Channel& channel, Tensors tensors) {
+  for (at::Tensor& tensor : tensors) {
+    if (tensor.requires_grad()) tensor = tensor.detach();
+    tensor = tensor.resolve_neg().contiguous();
+  }
+  channel.leaving_versions = SumOfVersions(tensors);
+  channel.leaving = std::move(tensors);
+}
+
+void Step::WarnIfOpaque(int stage) {
+  const std::string& node = worker_.stages.at(stage).opaque_node();
+  if (node.empty() || !worker_.stages_warned_of.insert(stage).second) return;
+  worker_.Warn(
+      fmt::format("the backward of stage {} cannot be split at `{}`, so all of it runs as "
+                  "the input gradient; the result is right, but the schedule has more bubble",
+                  stage, node));
+}
+
+void Step::Send(const Op& op) {
+  Channel& channel = ChannelOf(op);
+  channel.send = worker_.groups->pipeline().Send(channel.leaving, op.peer());
+}
+
+void Step::Receive(const Op& op) {
+  Channel& channel = ChannelOf(op);
+  const Tuple& types = worker_.plan.types()[op.type()];
+  channel.arrived =
+      worker_.slots->View(phase_, op.slot(), types, agreed_.microbatches[op.microbatch()].symbols);
+  channel.receive = worker_.groups->pipeline().Receive(channel.arrived, op.peer());
+  if (phase_ == Phase::kEval || op.direction() == Op::GRADIENT) return;
+  const Tuple& inputs = worker_.stages.at(op.stage()).input_types();
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].requires_grad) channel.arrived[i].set_requires_grad(true);
+  }
+}
+
+void Step::EndSend(const Op& op) {
+  Channel& channel = ChannelOf(op);
+  std::exchange(channel.send, nullptr)->Wait();
+  if (SumOfVersions(std::exchange(channel.leaving, {})) != channel.leaving_versions) {
+    throw Error(Code::kBadInput,
+                fmt::format("a result of stage {} for microbatch {} was written to before it had "
+                            "been sent",
+                            op.stage(), op.microbatch()),
+                "return a new tensor from each forward, and not a buffer that the layer reuses");
+  }
+}
+
+void Step::Settle() {
+  settled_ = true;
+  if (phase_ == Phase::kEval) return worker_.Synchronize();
+  const std::vector<GradientReduction*> reductions = worker_.gradients->reductions();
+  for (GradientReduction* reduction : reductions) reduction->Wait();
+  totals_->transfer->Wait();
+  worker_.Synchronize();
+  const double sum = worker_.ReadTotals(*totals_).first;
+  result_.loss = Divisor() > 0 ? sum / Divisor() : 0;
+  result_.weight = agreed_.weight;
+  for (GradientReduction* reduction : reductions) reduction->Finish();
+}
+
+Epilogue& Step::epilogue() {
+  if (!epilogue_) {
+    Settle();
+    epilogue_.emplace(worker_, phase_, agreed_, options_);
+  }
+  return *epilogue_;
+}
+
+}  // namespace ppc::runtime

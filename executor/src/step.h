@@ -1,0 +1,89 @@
+// One training or evaluation step: issues this rank's operations, in the plan's order.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "epilogue.h"
+#include "prologue.h"
+#include "worker.h"
+
+namespace ppc::runtime {
+
+// After a failure it must live until the transport has been aborted: it holds the transfers.
+class Step {
+ public:
+  // `loss_terms` is {weighted loss, weight}, as doubles on the device. The step adds to it.
+  Step(Worker& worker, Prologue& prologue, const Call& call, std::span<const Microbatch> given,
+       const StepOptions& options, const at::Tensor& loss_terms);
+
+  StepResult Run();
+
+ private:
+  // The traffic of one stage and microbatch in one direction.
+  struct Channel {
+    Tensors arrived;  // from a receive, or handed over by a stage on this rank
+    std::unique_ptr<Transfer> receive;
+    Tensors leaving;
+    int64_t leaving_versions = 0;
+    std::unique_ptr<Transfer> send;
+  };
+  struct Flight {
+    Channel channels[2];  // by v1::Op::Direction
+    Tape tape;
+  };
+
+  void Issue(const v1::Op& op);
+  void Begin();
+  void SumWeights();
+  bool Skips(const v1::Op& op) const;
+  Flight& FlightOf(int stage, int microbatch) { return flights_.at(stage)[microbatch]; }
+  Channel& ChannelOf(const v1::Op& op);
+  StageCall CallFor(const v1::Op& op) const;
+
+  void Forward(const v1::Op& op);
+  void Backward(const v1::Op& op, bool split);
+  void BackwardWeight(const v1::Op& op);
+  Tensors TakeArrived(Channel& channel);
+  Tensors OutputGradients(const v1::Op& op);
+  void PassGradients(const v1::Op& op, Tensors gradients);
+  void Leave(Channel& channel, Tensors tensors);
+  void WarnIfOpaque(int stage);
+
+  void Send(const v1::Op& op);
+  void Receive(const v1::Op& op);
+  void EndSend(const v1::Op& op);
+
+  // The one wait of the host for the step's compute and reductions.
+  void Settle();
+  Epilogue& epilogue();
+  // The ranks of a tensor or context group all have the same loss, so the first speaks for them.
+  bool ReportsLoss() const {
+    return worker_.position.tp_rank == 0 && worker_.position.cp_rank == 0;
+  }
+  double Divisor() const { return agreed_.total_weight.value_or(agreed_.weight); }
+
+  Worker& worker_;
+  Prologue& prologue_;
+  const Call call_;
+  const Phase phase_;
+  const int last_stage_;
+  std::span<const Microbatch> given_;
+  const StepOptions& options_;
+  at::Tensor loss_terms_;
+  at::Tensor loss_sum_;  // its first element
+
+  AgreedStep agreed_;
+  std::map<int, std::vector<Flight>> flights_;  // by stage and microbatch
+  std::optional<Worker::Totals> totals_;
+  std::optional<Epilogue> epilogue_;
+  bool settled_ = false;
+  StepResult result_;
+};
+
+}  // namespace ppc::runtime
