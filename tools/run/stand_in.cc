@@ -1,0 +1,192 @@
+#include "stand_in.h"
+
+#include <ATen/ops/full.h>
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
+#include <fmt/format.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+#include <random>
+
+#include "ppc/schemas/arithmetic.h"
+#include "ppc/schemas/text.h"
+
+namespace ppc {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// One run of one layer.
+struct Visit {
+  const LayerSpec* spec = nullptr;
+  int index = 0;
+  bool is_loss = false;
+  int64_t lane = 0;
+  at::Device device = at::kCPU;
+  Phase phase = Phase::kTrain;
+  int64_t step = 0;
+  int microbatch = 0;
+  Symbols symbols;
+  std::vector<Parameter> parameters;
+
+  // What crosses the boundary before the layer (side 0) or after it (side 1).
+  at::Tensor Member(int side, size_t member, bool gradient) const {
+    const TensorType& type = (side == 0 ? spec->inputs : spec->outputs)[member];
+    return Pattern(ShapeOf(type, symbols), at::dtype(ScalarTypeOf(type.dtype)).device(device),
+                   {lane, static_cast<int64_t>(phase), step, microbatch, index + side,
+                    static_cast<int64_t>(member), gradient ? 1 : 0});
+  }
+
+  void Check(const at::Tensor& actual, int side, size_t member) const {
+    CheckArrival(fmt::format("{} {} of layer {}, in microbatch {},",
+                             side == 0 ? "input" : "the gradient of output", member,
+                             Quoted(spec->name), microbatch),
+                 actual, Member(side, member, /*gradient=*/side == 1));
+  }
+
+  Tensors Outputs() const {
+    if (is_loss) {
+      const at::ScalarType dtype = ScalarTypeOf(spec->outputs[0].dtype);
+      return {at::full({}, StandIns::kLoss, at::dtype(dtype).device(device))};
+    }
+    Tensors outputs;
+    for (size_t i = 0; i < spec->outputs.size(); ++i) outputs.push_back(Member(1, i, false));
+    return outputs;
+  }
+};
+
+struct SavedVisit : torch::CustomClassHolder {
+  explicit SavedVisit(Visit saved) : visit(std::move(saved)) {}
+  Visit visit;
+};
+
+// Takes the layer's inputs and then its parameters. Each step adds 1 to each parameter's gradient.
+struct PatternFunction : torch::autograd::Function<PatternFunction> {
+  static variable_list forward(AutogradContext* context, at::TensorList /*operands*/,
+                               const Visit* visit) {
+    context->saved_data["visit"] =
+        c10::IValue::make_capsule(c10::make_intrusive<SavedVisit>(*visit));
+    Tensors outputs = visit->Outputs();
+    Tensors plain;
+    for (size_t i = 0; i < outputs.size() && !visit->is_loss; ++i) {
+      if (!visit->spec->outputs[i].requires_grad) plain.push_back(outputs[i]);
+    }
+    context->mark_non_differentiable(plain);
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& arrived) {
+    const auto& visit =
+        static_cast<const SavedVisit&>(*context->saved_data["visit"].toCapsule()).visit;
+    for (size_t i = 0; i < arrived.size() && !visit.is_loss; ++i) {
+      if (visit.spec->outputs[i].requires_grad) visit.Check(arrived[i], 1, i);
+    }
+    variable_list gradients;
+    for (size_t i = 0; i < visit.spec->inputs.size(); ++i) {
+      gradients.push_back(visit.spec->inputs[i].requires_grad ? visit.Member(0, i, true)
+                                                              : at::Tensor());
+    }
+    for (const Parameter& parameter : visit.parameters) {
+      const bool adds = visit.microbatch == 0 && parameter.tensor.requires_grad();
+      gradients.push_back(adds ? at::ones_like(parameter.tensor) : at::Tensor());
+    }
+    gradients.emplace_back();  // for `visit`
+    return gradients;
+  }
+};
+
+}  // namespace
+
+at::Tensor Pattern(at::IntArrayRef shape, const at::TensorOptions& options,
+                   std::initializer_list<int64_t> key, int64_t modulus) {
+  // A prime, so that no row of a likely shape repeats another.
+  constexpr int64_t kPeriod = 1021;
+  const int64_t count = c10::multiply_integers(shape);
+  std::seed_seq seed(key);
+  std::minstd_rand random(seed);
+  std::vector<int64_t> period(std::min(count, kPeriod));
+  for (int64_t& value : period) {
+    value = static_cast<int64_t>(random() % (options.dtype() == at::kBool ? 2 : modulus));
+  }
+  return at::tensor(period)
+      .to(options)
+      .repeat(CeilDivide(count, kPeriod))
+      .narrow(0, 0, count)
+      .view(shape);
+}
+
+void CheckArrival(const std::string& what, const at::Tensor& actual, const at::Tensor& expected,
+                  bool is_sum) {
+  const bool rounds = is_sum && expected.is_floating_point() && expected.element_size() == 2;
+  if (actual.defined() && actual.sizes() == expected.sizes() &&
+      (actual.equal(expected) || (rounds && actual.allclose(expected, 0.02)))) {
+    return;
+  }
+  throw Error(Code::kRunFailed, what + " does not hold the values that were sent",
+              "suspect the network, the transport or the device's memory");
+}
+
+StandIns::StandIns(const Job& job, int rank, at::Device device)
+    : job_(job), lane_(rank % (job.sizes.world() / job.sizes.pp)), device_(device) {
+  for (int index = 0; index + 1 < job.copy_count(); ++index) {
+    if (GradientMembers(job.LayerOf(index).outputs).empty()) first_trained_ = index + 1;
+  }
+}
+
+Parameter StandIns::NewParameter(int index, std::optional<int> tie) {
+  const auto same_tie = [&](const auto& entry) { return tie && entry.first.tie == tie; };
+  const auto known = std::ranges::find_if(expected_gradients_, same_tie);
+  if (known != expected_gradients_.end()) return known->first;
+  const TensorType type = tie ? job_.ties[*tie].parameter : TensorType();
+  const at::Tensor tensor =
+      at::zeros(ShapeOf(type, {}), at::dtype(ScalarTypeOf(type.dtype)).device(device_));
+  tensor.set_requires_grad(IsFloating(type.dtype));
+  int64_t users = 0;
+  for (int other = first_trained_; other < job_.copy_count() && tensor.requires_grad(); ++other) {
+    users += (tie ? job_.Holds(job_.ties[*tie], other, 1) : other == index) ? 1 : 0;
+  }
+  const std::string name = tie ? fmt::format("tie {}", *tie) : fmt::format("layer {}", index);
+  return expected_gradients_
+      .emplace_back(Parameter{name, tensor, tie}, users * job_.sizes.dp * job_.sizes.cp)
+      .first;
+}
+
+Layer StandIns::Make(int index) {
+  std::vector<Parameter> parameters{NewParameter(index, std::nullopt)};
+  for (int tie = 0; tie < std::ssize(job_.ties); ++tie) {
+    if (job_.Holds(job_.ties[tie], index, 1)) parameters.push_back(NewParameter(index, tie));
+  }
+  const auto forward = [this, index, parameters](const LayerCall& call) {
+    const Visit visit{.spec = &job_.LayerOf(index),
+                      .index = index,
+                      .is_loss = index + 1 == job_.copy_count(),
+                      .lane = lane_,
+                      .device = device_,
+                      .phase = call.phase,
+                      .step = call.step,
+                      .microbatch = call.microbatch,
+                      .symbols = call.symbols,
+                      .parameters = parameters};
+    for (size_t i = 0; i < call.inputs.size(); ++i) visit.Check(call.inputs[i], 0, i);
+    if (index < first_trained_) return visit.Outputs();
+    Tensors operands = call.inputs;
+    for (const Parameter& parameter : parameters) operands.push_back(parameter.tensor);
+    return PatternFunction::apply(at::TensorList(operands), &visit);
+  };
+  return {forward, parameters};
+}
+
+void StandIns::CheckGradients() const {
+  for (const auto& [parameter, sum] : expected_gradients_) {
+    if (sum == 0) continue;
+    CheckArrival("the summed gradient of " + parameter.name, parameter.tensor.grad(),
+                 at::full_like(parameter.tensor, sum), /*is_sum=*/true);
+    parameter.tensor.mutable_grad().reset();
+  }
+}
+
+}  // namespace ppc
