@@ -1,0 +1,34 @@
+# The behavioural suite. A binary that links it defines RunRanks, and so picks the transport.
+add_library(ppc_executor_suite OBJECT
+  collectives_test.cc
+  defaults_test.cc
+  ranks.cc
+  refusal_test.cc
+  small_model.cc
+  training_test.cc
+  trial.cc
+)
+target_include_directories(ppc_executor_suite PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(ppc_executor_suite PUBLIC ppc::executor ppc::compiler doctest::doctest)
+target_compile_options(ppc_executor_suite PUBLIC -O0)
+target_precompile_headers(ppc_executor_suite PRIVATE precompiled.h)
+ppc_warnings(ppc_executor_suite)
+
+add_executable(executor_test failure_test.cc gloo_main.cc launch_test.cc)
+target_link_libraries(executor_test PRIVATE ppc_executor_suite)
+target_precompile_headers(executor_test REUSE_FROM ppc_executor_suite)
+set_source_files_properties(gloo_main.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+# The same flags as the suite's, or the precompiled header would not fit.
+target_compile_options(executor_test PRIVATE -fPIC)
+ppc_warnings(executor_test)
+
+foreach(part training defaults collectives refusal failure launch)
+  add_test(NAME executor_${part} COMMAND executor_test --source-file=*/${part}_test.cc)
+  set_tests_properties(executor_${part} PROPERTIES TIMEOUT 600)
+endforeach()
+
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+add_test(NAME executor_commands
+         COMMAND Python3::Interpreter -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR})
+set_tests_properties(executor_commands PROPERTIES
+  ENVIRONMENT PPC_BIN=$<TARGET_FILE_DIR:ppc-run> TIMEOUT 600)

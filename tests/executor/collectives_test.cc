@@ -1,0 +1,127 @@
+// The trainer's own collectives, run and checked through the executor.
+#include "precompiled.h"
+#include "trial.h"
+
+namespace ppc::test {
+namespace {
+
+// Rank r passes r + 1, 2 (r + 1), and so on.
+at::Tensor Counting(int rank, int64_t count) {
+  return at::arange(1, count + 1, at::kFloat) * (rank + 1);
+}
+
+StepOptions Contributing(const Trial& trial) {
+  return {.contribute = [&](const CollectiveCall& call) {
+    return Counting(trial.rank(), call.shape[0]).to(ScalarTypeOf(call.spec.tensor->dtype));
+  }};
+}
+
+TEST_CASE("each kind of collective gives its result, in each group") {
+  const Design design{.dp = 2, .more = R"(
+    collectives { name: "sum" kind: ALL_REDUCE group: WORLD tensor { dtype: F32 shape: "3" } }
+    collectives { name: "all" kind: ALL_GATHER group: DATA tensor { dtype: I64 shape: "2" } }
+    collectives { name: "news" kind: BROADCAST group: PIPELINE root: "2 + dp_rank"
+                  tensor { dtype: F32 shape: "step" } }
+    collectives { name: "part" kind: REDUCE_SCATTER group: DATA tensor { dtype: F32 shape: "3" } }
+    collectives { name: "meet" kind: BARRIER group: WORLD }
+    collectives { name: "alone" kind: ALL_GATHER group: TENSOR tensor { dtype: F32 shape: "2" } }
+    collectives { name: "any" kind: ALL_REDUCE group: DATA when: "pp_rank == 1 && step % 2 == 0"
+                  tensor { dtype: BOOL shape: "1" } })"};
+  OnAllRanks(design, [&](Trial& trial) {
+    const int first = trial.rank() / 2 * 2;
+    const int replica = trial.rank() % 2;
+    for (int step = 1; step <= 2; ++step) {
+      const Tensors results = trial.Train(FullBatches(design), Contributing(trial)).collectives;
+      ExpectClose(results[0], Counting(0, 3) * 10, 0, "the sum");
+      ExpectClose(results[1], at::stack({Counting(first, 2), Counting(first + 1, 2)}).to(at::kLong),
+                  0, "the gathered tensor");
+      ExpectClose(results[2], Counting(2 + replica, step), 0, "the broadcast");
+      const at::Tensor sum = Counting(first, 3) + Counting(first + 1, 3);
+      ExpectClose(results[3], at::constant_pad_nd(sum, {0, 1}).chunk(2)[replica], 0, "the part");
+      Expect(!results[4].defined());
+      ExpectClose(results[5], Counting(trial.rank(), 2).unsqueeze(0), 0, "a group of one");
+      ExpectClose(results[6], first == 2 && step == 2 ? at::ones({1}, at::kBool) : at::Tensor(), 0,
+                  "the conditional one");
+    }
+  });
+}
+
+const char* const kUnevenBroadcast = R"(
+    symbols { name: "n" min: 0 max: 6 varies: BY_RANK }
+    symbols { name: "k" min: 0 max: 9 varies: BY_STEP }
+    assume: "k != 7"
+    collectives { name: "found" kind: BROADCAST group: WORLD root: "k % 2"
+                  tensor { dtype: F32 shape: "n[k % 2]" } })";
+
+TEST_CASE("the epilogue shares symbols that are known only at the end of the step") {
+  const Design design{.more = kUnevenBroadcast};
+  OnAllRanks(design, [&](Trial& trial) {
+    for (const int k : {0, 1}) {
+      StepOptions options = Contributing(trial);
+      options.late_symbols = [&] {
+        Symbols symbols{{"n", 4 * trial.rank()}};
+        if (trial.rank() == 1) symbols["k"] = k;
+        return symbols;
+      };
+      ExpectClose(trial.Train(FullBatches(design), options).collectives[0], Counting(k, 4 * k), 0,
+                  "the broadcast");
+    }
+  });
+}
+
+TEST_CASE("symbols and tensors of collectives are checked, and gradients stay as they were") {
+  using Spoil = std::function<void(int rank, StepOptions&)>;
+  const auto late = [](const std::function<Symbols(int)>& symbols) -> Spoil {
+    return [=](int rank, StepOptions& options) {
+      options.symbols = {};
+      options.late_symbols = [=] { return symbols(rank); };
+    };
+  };
+  const std::vector<std::pair<std::string, Spoil>> cases{
+      {"`n` is 7 on rank 1, but the plan was proved only from 0 to 6",
+       late([](int rank) { return Symbols{{"n", 6 + rank}, {"k", 0}}; })},
+      {"ranks disagree on `k`: rank 0 has 0, but rank 1 has 1",
+       late([](int rank) { return Symbols{{"n", 1}, {"k", rank}}; })},
+      {"the assumption `k != 7` is false", late([](int) { return Symbols{{"n", 1}, {"k", 7}}; })},
+      {"the symbol `n` has no value on rank 0", late([](int) { return Symbols{{"k", 0}}; })},
+      {"the tensor for the collective `found` is f32[3], but the plan declares",
+       [](int, StepOptions& options) {
+         options.contribute = [](const CollectiveCall&) { return at::zeros({3}); };
+       }},
+      {"was not given", [](int, StepOptions& options) { options.contribute = nullptr; }}};
+  const Design design{.more = kUnevenBroadcast};
+  for (const auto& [message, spoil] : cases) {
+    OnAllRanks(design, [&](Trial& trial) {
+      StepOptions options = Contributing(trial);
+      options.symbols = {{"n", 2}, {"k", 0}};
+      trial.Train(FullBatches(design), options);
+      trial.ReferenceStep(FullBatches(design));
+      spoil(trial.rank(), options);
+      ExpectThrow<Error>([&] { trial.Train(FullBatches(design), options); }, message);
+      trial.ExpectReferenceGradients();
+    });
+  }
+}
+
+TEST_CASE("evaluation collectives across replicas need the number of steps that was proved") {
+  const Design design{.dp = 2, .eval_set = "samples: 48", .more = R"(
+    collectives { name: "hits" group: DATA phase: EVAL tensor { dtype: F32 shape: "1" } })"};
+  for (const int steps : {1, 2, 3}) {
+    OnAllRanks(design, [&](Trial& trial) {
+      Expect(trial.executor().RequiredEvalSteps() == 2);
+      const auto pass = [&] {
+        for (int step = 0; step < steps; ++step) {
+          const StepResult result =
+              trial.executor().EvalStep(trial.Share(FullBatches(design)), Contributing(trial));
+          Expect(result.collectives[0].item<double>() == (trial.rank() < 2 ? 3 : 7));
+        }
+        Expect(trial.executor().FinishEval().weight == 48);
+      };
+      if (steps == 2) return pass();
+      ExpectThrow<Error>(pass, "in this evaluation pass, but its collectives were proved for 2");
+    });
+  }
+}
+
+}  // namespace
+}  // namespace ppc::test
