@@ -16,6 +16,7 @@ add_subdirectory(verifier)
 find_package(CLI11 2.1 REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 add_subdirectory(tools/common)
+add_subdirectory(tools/export)
 add_subdirectory(tools/cli)
 
 if(PPC_EXECUTOR)

@@ -1,9 +1,12 @@
 ppc_library(compiler
   src/check_partition.cc
   src/choose_order.cc
+  src/compare.cc
   src/compile.cc
   src/emit_plan.cc
   src/issue_order.cc
+  src/issued_time.cc
+  src/memory.cc
   src/partition.cc
   src/pipeline.cc
   src/schedules/alternating.cc
@@ -16,8 +19,17 @@ ppc_library(compiler
   src/schedules/v_blocks.cc
   src/schedules/zero_bubble_h.cc
   src/schedules/zero_bubble_v.cc
+  src/search/chain.cc
+  src/search/exact.cc
+  src/search/greedy.cc
+  src/search/layouts.cc
+  src/search/lower_bound.cc
+  src/search/order_search.cc
+  src/search/search.cc
+  src/search/sweep.cc
+  src/simulate.cc
   src/slots.cc
   src/table.cc
   src/timing.cc
 )
-target_link_libraries(ppc_compiler PUBLIC ppc::schemas)
+target_link_libraries(ppc_compiler PUBLIC ppc::schemas PRIVATE ppc_z3)

@@ -2,6 +2,7 @@
 #include "draft.h"
 #include "partition.h"
 #include "schedules/schedules.h"
+#include "search/search.h"
 #include "table.h"
 
 namespace ppc {
@@ -20,7 +21,7 @@ bool ChooseOrder(Draft& draft) {
   }
   const NamedSchedule* named =
       FindSchedule(v1::Schedule::Kind_Name(draft.input.model.schedule().kind()));
-  if (named == nullptr) throw std::logic_error("AUTO is not available");
+  if (named == nullptr) return Search(draft);
   const Shape shape{static_cast<int>(job.sizes.pp), *request.chunks,
                     static_cast<int>(job.sizes.accumulation)};
   draft.layout = Place(split(shape.ranks * shape.chunks), shape.ranks, named->placement);

@@ -99,15 +99,7 @@ class Emitter {
     const ActionLists eval_order =
         phase == Phase::kEval ? EvaluationOrder(pipeline) : ActionLists();
     const ActionLists& order = phase == Phase::kEval ? eval_order : draft_.order;
-    std::optional<Timing> timing = Time(pipeline, order, phase);
-    if (!timing) throw std::logic_error("the compute order deadlocks");
-    std::vector<std::vector<Issued>> lists = OrderIssue(pipeline, order, *timing);
-    timing.reset();
-    const auto slot_bytes = [&](const Action& receive) {
-      const v1::Stage& later = plan_.stages(std::max(receive.stage, receive.other_stage()));
-      return boundaries.Before(static_cast<int>(later.first_layer()))
-          .slot_bytes[receive.carries_gradient() ? 1 : 0];
-    };
+    std::vector<std::vector<Issued>> lists = OrderIssue(pipeline, order, phase);
     for (int rank = 0; rank < pipeline.ranks; ++rank) {
       const std::vector<Issued> issued = std::move(lists[rank]);
       v1::RankProgram& list = *program.add_ranks();
@@ -115,7 +107,7 @@ class Emitter {
           static_cast<int>(issued.size() + job_.ties.size() + job_.collectives.size()) + 4);
       Add(list, Op::PROLOGUE);
       if (phase == Phase::kTrain) Add(list, Op::SUM_WEIGHTS);
-      EmitActions(issued, AssignSlots(pipeline, issued, slot_bytes), list);
+      EmitActions(issued, AssignSlots(pipeline, issued), list);
       EmitClosing(phase, rank, list);
     }
   }

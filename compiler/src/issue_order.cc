@@ -64,7 +64,10 @@ class OpenSends {
 }  // namespace
 
 std::vector<std::vector<Issued>> OrderIssue(const Pipeline& pipeline, const ActionLists& order,
-                                            const Timing& timing) {
+                                            Phase phase) {
+  const std::optional<Timing> timed = Time(pipeline, order, phase);
+  if (!timed) throw std::logic_error("the compute order deadlocks");
+  const Timing& timing = *timed;
   const std::vector<std::vector<Incoming>> incoming = CollectReceives(pipeline, order, timing);
   std::vector<int> gradients_left(pipeline.stage_count(), pipeline.microbatches);
   std::vector<std::vector<Issued>> lists(order.size());

@@ -6,7 +6,6 @@
 // that is running when its message leaves, and overlaps it.
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "pipeline.h"
@@ -19,8 +18,9 @@ struct Issued {
   bool is_wait = false;  // for the send `action`
 };
 
+// The order must not deadlock.
 std::vector<std::vector<Issued>> OrderIssue(const Pipeline& pipeline, const ActionLists& order,
-                                            const Timing& timing);
+                                            Phase phase = Phase::kTrain);
 
 struct SlotAssignment {
   std::vector<int64_t> slot_bytes;
@@ -28,7 +28,6 @@ struct SlotAssignment {
 };
 
 // Gives each receive of one rank's list a slot, and reuses a slot once nothing can alias it.
-SlotAssignment AssignSlots(const Pipeline& pipeline, const std::vector<Issued>& list,
-                           const std::function<int64_t(const Action& receive)>& bytes_of);
+SlotAssignment AssignSlots(const Pipeline& pipeline, const std::vector<Issued>& list);
 
 }  // namespace ppc

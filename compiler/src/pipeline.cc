@@ -1,6 +1,9 @@
 #include "pipeline.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "ppc/schemas/arithmetic.h"
 
 namespace ppc {
 
@@ -105,12 +108,23 @@ Pipeline Boundaries::PipelineOf(const Layout& layout) {
   for (size_t i = 0; i < layout.ranks.size(); first_copy += layout.layer_counts[i++]) {
     PipelineStage& stage = pipeline.stages.emplace_back(
         PipelineStage{layout.ranks[i], job_.WorkOf(first_copy, layout.layer_counts[i])});
+    if (phase_ == Phase::kEval) {
+      const WideInt held =
+          WideInt{std::exchange(stage.work.activation_bytes, 0)} + stage.work.transient_bytes;
+      stage.work.transient_bytes =
+          Saturate(-FloorDivide(-held * job_.sizes.eval_micro, job_.sizes.micro));
+    }
     if (i == 0) continue;
     const Crossing& crossing = Before(first_copy);
     stage.returns_gradient = crossing.returns_gradient;
     if (layout.ranks[i - 1] == stage.rank) continue;
-    pipeline.stages[i - 1].activation_delay = crossing.delay[0];
+    PipelineStage& before = pipeline.stages[i - 1];
+    before.activation_delay = crossing.delay[0];
+    before.sent_bytes[0] = crossing.payload_bytes[0];
+    stage.slot_bytes[0] = crossing.slot_bytes[0];
     stage.gradient_delay = crossing.delay[1];
+    stage.sent_bytes[1] = crossing.payload_bytes[1];
+    before.slot_bytes[1] = crossing.slot_bytes[1];
   }
   return pipeline;
 }

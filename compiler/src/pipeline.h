@@ -30,6 +30,10 @@ struct PipelineStage {
   int64_t activation_delay = 0;
   int64_t gradient_delay = 0;
   bool returns_gradient = true;
+  // Activations first, then gradients: what it sends to another rank, and the slot for what it
+  // receives from one.
+  int64_t sent_bytes[2] = {};
+  int64_t slot_bytes[2] = {};
 };
 
 struct Pipeline {
@@ -58,6 +62,11 @@ class Boundaries {
   Boundaries(const Job& job, Phase phase)
       : job_(job), phase_(phase), known_(2 * job.layers.size()) {}
 
+  // In evaluation, a stage's activations last only for its forward, and scale with the rows.
+  Pipeline PipelineOf(const Layout& layout);
+  const Job& job() const { return job_; }
+
+ private:
   struct Crossing {
     bool returns_gradient = false;
     // Activations first, then gradients.
@@ -68,10 +77,6 @@ class Boundaries {
   // The boundary just before this layer, counting repeats.
   const Crossing& Before(int copy);
 
-  Pipeline PipelineOf(const Layout& layout);
-  const Job& job() const { return job_; }
-
- private:
   const Job& job_;
   Phase phase_;
   std::vector<std::optional<Crossing>> known_;  // before each layer, and between its copies

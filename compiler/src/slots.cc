@@ -8,8 +8,7 @@
 
 namespace ppc {
 
-SlotAssignment AssignSlots(const Pipeline& pipeline, const std::vector<Issued>& list,
-                           const std::function<int64_t(const Action& receive)>& bytes_of) {
+SlotAssignment AssignSlots(const Pipeline& pipeline, const std::vector<Issued>& list) {
   if (list.empty()) return {};
   const int rank = pipeline.stages[list[0].action.stage].rank;
   std::vector<size_t> run_of(pipeline.stage_count());
@@ -36,7 +35,8 @@ SlotAssignment AssignSlots(const Pipeline& pipeline, const std::vector<Issued>& 
     for (; !leases.empty() && leases.top().first < i; leases.pop()) {
       free.emplace(result.slot_bytes[leases.top().second], leases.top().second);
     }
-    const int64_t bytes = bytes_of(list[i].action);
+    const int64_t bytes =
+        pipeline.stages[list[i].action.stage].slot_bytes[list[i].action.carries_gradient() ? 1 : 0];
     int slot = static_cast<int>(result.slot_bytes.size());
     if (const auto smallest_fit = free.lower_bound({bytes, 0}); smallest_fit != free.end()) {
       slot = free.extract(smallest_fit).value().second;

@@ -24,13 +24,9 @@ ScheduleTable LowerSchedule(const ScheduleTable& table) {
   const Pipeline pipeline =
       UnitPipeline(StageRanks(table), static_cast<int>(table.rows.size()), table.microbatches);
   const ActionLists order = ComputeOrder(table);
-  const std::optional<Timing> timing = Time(pipeline, order);
-  if (!timing)
-    throw Error(Code::kDeadlock, "the compute order cannot be run",
-                "verify it first, to see its cycle");
   ScheduleTable lowered{
       .file = table.file, .stages = table.stages, .microbatches = table.microbatches};
-  for (const std::vector<Issued>& list : OrderIssue(pipeline, order, *timing)) {
+  for (const std::vector<Issued>& list : OrderIssue(pipeline, order)) {
     std::vector<Action>& row = lowered.rows.emplace_back();
     for (const Issued& issued : list) {
       if (!issued.is_wait) row.push_back(issued.action);

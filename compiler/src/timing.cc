@@ -10,10 +10,11 @@ constexpr int64_t kPending = -1;
 
 class Timer {
  public:
-  Timer(const Pipeline& pipeline, const ActionLists& order, Phase phase)
+  Timer(const Pipeline& pipeline, const ActionLists& order, Phase phase, Frozen frozen)
       : pipeline_(pipeline),
         order_(order),
         phase_(phase),
+        frozen_(frozen),
         ends_(size_t{2} * pipeline.stage_count() * pipeline.microbatches, kPending),
         runnable_(order.size()),
         blocked_(order.size()) {
@@ -50,6 +51,8 @@ class Timer {
     if (action.kind != ActionKind::kForward) {
       const int64_t forward = EndOf(false, stage, action.microbatch);
       if (is_last || forward == kPending) return forward;
+      if (frozen_ == Frozen::kRunsAhead && !pipeline_.stages[stage + 1].returns_gradient)
+        return forward;
       return arrival(EndOf(true, stage + 1, action.microbatch),
                      pipeline_.stages[stage + 1].gradient_delay);
     }
@@ -91,6 +94,7 @@ class Timer {
   const Pipeline& pipeline_;
   const ActionLists& order_;
   Phase phase_;
+  Frozen frozen_;
   std::vector<int64_t> ends_;  // of each forward and input gradient
   std::vector<int> runnable_;
   std::vector<char> blocked_;
@@ -100,8 +104,9 @@ class Timer {
 
 }  // namespace
 
-std::optional<Timing> Time(const Pipeline& pipeline, const ActionLists& order, Phase phase) {
-  return Timer(pipeline, order, phase).Run();
+std::optional<Timing> Time(const Pipeline& pipeline, const ActionLists& order, Phase phase,
+                           Frozen frozen) {
+  return Timer(pipeline, order, phase, frozen).Run();
 }
 
 int64_t PeakActivations(const Pipeline& pipeline, const std::vector<Action>& list) {

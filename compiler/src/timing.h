@@ -21,12 +21,15 @@ struct Timing {
   int64_t step_time = 0;                 // end to end
 };
 
-// Nothing if the order deadlocks. A backward waits for the next stage's even where no gradient
-// crosses: otherwise a frozen stage would run ahead without bound. In evaluation, a stage waits
-// rather than run more than kEvalLead microbatches ahead of the next, for the same reason.
+// A stage that ran ahead of the next without bound would make its buffers grow with the step. So in
+// evaluation it leads by at most this many microbatches. And a frozen stage's backward normally
+// waits for the next stage's, although no gradient crosses.
 inline constexpr int kEvalLead = 2;
+enum class Frozen { kKeepsPace, kRunsAhead };
+
+// Nothing if the order deadlocks.
 std::optional<Timing> Time(const Pipeline& pipeline, const ActionLists& order,
-                           Phase phase = Phase::kTrain);
+                           Phase phase = Phase::kTrain, Frozen frozen = Frozen::kKeepsPace);
 
 // The most activation bytes that one rank's list holds at once.
 int64_t PeakActivations(const Pipeline& pipeline, const std::vector<Action>& list);

@@ -205,6 +205,19 @@ PlanFile ParsePlan(std::string content, const std::string& name) {
   return file;
 }
 
+std::variant<ModelFile, PlanFile> ParseModelOrPlan(std::string content, const std::string& name) {
+  // The marker as a field's value: after its tag and length in binary, or its name in text.
+  NormalizeText(content);
+  for (size_t at = 0; (at = content.find(kPlanFormat, at)) != std::string::npos; ++at) {
+    const std::string_view before = std::string_view(content).substr(0, at);
+    const std::string_view name_end = before.substr(0, before.find_last_not_of("\"': \t\n") + 1);
+    if (before.ends_with("\xA2\x06\x08") || name_end.ends_with("format"))
+      return ParsePlan(std::move(content), name);
+  }
+  if (std::ssize(content) > limits::kModelFileBytes) return ParsePlan(std::move(content), name);
+  return ParseModel(std::move(content), name);
+}
+
 ModelFile ReadModel(const std::filesystem::path& path) {
   return ParseModel(ReadFile(path, limits::kModelFileBytes), path.string());
 }

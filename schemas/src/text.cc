@@ -51,6 +51,12 @@ std::string ByteSize(int64_t bytes) {
   return fmt::format("{:.2f} {}iB", size, prefixes.front());
 }
 
+std::string TimeSpan(int64_t nanoseconds) {
+  const auto time = static_cast<double>(nanoseconds);
+  if (time < 1e6) return fmt::format("{:.2f} us", time / 1e3);
+  return time < 1e9 ? fmt::format("{:.2f} ms", time / 1e6) : fmt::format("{:.3f} s", time / 1e9);
+}
+
 std::string JoinWords(std::span<const std::string> words, std::string_view conjunction) {
   std::string text;
   for (size_t i = 0; i < words.size(); ++i) {

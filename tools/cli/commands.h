@@ -26,6 +26,25 @@ struct VerifyArguments {
 };
 void VerifyCommand(const VerifyArguments& arguments, Report& report);
 
+// Whether a file is a schedule in PyTorch's CSV form, and the verdict on one with or without its
+// communication.
+bool IsSchedule(const std::string& path, std::string_view content);
+Findings VerifyTable(const ScheduleTable& table, const VerifyOptions& options);
+
+struct SimulateArguments {
+  std::string file;
+  bool compare = false;
+  CompileOptions compile;
+};
+void SimulateCommand(const SimulateArguments& arguments, Report& report);
+
+struct ExportArguments {
+  std::string file;
+  std::string to;
+  std::string output;
+};
+void ExportCommand(const ExportArguments& arguments, Report& report);
+
 // With no code, it lists them all.
 void ExplainCommand(const std::string& code, Report& report);
 

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
 #include "cli/commands.h"
-#include "ppc/compiler/compile.h"
+#include "cli/load.h"
 #include "ppc/schemas/file_io.h"
 #include "ppc/schemas/limits.h"
 #include "ppc/schemas/text.h"
@@ -18,7 +18,17 @@ ScheduleTable ReadComputeOrder(const std::string& path) {
   return table;
 }
 
-void Write(const v1::Plan& plan, const CompileArguments& arguments, Report& report) {
+void ReportSearch(const SearchReport& search, Report& report) {
+  report.text += fmt::format("  {}\n", DescribeSearch(search));
+  report.fields["search"] = {{"step_time_us", static_cast<double>(search.step_time) / 1000},
+                             {"lower_bound_us", static_cast<double>(search.lower_bound) / 1000},
+                             {"gap", search.Gap()},
+                             {"optimal", search.proved_optimal},
+                             {"layouts_tried", search.layouts_tried}};
+}
+
+void Write(const v1::Plan& plan, const std::optional<SearchReport>& search,
+           const CompileArguments& arguments, Report& report) {
   WriteMessage(plan, arguments.output);
   int64_t operations = 0;
   for (const v1::RankProgram& list : plan.train().ranks()) operations += list.ops_size();
@@ -39,6 +49,7 @@ void Write(const v1::Plan& plan, const CompileArguments& arguments, Report& repo
                         {"operations", operations}});
   for (const v1::Stage& stage : plan.stages())
     report.fields["stages"].push_back({{"rank", stage.rank()}, {"layers", stage.layer_count()}});
+  if (search) ReportSearch(*search, report);
 }
 
 }  // namespace
@@ -55,23 +66,28 @@ void CompileCommand(CompileArguments arguments, Report& report) {
   const ModelFile model = ReadModel(arguments.model);
   EncodingFor(arguments.output);  // Refuse a bad name before the work.
   RefuseToOverwrite(arguments.model, arguments.output);
+  if (arguments.compile.exact &&
+      (model.model.schedule().kind() != v1::Schedule::AUTO || !arguments.schedule.empty())) {
+    throw Error(Code::kBadInput, "--exact is for the search, but the schedule is not AUTO",
+                "write schedule { kind: AUTO } in the model");
+  }
   if (!arguments.schedule.empty())
     arguments.compile.schedule = ReadComputeOrder(arguments.schedule);
 
-  Compilation compiled = Compile(model, arguments.compile);
+  Compilation compiled = Compile(model, WithProgress(arguments.compile));
   report.diagnostics.Append(compiled.diagnostics);
   if (!compiled.diagnostics.ok()) {
     if (!arguments.no_verify)
       report.diagnostics.Append(VerifyDeclarations(model, arguments.verify));
     return;
   }
-  if (arguments.no_verify) return Write(*compiled.file.plan, arguments, report);
+  if (arguments.no_verify) return Write(*compiled.file.plan, compiled.search, arguments, report);
 
   arguments.verify.model_source = model.source;
   const Verdict verdict = Verify(std::move(compiled.file), arguments.verify);
   report.diagnostics.Append(verdict.diagnostics);
   if (!verdict.plan) return;
-  Write(verdict.plan->plan(), arguments, report);
+  Write(verdict.plan->plan(), compiled.search, arguments, report);
   report.text += ListFindings(verdict);
   report.fields.update({{"proved", verdict.proved}, {"assumed", verdict.assumed}});
 }

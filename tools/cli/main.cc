@@ -87,6 +87,29 @@ void AddVerify(Subcommands& subcommands) {
   AddSolverLimit(command, arguments->options);
 }
 
+void AddSimulate(Subcommands& subcommands) {
+  const auto arguments = std::make_shared<SimulateArguments>();
+  CLI::App& command =
+      subcommands.Add("simulate", "Predict the step time, bubble, memory and traffic",
+                      [=](Report& report) { SimulateCommand(*arguments, report); });
+  command.add_option("file", arguments->file, "A plan, or a model")->required();
+  command.add_flag("--compare", arguments->compare, "List every schedule for this model");
+  AddEffort(command, arguments->compile);
+}
+
+void AddExport(Subcommands& subcommands) {
+  const auto arguments = std::make_shared<ExportArguments>();
+  CLI::App& command =
+      subcommands.Add("export", "Write a timeline page, a Perfetto trace or a PyTorch schedule",
+                      [=](Report& report) { ExportCommand(*arguments, report); });
+  command.add_option("file", arguments->file, "A plan or a model; for html, also a schedule CSV")
+      ->required();
+  command.add_option("--to", arguments->to, "What to write")
+      ->required()
+      ->check(CLI::IsMember({"html", "perfetto", "torch-csv"}));
+  command.add_option("-o,--output", arguments->output, "The file to write")->required();
+}
+
 void AddExplain(Subcommands& subcommands) {
   const auto code = std::make_shared<std::string>();
   subcommands
@@ -104,6 +127,8 @@ void Run(int argc, char** argv, Report& report) {
   AddCompile(subcommands);
   AddVerify(subcommands);
   app.add_subcommand("run", "Rehearse a plan with stand-in stages");
+  AddSimulate(subcommands);
+  AddExport(subcommands);
   AddExplain(subcommands);
   try {
     app.parse(argc, argv);

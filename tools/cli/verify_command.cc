@@ -11,6 +11,29 @@
 namespace ppc::tools {
 namespace {
 
+bool HasScheduleName(const std::string& path) {
+  const std::string extension = std::filesystem::path(path).extension();
+  return extension == ".csv" || extension == ".CSV" || extension == ".tsv";
+}
+
+Findings VerifyFile(const std::string& path, const VerifyOptions& options) {
+  try {
+    std::string content =
+        ReadFile(path, HasScheduleName(path) ? limits::kScheduleFileBytes : limits::kPlanFileBytes);
+    if (IsSchedule(path, content))
+      return VerifyTable(ParseScheduleCsv(std::move(content), path), options);
+    return Verify(ParsePlan(std::move(content), path), options);
+  } catch (const Error& error) {
+    return {error.diagnostics()};
+  }
+}
+
+}  // namespace
+
+bool IsSchedule(const std::string& path, std::string_view content) {
+  return HasScheduleName(path) || LooksLikeScheduleCsv(content);
+}
+
 Findings VerifyTable(const ScheduleTable& table, const VerifyOptions& options) {
   if (table.HasCommunication()) return VerifySchedule(table, options);
   Findings of_order = VerifyComputeOrder(table, Runtime::kTorch, options);
@@ -20,22 +43,6 @@ Findings VerifyTable(const ScheduleTable& table, const VerifyOptions& options) {
       "the file has no sends or receives, so they were placed as `ppc compile` places them");
   return findings;
 }
-
-Findings VerifyFile(const std::string& path, const VerifyOptions& options) {
-  try {
-    const std::string extension = std::filesystem::path(path).extension();
-    const bool named_csv = extension == ".csv" || extension == ".CSV" || extension == ".tsv";
-    std::string content =
-        ReadFile(path, named_csv ? limits::kScheduleFileBytes : limits::kPlanFileBytes);
-    if (named_csv || LooksLikeScheduleCsv(content))
-      return VerifyTable(ParseScheduleCsv(std::move(content), path), options);
-    return Verify(ParsePlan(std::move(content), path), options);
-  } catch (const Error& error) {
-    return {error.diagnostics()};
-  }
-}
-
-}  // namespace
 
 std::string ListFindings(const Findings& findings) {
   std::string text;

@@ -17,6 +17,12 @@ struct SearchReport {
   int64_t lower_bound = 0;
   bool proved_optimal = false;  // by reaching the bound, or by Z3
   int layouts_tried = 0;
+
+  double Gap() const {
+    return lower_bound == 0
+               ? 0
+               : static_cast<double>(step_time - lower_bound) / static_cast<double>(lower_bound);
+  }
 };
 
 struct CompileOptions {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <variant>
 
 #include "ppc/schemas/source_map.h"
 #include "ppc/v1/plan.pb.h"
@@ -32,6 +33,7 @@ PlanFile ReadPlan(const std::filesystem::path& path);
 // `name` stands for the file in diagnostics.
 ModelFile ParseModel(std::string content, const std::string& name = "model");
 PlanFile ParsePlan(std::string content, const std::string& name = "plan");
+std::variant<ModelFile, PlanFile> ParseModelOrPlan(std::string content, const std::string& name);
 
 enum class Encoding { kBinary, kText, kJson };
 // By extension: .pb, .txtpb or .json.

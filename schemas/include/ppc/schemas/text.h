@@ -17,6 +17,9 @@ std::string Count(int64_t number, std::string_view noun, std::string_view plural
 // "512 bytes", "7.50 GiB".
 std::string ByteSize(int64_t bytes);
 
+// "12.50 ms", "1.310 s".
+std::string TimeSpan(int64_t nanoseconds);
+
 // "a", "a or b", "a, b or c".
 std::string JoinWords(std::span<const std::string> words, std::string_view conjunction);
 

@@ -1,0 +1,73 @@
+// Predicts a plan's training step from the model's costs. docs/schedules.md has the cost model.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ppc/compiler/compile.h"
+#include "ppc/schemas/action.h"
+#include "ppc/schemas/job.h"
+
+namespace ppc {
+
+// Times are in nanoseconds.
+struct Simulation {
+  struct Event {
+    Action action;
+    int32_t op = 0;  // its index in the rank's list
+    int64_t start = 0;
+    int64_t end = 0;
+    int64_t held_bytes = 0;  // for compute: the rank's activations after it
+  };
+
+  struct Rank {
+    int64_t busy = 0;
+    int64_t span = 0;  // from its first start to its last end
+    int64_t parameter_bytes = 0;
+    int64_t peak_activation_bytes = 0;
+    int64_t peak_bytes = 0;  // with parameters and message buffers
+    int64_t messages_sent = 0;
+    int64_t bytes_sent = 0;
+    std::vector<Event> compute;  // on request
+    std::vector<Event> sends;    // likewise
+  };
+
+  std::vector<Rank> ranks;
+  int64_t step_time = 0;  // end to end, where transfers never contend
+  int64_t span = 0;       // the longest of any rank: the Zero Bubble paper's measure
+  int64_t busy = 0;       // of the busiest rank
+  // As the executor issues the plan: a rank's transfers share one stream, in the plan's order.
+  int64_t issued_time = 0;
+
+  // The share of `time` in which even the busiest rank idles.
+  double Bubble(int64_t time) const {
+    return time == 0 ? 0 : static_cast<double>(time - busy) / static_cast<double>(time);
+  }
+  int64_t PeakBytes() const;
+  int64_t PeakActivationBytes() const;
+};
+
+// The plan must have passed the verifier's rules of structure and order; it may be over its memory
+// limits or have faults of types.
+Simulation Simulate(const v1::Plan& plan, bool with_events = false);
+
+// The compute of a plan's training step, without its messages.
+ActionLists ComputeOrderOf(const v1::Plan& plan);
+
+struct Comparison {
+  std::string schedule;
+  int stages_per_rank = 0;
+  std::optional<Simulation> simulation;
+  bool fits = false;
+  bool own_partition = false;  // the model has a partition, and it was set aside
+  std::string obstacle;        // why there is no simulation
+};
+
+// Every named schedule, then AUTO, for one model. A named schedule keeps the model's partition if
+// it can take it, and otherwise gets its own. AUTO chooses everything.
+std::vector<Comparison> CompareSchedules(const ModelFile& model,
+                                         const CompileOptions& options = {});
+
+}  // namespace ppc

@@ -1,0 +1,32 @@
+// The layouts that AUTO considers, given what the model leaves unset.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "draft.h"
+#include "search/chain.h"
+
+namespace ppc {
+
+struct Arrangement {
+  Placement placement;
+  int chunks;
+};
+
+// Every placement and number of stages on a rank that is allowed, up to `most_chunks`.
+std::vector<Arrangement> Arrangements(const Job& job, const LayoutRequest& request,
+                                      int most_chunks);
+
+// A few promising splits. The first is the one that a named schedule would get.
+std::vector<Layout> PromisingLayouts(Boundaries& boundaries, const LayoutRequest& request,
+                                     Arrangement arrangement, int effort);
+
+// Every split; nothing if there are more than `most`.
+std::optional<std::vector<Layout>> AllLayouts(const Job& job, const LayoutRequest& request,
+                                              Arrangement arrangement, size_t most);
+
+// Takes a layer from one stage and gives one to another; those in between shift along.
+Layout MoveLayer(Layout layout, int from, int to);
+
+}  // namespace ppc

@@ -1,0 +1,62 @@
+#include <fmt/format.h>
+
+#include "cli/commands.h"
+#include "cli/load.h"
+#include "export/html.h"
+#include "export/perfetto.h"
+#include "ppc/schemas/file_io.h"
+#include "ppc/schemas/limits.h"
+#include "ppc/schemas/text.h"
+#include "ppc/verifier/verify_schedule.h"
+
+namespace ppc::tools {
+namespace {
+
+std::string TorchCsv(const v1::Plan& plan, const std::string& output, Report& report) {
+  const ScheduleTable table{
+      .file = output,
+      .rows = ComputeOrderOf(plan),
+      .stages = plan.stages_size(),
+      .microbatches = static_cast<int32_t>(
+          AnalyzeModel(plan.model(), {}, report.diagnostics)->sizes.accumulation)};
+  // An order written by hand may suit ppc's executor and not PyTorch's.
+  Findings on_torch = VerifyComputeOrder(table, Runtime::kTorch);
+  if (!on_torch.diagnostics.ok()) throw Error(std::move(on_torch.diagnostics));
+  return WriteScheduleCsv(table.rows);
+}
+
+std::string Render(const ExportArguments& arguments, Report& report) {
+  std::string content = ReadFile(arguments.file, limits::kPlanFileBytes);
+  const std::string title = std::filesystem::path(arguments.file).filename();
+  if (IsSchedule(arguments.file, content)) {
+    if (arguments.to != "html") {
+      throw Error(Code::kBadInput,
+                  fmt::format("a schedule has no costs, so `{}` can only be exported to html",
+                              arguments.file),
+                  "make a plan of it with `ppc compile MODEL --schedule FILE`");
+    }
+    const ScheduleTable table = ParseScheduleCsv(std::move(content), arguments.file);
+    const LoadedPlan checked{.findings = VerifyTable(table, {})};
+    report.diagnostics = checked.AsWarnings();
+    return SchedulePage(title, table, checked.findings);
+  }
+  const LoadedPlan loaded = LoadPlan(std::move(content), arguments.file, {});
+  if (!loaded.Runnable() && arguments.to != "html") throw Error(loaded.findings.diagnostics);
+  report.diagnostics = loaded.AsWarnings();
+  if (!loaded.Runnable()) return FaultyPlanPage(title, *loaded.plan, loaded.findings);
+  if (arguments.to == "torch-csv") return TorchCsv(*loaded.plan, arguments.output, report);
+  const Simulation simulation = Simulate(*loaded.plan, true);
+  return arguments.to == "html" ? TimelinePage(title, *loaded.plan, simulation, loaded.findings)
+                                : PerfettoTrace(simulation);
+}
+
+}  // namespace
+
+void ExportCommand(const ExportArguments& arguments, Report& report) {
+  RefuseToOverwrite(arguments.file, arguments.output);
+  WriteFile(arguments.output, Render(arguments, report));
+  report.text = fmt::format("wrote {}\n", Printable(arguments.output));
+  report.fields["output"] = arguments.output;
+}
+
+}  // namespace ppc::tools

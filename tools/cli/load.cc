@@ -1,0 +1,65 @@
+#include "cli/load.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "ppc/schemas/text.h"
+
+namespace ppc::tools {
+
+bool LoadedPlan::Runnable() const {
+  return std::ranges::all_of(findings.diagnostics.all(), [](const Diagnostic& each) {
+    return each.severity == Severity::kWarning || each.code == Code::kOutOfMemory ||
+           (each.code >= Code::kArityMismatch && each.code <= Code::kGradientMismatch);
+  });
+}
+
+Diagnostics LoadedPlan::AsWarnings() const {
+  Diagnostics warnings;
+  for (const Diagnostic& each : findings.diagnostics.all()) {
+    Diagnostic warning = each;
+    warning.severity = Severity::kWarning;
+    warnings.Add(std::move(warning));
+  }
+  return warnings;
+}
+
+LoadedPlan LoadPlan(std::string content, const std::string& path, const CompileOptions& options) {
+  LoadedPlan loaded;
+  VerifyOptions verify;
+  std::variant<ModelFile, PlanFile> input = ParseModelOrPlan(std::move(content), path);
+  if (const ModelFile* model = std::get_if<ModelFile>(&input)) {
+    Compilation compiled = Compile(*model, WithProgress(options));
+    if (!compiled.diagnostics.ok()) throw Error(std::move(compiled.diagnostics));
+    loaded.search = compiled.search;
+    verify.model_source = model->source;
+    input = std::move(compiled.file);
+  }
+  loaded.plan = std::get<PlanFile>(input).plan;
+  loaded.findings = Verify(std::get<PlanFile>(input), verify);
+  if (loaded.findings.diagnostics.Has(Code::kBadInput))
+    throw Error(std::move(loaded.findings.diagnostics));
+  return loaded;
+}
+
+CompileOptions WithProgress(CompileOptions options) {
+  if (options.effort == 1) return options;
+  options.progress = [shown = 0](double done, int64_t step_time) mutable {
+    const int tenths = static_cast<int>(done * 10);
+    if (tenths <= shown) return;
+    shown = tenths;
+    fmt::print(stderr, "searching: {:3}%, best step so far {}\n", 10 * tenths, TimeSpan(step_time));
+  };
+  return options;
+}
+
+std::string DescribeSearch(const SearchReport& search) {
+  if (search.proved_optimal)
+    return fmt::format("step time {}, which is optimal for these stages",
+                       TimeSpan(search.step_time));
+  return fmt::format("step time {}, {:.2f}% above the lower bound of {} for these stages",
+                     TimeSpan(search.step_time), 100 * search.Gap(), TimeSpan(search.lower_bound));
+}
+
+}  // namespace ppc::tools

@@ -1,0 +1,11 @@
+# The page and its script are compiled in, as raw string literals.
+foreach(name page.html page.js)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name})
+  file(READ ${name} content)
+  file(CONFIGURE OUTPUT ${name}.inc CONTENT "R\"ppc(@content@)ppc\"\n" @ONLY)
+endforeach()
+
+add_library(ppc_export STATIC html.cc perfetto.cc)
+target_include_directories(ppc_export PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(ppc_export PUBLIC ppc_tools_common ppc::compiler ppc::verifier)
+ppc_warnings(ppc_export)

@@ -1,0 +1,165 @@
+#include "export/html.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "common/report.h"
+#include "ppc/schemas/plan_ops.h"
+#include "ppc/schemas/text.h"
+
+namespace ppc::tools {
+namespace {
+
+constexpr std::string_view kPage =
+#include "page.html.inc"
+    ;
+constexpr std::string_view kScript =
+#include "page.js.inc"
+    ;
+
+// The kinds of box in page.js: those of ActionKind, then these.
+constexpr int kWait = static_cast<int>(ActionKind::kReshard) + 1;
+constexpr int kCollective = kWait + 1;
+
+// One rank's boxes, as columns.
+class Row {
+ public:
+  void Add(int kind, int64_t stage, int64_t microbatch, int64_t start, int64_t end) {
+    kinds_.push_back(kind);
+    stages_.push_back(stage);
+    microbatches_.push_back(microbatch);
+    starts_.push_back(start);
+    ends_.push_back(end);
+  }
+
+  // For a list without times: compute is drawn wider than the rest.
+  void Append(int kind, int64_t stage, int64_t microbatch) {
+    const int64_t start = ends_.empty() ? 0 : ends_.back();
+    Add(kind, stage, microbatch, start,
+        start + (kind <= static_cast<int>(ActionKind::kBackwardWeight) ? 3 : 2));
+  }
+
+  Json ToJson() const {
+    return {{"kind", kinds_},
+            {"stage", stages_},
+            {"microbatch", microbatches_},
+            {"start", starts_},
+            {"end", ends_}};
+  }
+
+ private:
+  std::vector<int> kinds_;
+  std::vector<int64_t> stages_;
+  std::vector<int64_t> microbatches_;
+  std::vector<int64_t> starts_;
+  std::vector<int64_t> ends_;
+};
+
+Json Heading(const std::string& title, const Findings& findings) {
+  Json page = {{"title", title},
+               {"facts", Json::array()},
+               {"faults", RenderText(findings.diagnostics)},
+               {"cycle", Json::array()},
+               {"ranks", Json::array()}};
+  for (const Findings::Wait& wait : findings.cycle)
+    page["cycle"].push_back({wait.rank, wait.stuck_at, wait.awaited_rank, wait.awaited});
+  return page;
+}
+
+// "embedding, 5 x block" for each stage.
+std::vector<std::string> DescribeStages(const v1::Plan& plan) {
+  Diagnostics none;
+  const Job job = *AnalyzeModel(plan.model(), {}, none);
+  std::vector<std::string> texts;
+  for (const v1::Stage& stage : plan.stages()) {
+    std::string& text = texts.emplace_back();
+    const auto end = static_cast<int>(stage.first_layer() + stage.layer_count());
+    for (auto copy = static_cast<int>(stage.first_layer()); copy < end && text.size() < 200;) {
+      const LayerSpec& layer = job.LayerOf(copy);
+      const int copies = std::min(end, layer.first_copy + layer.repeat) - copy;
+      text += fmt::format("{}{}{}", text.empty() ? "" : ", ",
+                          copies > 1 ? fmt::format("{} x ", copies) : "", layer.name);
+      copy += copies;
+    }
+  }
+  return texts;
+}
+
+std::string Assemble(const Json& page) {
+  // With no `<` in the data, no name in it can end the script element.
+  std::string data;
+  for (const char c : Dump(page)) c == '<' ? data += "\\u003c" : data += c;
+  constexpr std::string_view kMark = "<!-- scripts -->";
+  const size_t at = kPage.find(kMark);
+  return fmt::format(
+      "{}<script id=\"data\" type=\"application/json\">{}</script>\n<script>\n{}</script>{}",
+      kPage.substr(0, at), data, kScript, kPage.substr(at + kMark.size()));
+}
+
+}  // namespace
+
+std::string TimelinePage(const std::string& title, const v1::Plan& plan,
+                         const Simulation& simulation, const Findings& findings) {
+  Json page = Heading(plan.model().name().empty() ? title : plan.model().name(), findings);
+  page["timed"] = true;
+  page["stages"] = DescribeStages(plan);
+  page["facts"] = {
+      Json::array({"step time", TimeSpan(simulation.step_time)}),
+      Json::array(
+          {"bubble", fmt::format("{:.2f}%", 100 * simulation.Bubble(simulation.step_time))}),
+      Json::array({"peak memory", ByteSize(simulation.PeakBytes())}),
+      Json::array({"peak activations", ByteSize(simulation.PeakActivationBytes())}),
+      Json::array({"stages", fmt::format("{} on {}", plan.stages_size(),
+                                         Count(std::ssize(simulation.ranks), "rank"))})};
+  for (const Simulation::Rank& rank : simulation.ranks) {
+    Row row;
+    std::vector<int64_t> held;
+    for (const auto& [action, op, start, end, held_bytes] : rank.compute) {
+      row.Add(static_cast<int>(action.kind), action.stage, action.microbatch, start, end);
+      held.push_back(held_bytes);
+    }
+    page["ranks"].emplace_back(row.ToJson())["held"] = held;
+  }
+  return Assemble(page);
+}
+
+std::string FaultyPlanPage(const std::string& title, const v1::Plan& plan,
+                           const Findings& findings) {
+  const std::map<std::string, const v1::Program*> others = {
+      {"eval", &plan.eval()}, {"norm", &plan.norm()}, {"eval_end", &plan.eval_end()}};
+  const auto other = others.find(findings.cycle_program);
+  Json page = Heading(title, findings);
+  page["facts"].push_back(Json::array({"program", other == others.end() ? "train" : other->first}));
+  for (const v1::RankProgram& list :
+       (other == others.end() ? plan.train() : *other->second).ranks()) {
+    Row row;
+    Json names = Json::object();
+    for (int index = 0; index < list.ops_size(); ++index) {
+      const v1::Op& op = list.ops(index);
+      const std::optional<Action> action = ActionOf(op);
+      const int kind = action                      ? static_cast<int>(action->kind)
+                       : op.kind() == v1::Op::WAIT ? kWait
+                                                   : kCollective;
+      row.Append(kind, op.stage(), op.microbatch());
+      if (kind == kCollective) names[std::to_string(index)] = Describe(op, plan.model());
+    }
+    page["ranks"].emplace_back(row.ToJson())["names"] = names;
+  }
+  return Assemble(page);
+}
+
+std::string SchedulePage(const std::string& title, const ScheduleTable& table,
+                         const Findings& findings) {
+  Json page = Heading(title, findings);
+  for (const std::vector<Action>& list : table.rows) {
+    Row row;
+    for (const Action& action : list)
+      row.Append(static_cast<int>(action.kind), action.stage, action.microbatch);
+    page["ranks"].push_back(row.ToJson());
+  }
+  return Assemble(page);
+}
+
+}  // namespace ppc::tools
