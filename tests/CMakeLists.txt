@@ -1,5 +1,7 @@
 # The tests of the compiler, the verifier and the `ppc` command. They need no LibTorch.
 
+add_subdirectory(unit)
+
 # Each file of tests/cli is a pytest test of its own, so that ctest can run them side by side.
 find_package(Python3 COMPONENTS Interpreter)
 if(Python3_FOUND)

@@ -1,9 +1,9 @@
 // V-Half and V-Min: about a half and a third of 1F1B's memory, for a larger bubble than ZB-V's.
 //
-// Each repeats one microbatch's block of forwards and input gradients every six units of time. That
-// leaves gaps at both ends of the step. So the block only gives each action its priority: the step
-// is then played out in unit time, and a rank that would idle takes a later action early, or else
-// a weight gradient.
+// Each repeats one microbatch's block of forwards and input gradients every six units of time, and
+// weight gradients fill the free units. That leaves gaps at both ends of the step, which a rank can
+// close by taking later actions early. Doing so can also upset the steady state, so the step is
+// played out both ways in unit time, and the shorter is kept.
 #include <algorithm>
 #include <array>
 #include <deque>
@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "schedules/schedules.h"
+#include "timing.h"
 
 namespace ppc {
 namespace {
@@ -21,19 +22,19 @@ using Block = std::array<int, 4>;
 
 class Player {
  public:
-  Player(const Shape& shape, const std::function<Block(int rank)>& block_of, int peak)
-      : shape_(shape), peak_(peak), done_(4 * shape.ranks), ranks_(shape.ranks) {
+  Player(const Shape& shape, const std::function<Block(int rank)>& block_of, int peak, bool hurry)
+      : shape_(shape), peak_(peak), hurry_(hurry), done_(4 * shape.ranks), ranks_(shape.ranks) {
     for (int rank = 0; rank < shape.ranks; ++rank) ranks_[rank].block = block_of(rank);
   }
 
   ActionLists Play() {
     ActionLists order(shape_.ranks);
-    for (bool moved = true; std::exchange(moved, false);) {
+    for (int64_t left = int64_t{6} * shape_.ranks * shape_.microbatches; left > 0; ++now_) {
       const std::vector<int> before = done_;
       for (int rank = 0; rank < shape_.ranks; ++rank) {
         const std::optional<Action> action = Choose(rank, before);
         if (action) order[rank].push_back(*action);
-        moved |= action.has_value();
+        left -= action ? 1 : 0;
       }
     }
     return order;
@@ -84,6 +85,7 @@ class Player {
     for (const int part : parts) {
       const int step = StepOf(rank, part);
       if (done_[step] == (step == 0 ? shape_.microbatches : before[step - 1])) continue;
+      if (!hurry_ && Due(rank, part, done_[step]) > now_) break;
       if (part < 2 && (live >= peak_ || !LeavesRoom(rank, part))) continue;
       if (part < 2 && live + std::ssize(owed) >= peak_) break;
       const int stage = part < 2 ? step : 4 * shape_.ranks - 1 - step;
@@ -98,10 +100,22 @@ class Player {
   }
 
   Shape shape_;
-  int peak_;               // the most forwards that a rank may hold
+  int peak_;    // the most forwards that a rank may hold
+  bool hurry_;  // whether actions may run before they are due
+  int now_ = 0;
   std::vector<int> done_;  // microbatches, by step
   std::vector<Rank> ranks_;
 };
+
+ActionLists PlayBest(const Shape& shape, const std::function<Block(int rank)>& block_of, int peak) {
+  const Layout layout =
+      Place(std::vector(size_t{2} * shape.ranks, 1), shape.ranks, Placement::kVee);
+  const Pipeline unit = UnitPipeline(layout.ranks, shape.ranks, shape.microbatches);
+  ActionLists on_time = Player(shape, block_of, peak, false).Play();
+  ActionLists hurried = Player(shape, block_of, peak, true).Play();
+  return std::move(Time(unit, hurried)->step_time < Time(unit, on_time)->step_time ? hurried
+                                                                                   : on_time);
+}
 
 }  // namespace
 
@@ -111,7 +125,7 @@ ActionLists VHalf(const Shape& shape) {
   const auto block = [&](int r) {
     return Block{2 * r, 3 * p - 2 - r, 3 * p + shift + 2 * r - 1, 6 * p + shift - 2 - r};
   };
-  return Player(shape, block, 2 * ((p + 2) / 2)).Play();
+  return PlayBest(shape, block, 2 * ((p + 2) / 2));
 }
 
 ActionLists VMin(const Shape& shape) {
@@ -120,7 +134,7 @@ ActionLists VMin(const Shape& shape) {
   const auto block = [&](int r) {
     return Block{r, 2 * p - 1 - r, 2 * p + shift + r, 4 * p + shift - 1 - r};
   };
-  return Player(shape, block, 2 * ((p + 4) / 3)).Play();
+  return PlayBest(shape, block, 2 * ((p + 4) / 3));
 }
 
 }  // namespace ppc
