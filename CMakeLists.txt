@@ -4,6 +4,7 @@ project(ppc VERSION 0.1.0 LANGUAGES CXX)
 option(PPC_EXECUTOR "Build the executor, which needs LibTorch" ON)
 option(PPC_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(PPC_WERROR "Treat warnings as errors" OFF)
+option(PPC_FUZZ "Build the libFuzzer targets, which needs Clang" OFF)
 set(PPC_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 include(cmake/Settings.cmake)

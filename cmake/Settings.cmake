@@ -23,6 +23,10 @@ if(PPC_SANITIZE)
   add_link_options(-fsanitize=${PPC_SANITIZE})
 endif()
 
+if(PPC_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+
 function(ppc_warnings target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
                                            $<$<BOOL:${PPC_WERROR}>:-Werror>)

@@ -1,5 +1,6 @@
 # The tests of the compiler, the verifier and the `ppc` command. They need no LibTorch.
 
+add_subdirectory(fuzz)
 add_subdirectory(unit)
 
 # Each file of tests/cli is a pytest test of its own, so that ctest can run them side by side.

@@ -1,0 +1,12 @@
+# With PPC_FUZZ, libFuzzer programs. Otherwise they are only compiled, so that they cannot rot.
+foreach(name expression model plan schedule)
+  if(PPC_FUZZ)
+    add_executable(fuzz_${name} ${name}.cc)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT ${name}.cc)
+    target_compile_options(fuzz_${name} PRIVATE -O0)
+  endif()
+  target_link_libraries(fuzz_${name} PRIVATE ppc::compiler ppc::verifier)
+  ppc_warnings(fuzz_${name})
+endforeach()
