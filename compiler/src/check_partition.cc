@@ -28,8 +28,9 @@ class PartitionCheck {
           given_.placement() == v1::Partition::V ? Placement::kVee : Placement::kLooped;
     }
     if (!ReadLayerCounts() ||
-        !(draft_.options.schedule ? FitTable(*draft_.options.schedule) : FitSchedule()))
+        !(draft_.options.schedule ? FitTable(*draft_.options.schedule) : FitSchedule())) {
       return false;
+    }
     const int64_t stages = stages_.value_or(ranks_);
     if (stages > limits::kStages || stages * job_.sizes.accumulation > limits::kStageMicrobatches) {
       return Fail(
@@ -120,8 +121,9 @@ class PartitionCheck {
     for (const NamedSchedule& each : NamedSchedules()) {
       const int chunks =
           stages_ ? static_cast<int>(std::min(*stages_ / ranks_, limits::kStages)) : each.chunks;
-      if (each.Takes(chunks, request_.placement.value_or(each.placement)))
+      if (each.Takes(chunks, request_.placement.value_or(each.placement))) {
         names.emplace_back(each.name);
+      }
     }
     names.emplace_back("AUTO");
     return JoinWords(names, "or");
@@ -145,8 +147,9 @@ class PartitionCheck {
                                       table.microbatches, job_.sizes.accumulation, "batch");
     if (differs(Code::kBadPartition, "stage", "", table.stages, stages_.value_or(table.stages),
                 "partition") ||
-        ranks || microbatches)
+        ranks || microbatches) {
       return false;
+    }
     stages_ = table.stages;
     for (int rank = 0; request_.placement && rank < ranks_; ++rank) {
       for (const Action& action : table.rows[rank]) {

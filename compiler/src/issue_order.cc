@@ -79,8 +79,9 @@ std::vector<std::vector<Issued>> OrderIssue(const Pipeline& pipeline, const Acti
     for (size_t i = 0; i < order[rank].size(); ++i) {
       const Action& compute = order[rank][i];
       const Timing::Slot key = timing.slots[rank][i];
-      for (; next != incoming[rank].end() && next->key < key; ++next)
+      for (; next != incoming[rank].end() && next->key < key; ++next) {
         list.push_back({next->receive});
+      }
       sends.WaitBefore(i, key.end - pipeline.Duration(compute), list);
       list.push_back({compute});
       if (const std::optional<Action> send = pipeline.SendAfter(compute)) {
@@ -89,8 +90,9 @@ std::vector<std::vector<Issued>> OrderIssue(const Pipeline& pipeline, const Acti
       }
       const bool ends_gradient =
           compute.kind == ActionKind::kBackward || compute.kind == ActionKind::kBackwardWeight;
-      if (ends_gradient && --gradients_left[compute.stage] == 0)
+      if (ends_gradient && --gradients_left[compute.stage] == 0) {
         list.push_back({{ActionKind::kReduceGradients, compute.stage, 0}});
+      }
     }
     sends.WaitForAll(list);
   }

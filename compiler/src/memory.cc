@@ -9,8 +9,9 @@ namespace ppc {
 RankMemory MeasureRank(const Pipeline& pipeline, int rank, const std::vector<Issued>& list,
                        const std::vector<int64_t>& slot_bytes) {
   RankMemory memory;
-  for (const PipelineStage& stage : pipeline.stages)
+  for (const PipelineStage& stage : pipeline.stages) {
     memory.parameters += stage.rank == rank ? stage.work.parameter_bytes : 0;
+  }
   WideInt others = memory.parameters;
   for (const int64_t bytes : slot_bytes) others += bytes;
   const auto bytes_of = [&](const Action& send) {

@@ -13,8 +13,9 @@ int RankOf(int stage, int ranks, Placement placement) {
 
 Layout Place(std::vector<int> layer_counts, int ranks, Placement placement) {
   Layout layout{std::move(layer_counts)};
-  for (int stage = 0; stage < std::ssize(layout.layer_counts); ++stage)
+  for (int stage = 0; stage < std::ssize(layout.layer_counts); ++stage) {
     layout.ranks.push_back(RankOf(stage, ranks, placement));
+  }
   return layout;
 }
 

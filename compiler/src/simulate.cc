@@ -69,8 +69,9 @@ ActionLists ComputeOrderOf(const v1::Plan& plan) {
   for (const v1::RankProgram& program : plan.train().ranks()) {
     std::vector<Action>& list = order.emplace_back();
     for (const v1::Op& op : program.ops()) {
-      if (const std::optional<Action> action = ActionOf(op); action && action->is_compute())
+      if (const std::optional<Action> action = ActionOf(op); action && action->is_compute()) {
         list.push_back(*action);
+      }
     }
   }
   return order;
@@ -85,9 +86,10 @@ Simulation Simulate(const v1::Plan& plan, bool with_events) {
   std::optional<Timing> timing = Time(pipeline, order);
   // A plan from elsewhere may let a frozen stage run ahead, which the compiler never does.
   if (!timing) timing = Time(pipeline, order, Phase::kTrain, Frozen::kRunsAhead);
-  if (!timing)
+  if (!timing) {
     throw Error(Code::kDeadlock, "the plan's compute order deadlocks",
                 "run `ppc verify` on it, to see the cycle");
+  }
 
   Simulation simulation{.step_time = timing->step_time};
   std::vector<std::vector<Issued>> lists;

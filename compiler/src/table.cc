@@ -15,8 +15,9 @@ std::vector<int> StageRanks(const ScheduleTable& table) {
 
 ActionLists ComputeOrder(const ScheduleTable& table) {
   ActionLists order = table.rows;
-  for (std::vector<Action>& list : order)
+  for (std::vector<Action>& list : order) {
     std::erase_if(list, [](const Action& action) { return !action.is_compute(); });
+  }
   return order;
 }
 

@@ -19,8 +19,9 @@ class Timer {
         runnable_(order.size()),
         blocked_(order.size()) {
     timing_.slots.resize(order.size());
-    for (size_t rank = 0; rank < order.size(); ++rank)
+    for (size_t rank = 0; rank < order.size(); ++rank) {
       timing_.slots[rank].reserve(order[rank].size());
+    }
     std::iota(runnable_.rbegin(), runnable_.rend(), 0);
   }
 
@@ -51,8 +52,9 @@ class Timer {
     if (action.kind != ActionKind::kForward) {
       const int64_t forward = EndOf(false, stage, action.microbatch);
       if (is_last || forward == kPending) return forward;
-      if (frozen_ == Frozen::kRunsAhead && !pipeline_.stages[stage + 1].returns_gradient)
+      if (frozen_ == Frozen::kRunsAhead && !pipeline_.stages[stage + 1].returns_gradient) {
         return forward;
+      }
       return arrival(EndOf(true, stage + 1, action.microbatch),
                      pipeline_.stages[stage + 1].gradient_delay);
     }
@@ -85,8 +87,9 @@ class Timer {
   }
 
   void Wake(int stage) {
-    if (stage < 0 || stage >= pipeline_.stage_count() || !blocked_[pipeline_.stages[stage].rank])
+    if (stage < 0 || stage >= pipeline_.stage_count() || !blocked_[pipeline_.stages[stage].rank]) {
       return;
+    }
     blocked_[pipeline_.stages[stage].rank] = false;
     runnable_.push_back(pipeline_.stages[stage].rank);
   }

@@ -22,8 +22,9 @@ std::string Describe(const Action& action) {
       "unshard",         "reshard"};
   std::string text =
       fmt::format("the {} of stage {}", kNouns[static_cast<int>(action.kind)], action.stage);
-  if (action.kind < ActionKind::kReduceGradients)
+  if (action.kind < ActionKind::kReduceGradients) {
     text += fmt::format(", microbatch {}", action.microbatch);
+  }
   return text;
 }
 

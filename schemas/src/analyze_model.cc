@@ -40,8 +40,9 @@ class Analyzer {
     ReadCollectives();
     ReadLimitsAndLinks();
     job_.train = ReadFeed(model_.train_set(), "train_set", job_.sizes.micro);
-    if (model_.has_eval_set())
+    if (model_.has_eval_set()) {
       job_.eval = ReadFeed(model_.eval_set(), "eval_set", job_.sizes.eval_micro);
+    }
     if (!rows_known || out_.Has(Code::kBadInput)) return std::nullopt;
     if (!world_known) ForgetWhatNeedsTheWorld();
     AllowForRecomputation();
@@ -176,8 +177,9 @@ class Analyzer {
         return MemberPlace(source_, i, spec.name, Side::kOutput, m);
       });
       const Location where = LayerPlace(source_, i, spec.name);
-      for (const std::string& name : layer.reads())
+      for (const std::string& name : layer.reads()) {
         spec.reads.push_back(Resolve(name, data_names_, "data field", where));
+      }
       spec.work = ReadCost(layer, where);
       first_copy += spec.repeat;
       layer_names_.push_back(spec.name);
@@ -251,10 +253,12 @@ class Analyzer {
       const Location where = TiePlace(source_, i);
       if (!AtMost(tie.layers_size(), limits::kDeclarations, "layers in one tie", where)) continue;
       TieSpec spec;
-      for (const std::string& name : tie.layers())
+      for (const std::string& name : tie.layers()) {
         spec.layers.push_back(Resolve(name, layer_names_, "layer", where));
-      if (tie.layers().empty())
+      }
+      if (tie.layers().empty()) {
         Refuse(where, "the tie names no layers", "list the layers that share the parameter");
+      }
       spec.parameter =
           AnalyzeTensor(tie.parameter(), Scope::kSizes, job_, where, out_).value_or(TensorType{});
       job_.ties.push_back(std::move(spec));
@@ -273,8 +277,9 @@ class Analyzer {
       const auto parse = [&](const std::string& text) {
         return AnalyzeExpression(text, Scope::kCollectives, job_, where, out_);
       };
-      if (given.has_tensor())
+      if (given.has_tensor()) {
         spec.tensor = AnalyzeTensor(given.tensor(), Scope::kCollectives, job_, where, out_);
+      }
       if (spec.kind == CollectiveKind::kBarrier) spec.tensor.reset();
       if (!given.root().empty()) spec.root = parse(given.root());
       if (!given.when().empty()) spec.when = parse(given.when()).value_or(1);

@@ -87,8 +87,9 @@ std::string Print(const Expr& expr, int context) {
       break;
   }
   const Operator& op = *std::ranges::find(kOperators, expr.kind(), &Operator::kind);
-  if (op.precedence == 0)
+  if (op.precedence == 0) {
     return fmt::format("{}({}, {})", op.spelling, operand(0, 0), operand(1, 0));
+  }
   return bracket(op.precedence, fmt::format("{} {} {}", operand(0, op.precedence), op.spelling,
                                             operand(1, op.precedence + 1)));
 }

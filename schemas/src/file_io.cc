@@ -164,8 +164,9 @@ bool NormalizeText(std::string& content) {
   std::string_view text = content;
   std::string converted;
   const bool little_endian = text.starts_with("\xFF\xFE");
-  if (little_endian || text.starts_with("\xFE\xFF"))
+  if (little_endian || text.starts_with("\xFE\xFF")) {
     text = converted = FromUtf16(text, little_endian);
+  }
   if (text.ends_with('\x1A')) text.remove_suffix(1);  // the end-of-file mark of DOS
   if (HasControlCharacters(text)) return false;
   content = Tidy(text);

@@ -30,8 +30,9 @@ class Input {
     const size_t first = content_.find_first_not_of(" \t\n");
     if (first == std::string::npos) Fail("is empty", fmt::format("give a {} file", wanted_));
     if (is_text) encoding_ = content_[first] == '{' ? Encoding::kJson : Encoding::kText;
-    if (is_text)
+    if (is_text) {
       RefuseIfHuge(std::ranges::count_if(content_, [](char c) { return c == '{' || c == '<'; }));
+    }
   }
 
   // Returns the first fault. What came before it is in `message`.
@@ -45,7 +46,8 @@ class Input {
                    "write or copy the file again");
     }
     if (unknown == UnknownFields::kSkip || survey.unknown_field.empty()) return std::nullopt;
-    return About(fmt::format("has an unknown {}", survey.unknown_field),
+    return About(fmt::format("is damaged, or is not a ppc {}: it has an unknown {}", wanted_,
+                             survey.unknown_field),
                  fmt::format("check that it is a {} that this release of ppc wrote", wanted_));
   }
 
@@ -130,8 +132,9 @@ std::string EncodeText(const pb::Message& message) {
     printer.RegisterFieldValuePrinter(field, new OneLine);  // The printer owns it.
   }
   std::string text;
-  if (!printer.PrintToString(message, &text))
+  if (!printer.PrintToString(message, &text)) {
     throw Error(Code::kInternalError, "cannot print text");
+  }
   return text;
 }
 
@@ -211,8 +214,9 @@ std::variant<ModelFile, PlanFile> ParseModelOrPlan(std::string content, const st
   for (size_t at = 0; (at = content.find(kPlanFormat, at)) != std::string::npos; ++at) {
     const std::string_view before = std::string_view(content).substr(0, at);
     const std::string_view name_end = before.substr(0, before.find_last_not_of("\"': \t\n") + 1);
-    if (before.ends_with("\xA2\x06\x08") || name_end.ends_with("format"))
+    if (before.ends_with("\xA2\x06\x08") || name_end.ends_with("format")) {
       return ParsePlan(std::move(content), name);
+    }
   }
   if (std::ssize(content) > limits::kModelFileBytes) return ParsePlan(std::move(content), name);
   return ParseModel(std::move(content), name);

@@ -203,8 +203,9 @@ int64_t Maximize(const Expr& expr, const Box& box, std::span<const Expr> conditi
     for (size_t i = 0; i < conditions.size(); ++i) {
       if (taken[i]) continue;
       std::set<std::string> own = conditions[i].Names();
-      if (std::ranges::none_of(own, [&](const auto& name) { return names.contains(name); }))
+      if (std::ranges::none_of(own, [&](const auto& name) { return names.contains(name); })) {
         continue;
+      }
       names.merge(own);
       linked.push_back(conditions[i]);
       taken[i] = grew = true;

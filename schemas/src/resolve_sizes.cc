@@ -29,8 +29,9 @@ std::string Alternatives(const std::vector<int64_t>& numbers) {
 int64_t NearestDivisor(int64_t whole, int64_t wanted) {
   int64_t best = 1;
   for (int64_t divisor = 2; divisor <= whole; ++divisor) {
-    if (whole % divisor == 0 && std::abs(divisor - wanted) < std::abs(best - wanted))
+    if (whole % divisor == 0 && std::abs(divisor - wanted) < std::abs(best - wanted)) {
       best = divisor;
+    }
   }
   return best;
 }
@@ -202,8 +203,9 @@ bool ResolveBatch(const v1::Batch& batch, bool replicas_known, const SourceMap& 
   }
   sizes.eval_micro =
       batch.eval_micro() != 0 ? static_cast<int64_t>(batch.eval_micro()) : sizes.micro;
-  if (sizes.micro == 0 || !BatchWithinLimits(sizes.micro, sizes.accumulation, where, out))
+  if (sizes.micro == 0 || !BatchWithinLimits(sizes.micro, sizes.accumulation, where, out)) {
     return false;
+  }
   return WithinLimit(SaturatingMultiply(sizes.micro * sizes.accumulation, sizes.dp), kMaxInt - 1,
                      "the global batch", where, out);
 }

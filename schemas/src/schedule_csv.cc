@@ -78,8 +78,9 @@ size_t CellLength(std::string_view rest) {
   bool in_pair = false;
   for (size_t i = 0; i < rest.size(); ++i) {
     if (rest[i] == '(' || rest[i] == ')') in_pair = rest[i] == '(';
-    if (kSeparators.find(rest[i]) != std::string_view::npos && !(in_pair && rest[i] == ';'))
+    if (kSeparators.find(rest[i]) != std::string_view::npos && !(in_pair && rest[i] == ';')) {
       return i;
+    }
   }
   return rest.size();
 }
@@ -100,9 +101,10 @@ class Reader {
       text.remove_prefix(std::min(line.size() + 1, text.size()));
     }
     if (!faults_.ok()) throw Error(std::move(faults_));
-    if (table_.rows.empty())
+    if (table_.rows.empty()) {
       Refuse({table_.file}, fmt::format("`{}` is empty", table_.file),
              "give a schedule, with one row for each rank");
+    }
     return std::move(table_);
   }
 

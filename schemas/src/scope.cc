@@ -55,10 +55,12 @@ bool CheckName(const Expr& use, const std::string& text, Scope scope, const Job&
         .Help(std::move(help));
     return false;
   };
-  if (symbol == nullptr && !IsBuiltInName(name))
+  if (symbol == nullptr && !IsBuiltInName(name)) {
     return report("is not declared", DeclareHelp(name, job));
-  if (!Allows(scope, name, job))
+  }
+  if (!Allows(scope, name, job)) {
     return report("cannot be used here", std::string(ScopeRule(scope)));
+  }
   if (use.kind() == Expr::Kind::kOnRank &&
       (symbol == nullptr || symbol->varies != Varies::kByRank)) {
     return report("cannot take an index", "only a BY_RANK symbol has a value for each rank");

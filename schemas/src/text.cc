@@ -12,20 +12,25 @@
 namespace ppc {
 namespace {
 
-// Letter case is ignored.
+// Letter case is ignored, and two swapped letters count as one edit.
 size_t EditDistance(std::string_view x, std::string_view y) {
-  const auto lower = [](char c) { return std::tolower(static_cast<unsigned char>(c)); };
-  std::vector<size_t> row(y.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (size_t i = 0; i < x.size(); ++i) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 0; j < y.size(); ++j) {
-      const size_t replaced = diagonal + (lower(x[i]) == lower(y[j]) ? 0 : 1);
-      diagonal = row[j + 1];
-      row[j + 1] = std::min({replaced, row[j] + 1, row[j + 1] + 1});
+  const auto same = [&](size_t i, size_t j) {
+    return std::tolower(static_cast<unsigned char>(x[i - 1])) ==
+           std::tolower(static_cast<unsigned char>(y[j - 1]));
+  };
+  std::vector table(x.size() + 1, std::vector<size_t>(y.size() + 1));
+  std::iota(table[0].begin(), table[0].end(), 0);
+  for (size_t i = 1; i <= x.size(); ++i) {
+    table[i][0] = i;
+    for (size_t j = 1; j <= y.size(); ++j) {
+      table[i][j] = std::min(
+          {table[i - 1][j] + 1, table[i][j - 1] + 1, table[i - 1][j - 1] + (same(i, j) ? 0 : 1)});
+      if (i > 1 && j > 1 && same(i, j - 1) && same(i - 1, j)) {
+        table[i][j] = std::min(table[i][j], table[i - 2][j - 2] + 1);
+      }
     }
   }
-  return row.back();
+  return table.back().back();
 }
 
 }  // namespace
@@ -90,8 +95,9 @@ std::string Printable(std::string_view text) {
 std::string Closest(std::string_view word, std::span<const std::string> candidates) {
   if (word.size() > 100) return {};
   std::string best;
-  size_t best_distance = std::min(word.size(), 2 + word.size() / 3);
+  size_t best_distance = 1 + (word.size() + 1) / 3;
   for (const std::string& candidate : candidates) {
+    if (candidate.size() >= word.size() + best_distance) continue;
     const size_t distance = EditDistance(word, candidate);
     if (distance < best_distance) {
       best = candidate;

@@ -128,8 +128,9 @@ Diagnostic Explain(const FirstError& error, const std::string& text, const pb::D
     std::vector<const pb::EnumDescriptor*> enums;
     FindEnums(root, words[1], enums);
     std::vector<std::string> choices;
-    for (const auto* each : enums)
+    for (const auto* each : enums) {
       std::ranges::copy(ValueNames(*each), std::back_inserter(choices));
+    }
     diagnostic.message = fmt::format("{} is not a value of `{}`", Quoted(words[0]), words[1]);
     diagnostic.help = Suggest(words[0], choices);
     PointAt(words[0], text, location);

@@ -16,10 +16,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::optional<ppc::Job> job = ppc::AnalyzeModel(file.model, file.source, ignored);
   if (job && job->sizes.accumulation * job->copy_count() > 500) return 0;  // legal, but slow
   ppc::Compilation compiled = ppc::Compile(file);
-  ppc::fuzz::Require(!compiled.diagnostics.Has(Code::kInternalError), "the compiler finds no fault in itself");
+  ppc::fuzz::Require(!compiled.diagnostics.Has(Code::kInternalError),
+                     "the compiler finds no fault in itself");
   if (!compiled.diagnostics.ok()) return 0;
-  const ppc::Diagnostics faults = ppc::Verify(std::move(compiled.file), {.solver_limit = 20'000}).diagnostics;
-  for (const Code code : {Code::kUnmatchedSend, Code::kUnmatchedRecv, Code::kCrossedMessages, Code::kDeadlock, Code::kBadDataflow, Code::kBadPartition}) {
+  const ppc::Diagnostics faults =
+      ppc::Verify(std::move(compiled.file), {.solver_limit = 20'000}).diagnostics;
+  for (const Code code : {Code::kUnmatchedSend, Code::kUnmatchedRecv, Code::kCrossedMessages,
+                          Code::kDeadlock, Code::kBadDataflow, Code::kBadPartition}) {
     ppc::fuzz::Require(!faults.Has(code), "the compiler's lists are sound");
   }
   return 0;

@@ -13,6 +13,8 @@ inline void Require(bool holds, const char* what) {
   std::abort();
 }
 
-inline std::string Bytes(const uint8_t* data, size_t size) { return {reinterpret_cast<const char*>(data), size}; }
+inline std::string Bytes(const uint8_t* data, size_t size) {
+  return {reinterpret_cast<const char*>(data), size};
+}
 
 }  // namespace ppc::fuzz

@@ -15,6 +15,8 @@ add_executable(ppc_unit_tests
 )
 target_include_directories(ppc_unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/compiler/src
                                                   ${PROJECT_SOURCE_DIR}/verifier/src)
+set_source_files_properties(plan_rules_test.cc PROPERTIES
+  COMPILE_DEFINITIONS PPC_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 target_link_libraries(ppc_unit_tests PRIVATE ppc::compiler ppc::verifier doctest::doctest)
 # The time goes into the libraries and the explorer, so the rest is built for a quick compile.
 target_compile_options(ppc_unit_tests PRIVATE -O0)

@@ -156,8 +156,9 @@ TEST_SUITE("collectives") {
       CAPTURE(trial.Model());
       CHECK(Codes(Check(trial.Model())) == *verdicts.insert(trial.ByBruteForce()));
     }
-    for (const char* verdict : {"ok", "collective-mismatch", "bad-input"})
+    for (const char* verdict : {"ok", "collective-mismatch", "bad-input"}) {
       CHECK(verdicts.count(verdict) > 40);
+    }
   }
 }
 

@@ -17,8 +17,9 @@ Script RandomScript(Dice& dice) {
     const int from = dice.Pick(script.members[communicator]);
     const int to = dice.Pick(script.members[communicator]);
     if (from == to && dice.OneIn(2)) {
-      for (const int rank : script.members[communicator])
+      for (const int rank : script.members[communicator]) {
         script.ranks[rank].push_back({Statement::kPost, communicator, {{Call::kCollective}}});
+      }
     } else if (from != to) {
       script.ranks[from].push_back({Statement::kPost, communicator, {{Call::kSend, to}}});
       script.ranks[to].push_back({Statement::kPost, communicator, {{Call::kRecv, from}}});
@@ -42,8 +43,9 @@ Script RandomScript(Dice& dice) {
       }
       const int earlier = dice.OneIn(2) ? static_cast<int>(built.size()) - 1
                                         : dice.Between(0, static_cast<int>(built.size()) - 1);
-      if (built[earlier].kind == Statement::kPost && dice.OneIn(2))
+      if (built[earlier].kind == Statement::kPost && dice.OneIn(2)) {
         built.push_back({.kind = Statement::kWait, .post = earlier});
+      }
       if (dice.OneIn(8)) built.push_back({Statement::kCompute});
     }
     list = built;
@@ -70,8 +72,9 @@ Program Lower(const Script& script) {
     for (const Statement& statement : list) {
       ids.push_back(static_cast<ItemId>(program.items.size()));
       if (statement.kind == Statement::kCompute) program.Add({});
-      if (statement.kind == Statement::kWait)
+      if (statement.kind == Statement::kWait) {
         program.Add({.kind = Item::Kind::kWait, .target = ids[statement.post]});
+      }
       for (const Call& call : statement.calls) {
         constexpr Item::Kind kKinds[] = {Item::Kind::kSend, Item::Kind::kRecv,
                                          Item::Kind::kCollective};

@@ -157,8 +157,9 @@ TEST_SUITE("declarations") {
   TEST_CASE("each name has its scope") {
     const std::string symbols =
         kLength + kTwoRanks + "symbols { name: 'n' min: 1 max: 4 varies: BY_RANK }";
-    for (const char* size : {"n", "rank", "step", "s[0]", "unknown"})
+    for (const char* size : {"n", "rank", "step", "s[0]", "unknown"}) {
       CHECK(Codes(Check(Shapes(size, size, symbols))) == "bad-input");
+    }
     const auto with = [&](const std::string& rest) {
       return Codes(Check(Shapes("world * s", "2 * s", symbols + rest)));
     };

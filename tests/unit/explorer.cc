@@ -93,8 +93,9 @@ class Explorer {
       const bool must_be_over = transport_ == Transport::kStrict ||
                                 other.kind != Statement::kPost ||
                                 (streams && SameStream(other, statement));
-      if (must_be_over ? !Over(state, earlier) : !streams && !Has(state.started, earlier))
+      if (must_be_over ? !Over(state, earlier) : !streams && !Has(state.started, earlier)) {
         return false;
+      }
     }
     return statement.kind != Statement::kWait ||
            Over(state, steps_[step].first_of_rank + statement.post);
@@ -105,10 +106,12 @@ class Explorer {
     for (int call = 0; call < std::ssize(calls_); ++call) {
       const Placed& each = calls_[call];
       if (Has(state.delivered, call) || each.rank != rank || each.kind != kind ||
-          each.communicator != communicator)
+          each.communicator != communicator) {
         continue;
-      if (kind == Call::kCollective || each.peer == peer)
+      }
+      if (kind == Call::kCollective || each.peer == peer) {
         return Has(state.started, each.step) ? call : -1;
+      }
     }
     return -1;
   }
@@ -118,8 +121,9 @@ class Explorer {
     const Placed& own = calls_[call];
     std::vector<int> parties = {Front(state, own.rank, own.kind, own.peer, own.communicator)};
     if (own.kind == Call::kCollective) {
-      for (const int rank : script_.members[own.communicator])
+      for (const int rank : script_.members[own.communicator]) {
         parties.push_back(Front(state, rank, own.kind, 0, own.communicator));
+      }
     } else {
       parties.push_back(Front(state, own.peer, own.kind == Call::kSend ? Call::kRecv : Call::kSend,
                               own.rank, own.communicator));
@@ -135,8 +139,9 @@ class Explorer {
     const Bits before = state.delivered;
     while ((wanted & ~state.delivered) != 0) {
       Bits met = 0;
-      for (int call = 0; met == 0 && call < std::ssize(calls_); ++call)
+      for (int call = 0; met == 0 && call < std::ssize(calls_); ++call) {
         met = Has(wanted, call) ? Meeting(state, call) : 0;
+      }
       if (met == 0) return 0;
       state.delivered |= met;
       for (const Step& step : steps_) wanted |= (step.calls & met) != 0 ? step.calls : 0;
@@ -147,8 +152,9 @@ class Explorer {
   std::vector<State> Moves(const State& state) const {
     std::vector<State> moves;
     for (int step = 0; step < std::ssize(steps_); ++step) {
-      if (!Has(state.started, step) && MayStart(state, step))
+      if (!Has(state.started, step) && MayStart(state, step)) {
         moves.push_back({state.started | Bits{1} << step, state.delivered});
+      }
     }
     for (int call = 0; call < std::ssize(calls_); ++call) {
       const Bits met = transport_ == Transport::kStrict

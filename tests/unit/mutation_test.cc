@@ -25,8 +25,9 @@ class Machine {
       }
     }
     std::multiset<uint32_t> all;
-    for (uint32_t microbatch = 0; microbatch < plan_.model().batch().accumulation(); ++microbatch)
+    for (uint32_t microbatch = 0; microbatch < plan_.model().batch().accumulation(); ++microbatch) {
       all.insert(microbatch);
+    }
     for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
       if (Head(rank) != nullptr || !ranks_[rank].sending.empty()) return false;
     }
@@ -76,8 +77,9 @@ class Machine {
     }
     if (op.kind() != Op::BACKWARD_WEIGHT) {
       Aliases aliases = Read(rank, rank.tensors, {false, op.stage() + 1, op.microbatch()});
-      if (op.stage() + 1 < stages_.size())
+      if (op.stage() + 1 < stages_.size()) {
         aliases.merge(Read(rank, rank.tensors, {true, op.stage(), op.microbatch()}));
+      }
       rank.saved_for_weights[input] = rank.tensors[{true, op.stage() - 1, op.microbatch()}] =
           aliases;
     }
@@ -88,8 +90,9 @@ class Machine {
 
   bool Transfer(int index, const Op& send) {
     const Op* recv = Head(static_cast<int>(send.peer()));
-    if (recv == nullptr || recv->kind() != Op::RECV || static_cast<int>(recv->peer()) != index)
+    if (recv == nullptr || recv->kind() != Op::RECV || static_cast<int>(recv->peer()) != index) {
       return false;
+    }
     const Name name{recv->direction() == Op::GRADIENT, recv->stage(), recv->microbatch()};
     if (name != Sent(send)) throw std::out_of_range("crossed");
     ranks_[index].sending[name] = Read(ranks_[index], ranks_[index].tensors, name);
@@ -103,8 +106,9 @@ class Machine {
   bool Meet(const Op& op) {
     for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
       if (Head(rank) == nullptr || Head(rank)->kind() != op.kind() ||
-          Head(rank)->index() != op.index())
+          Head(rank)->index() != op.index()) {
         return false;
+      }
     }
     for (Rank& rank : ranks_) ++rank.next;
     return true;
@@ -118,8 +122,9 @@ class Machine {
       Read(rank, rank.sending, Sent(op));
       rank.sending.erase(Sent(op));
     }
-    if (op.kind() == Op::REDUCE_GRADIENTS)
+    if (op.kind() == Op::REDUCE_GRADIENTS) {
       stages_.at(op.stage()).reduced.merge(stages_.at(op.stage()).gradients);
+    }
     if (op.kind() == Op::PROLOGUE || op.kind() > Op::REDUCE_GRADIENTS) return Meet(op);
     ++rank.next;
     return true;
@@ -157,11 +162,13 @@ void Mutate(pb::Message& message, const std::function<void()>& visit) {
         });
         Mutate(*access.MutableRepeatedMessage(&message, field, k), visit);
       } else if (field->cpp_type() == pb::FieldDescriptor::CPPTYPE_STRING) {
-        for (const char* text : {"", "3", "-b"})
+        for (const char* text : {"", "3", "-b"}) {
           attempt([&] { access.SetRepeatedString(&message, field, k, text); });
+        }
       } else if (field->cpp_type() == pb::FieldDescriptor::CPPTYPE_UINT64) {
-        for (const uint64_t value : {uint64_t{0}, UINT64_MAX})
+        for (const uint64_t value : {uint64_t{0}, UINT64_MAX}) {
           attempt([&] { access.SetRepeatedUInt64(&message, field, k, value); });
+        }
       }
     }
     if (field->is_repeated()) continue;

@@ -68,8 +68,9 @@ class Edit {
   Edit& Insert(int rank, Op op, const std::string& before) {
     const int place = Find(rank, before);
     *list(rank).add_ops() = std::move(op);
-    for (int i = list(rank).ops_size() - 1; i > place; --i)
+    for (int i = list(rank).ops_size() - 1; i > place; --i) {
       list(rank).mutable_ops()->SwapElements(i, i - 1);
+    }
     return *this;
   }
 
@@ -92,6 +93,12 @@ TEST_SUITE("plans") {
     CHECK(Verify(PlanOf(Chain({{}, {}}, Setup(2, 3)))).plan->Digest() != digest);
     for (const Encoding encoding : {Encoding::kBinary, Encoding::kText, Encoding::kJson}) {
       CHECK(Verify(ParsePlan(Encode(verdict.plan->plan(), encoding))).plan->Digest() == digest);
+    }
+  }
+
+  TEST_CASE("a plan of format version 1 opens whole") {
+    for (const std::string name : {"plan.pb", "plan.txtpb"}) {
+      CHECK(LoadVerifiedPlan(PPC_FIXTURES "/v1/" + name).Digest() == "346cd2358dce8eb8");
     }
   }
 
@@ -247,8 +254,9 @@ TEST_SUITE("plans") {
     // Stage 2 is on the same rank, and may pass on what stage 1 received.
     const std::string vee = "schedule { kind: ZB_V }";
     CHECK(reusing(vee, 4, "") == "ok");
-    for (const char* user : {"1W0", "2W0", "wait 2SEND_F0"})
+    for (const char* user : {"1W0", "2W0", "wait 2SEND_F0"}) {
       CHECK(reusing(vee, 4, user) == "bad-dataflow");
+    }
   }
 
   TEST_CASE("the peak fits") {

@@ -138,8 +138,9 @@ TEST_SUITE("schedules") {
       const PlanFile compiled = CompileOrThrow(file);
       std::vector<int> counts;
       for (const v1::Program* program : {&compiled.plan->train(), &compiled.plan->eval()}) {
-        for (const v1::RankProgram& list : program->ranks())
+        for (const v1::RankProgram& list : program->ranks()) {
           counts.push_back(list.slot_bytes_size());
+        }
       }
       return counts;
     };

@@ -74,8 +74,9 @@ int64_t WitnessOf(const Diagnostic& diagnostic, const std::string& name) {
 }
 
 std::string RandomExpression(Dice& dice, const std::vector<std::string>& names, int depth) {
-  if (depth == 0 || dice.OneIn(6))
+  if (depth == 0 || dice.OneIn(6)) {
     return dice.OneIn(3) ? std::to_string(dice.Between(-2, 5)) : dice.Pick(names);
+  }
   const std::string x = RandomExpression(dice, names, depth - 1);
   const std::string y = RandomExpression(dice, names, depth - 1);
   switch (dice.Between(0, 9)) {

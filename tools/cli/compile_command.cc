@@ -47,8 +47,9 @@ void Write(const v1::Plan& plan, const std::optional<SearchReport>& search,
                         {"schedule", schedule},
                         {"microbatches", microbatches},
                         {"operations", operations}});
-  for (const v1::Stage& stage : plan.stages())
+  for (const v1::Stage& stage : plan.stages()) {
     report.fields["stages"].push_back({{"rank", stage.rank()}, {"layers", stage.layer_count()}});
+  }
   if (search) ReportSearch(*search, report);
 }
 
@@ -71,14 +72,16 @@ void CompileCommand(CompileArguments arguments, Report& report) {
     throw Error(Code::kBadInput, "--exact is for the search, but the schedule is not AUTO",
                 "write schedule { kind: AUTO } in the model");
   }
-  if (!arguments.schedule.empty())
+  if (!arguments.schedule.empty()) {
     arguments.compile.schedule = ReadComputeOrder(arguments.schedule);
+  }
 
   Compilation compiled = Compile(model, WithProgress(arguments.compile));
   report.diagnostics.Append(compiled.diagnostics);
   if (!compiled.diagnostics.ok()) {
-    if (!arguments.no_verify)
+    if (!arguments.no_verify) {
       report.diagnostics.Append(VerifyDeclarations(model, arguments.verify));
+    }
     return;
   }
   if (arguments.no_verify) return Write(*compiled.file.plan, compiled.search, arguments, report);

@@ -27,8 +27,9 @@ std::string Indented(std::string_view lines) {
 
 void ExplainCommand(const std::string& code, Report& report) {
   std::vector<std::string> names(kCodeCount);
-  for (int index = 0; index < kCodeCount; ++index)
+  for (int index = 0; index < kCodeCount; ++index) {
     names[index] = CodeName(static_cast<Code>(index));
+  }
   if (code.empty()) {
     for (const std::string& name : names) {
       const std::string_view summary = Explain(*ParseCode(name)).summary;

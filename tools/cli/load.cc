@@ -38,8 +38,9 @@ LoadedPlan LoadPlan(std::string content, const std::string& path, const CompileO
   }
   loaded.plan = std::get<PlanFile>(input).plan;
   loaded.findings = Verify(std::get<PlanFile>(input), verify);
-  if (loaded.findings.diagnostics.Has(Code::kBadInput))
+  if (loaded.findings.diagnostics.Has(Code::kBadInput)) {
     throw Error(std::move(loaded.findings.diagnostics));
+  }
   return loaded;
 }
 
@@ -55,9 +56,10 @@ CompileOptions WithProgress(CompileOptions options) {
 }
 
 std::string DescribeSearch(const SearchReport& search) {
-  if (search.proved_optimal)
+  if (search.proved_optimal) {
     return fmt::format("step time {}, which is optimal for these stages",
                        TimeSpan(search.step_time));
+  }
   return fmt::format("step time {}, {:.2f}% above the lower bound of {} for these stages",
                      TimeSpan(search.step_time), 100 * search.Gap(), TimeSpan(search.lower_bound));
 }

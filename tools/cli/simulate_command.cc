@@ -67,8 +67,9 @@ void ReportComparison(const std::vector<Comparison>& rows, Report& report) {
                       row.fits ? "yes" : "no");
       entry["stages_per_rank"] = row.stages_per_rank;
       entry.update(Totals(*result));
-      if (row.fits && (fastest == nullptr || result->step_time < fastest->simulation->step_time))
+      if (row.fits && (fastest == nullptr || result->step_time < fastest->simulation->step_time)) {
         fastest = &row;
+      }
     } else {
       report.text += fmt::format("{:<16}{}\n", row.schedule, Printable(row.obstacle));
       entry["obstacle"] = row.obstacle;
@@ -84,13 +85,15 @@ void ReportComparison(const std::vector<Comparison>& rows, Report& report) {
 
 void Compare(std::string content, const SimulateArguments& arguments, Report& report) {
   std::variant<ModelFile, PlanFile> input = ParseModelOrPlan(std::move(content), arguments.file);
-  if (const PlanFile* file = std::get_if<PlanFile>(&input))
+  if (const PlanFile* file = std::get_if<PlanFile>(&input)) {
     input = ModelFile{file->plan->model(), ModelSourceOf(*file)};
+  }
   const ModelFile& model = std::get<ModelFile>(input);
   AnalyzeModel(model.model, model.source, report.diagnostics);
   report.diagnostics.Append(VerifyDeclarations(model));
-  if (report.diagnostics.ok())
+  if (report.diagnostics.ok()) {
     ReportComparison(CompareSchedules(model, WithProgress(arguments.compile)), report);
+  }
 }
 
 }  // namespace

@@ -27,8 +27,9 @@ std::string FullText(const Diagnostic& diagnostic) {
 template <typename Predicate>
 std::string PercentEncoded(std::string_view text, Predicate needs_escape) {
   std::string encoded;
-  for (const unsigned char c : text)
+  for (const unsigned char c : text) {
     encoded += needs_escape(c) ? fmt::format("%{:02X}", c) : std::string(1, static_cast<char>(c));
+  }
   return encoded;
 }
 
@@ -39,9 +40,10 @@ Json SarifLocation(const Location& location) {
   });
   Json physical = {
       {"artifactLocation", {{"uri", path.starts_with('/') ? "file://" + path : path}}}};
-  if (location.line > 0)
+  if (location.line > 0) {
     physical["region"] = {{"startLine", location.line},
                           {"startColumn", std::max(1, location.column)}};
+  }
   Json result = {{"physicalLocation", physical}};
   if (!location.label.empty()) result["message"] = {{"text", location.label}};
   return result;
@@ -92,8 +94,9 @@ std::string ToGithubAnnotations(const Diagnostics& diagnostics) {
     if (!diagnostic.locations.empty() && !diagnostic.locations[0].file.empty()) {
       const Location& location = diagnostic.locations[0];
       place = fmt::format("file={},", PercentEncoded(location.file, in_property));
-      if (location.line > 0)
+      if (location.line > 0) {
         place += fmt::format("line={},col={},", location.line, location.column);
+      }
     }
     text += fmt::format("::{} {}title={}::{}\n", Level(diagnostic), place,
                         CodeName(diagnostic.code), PercentEncoded(FullText(diagnostic), in_data));

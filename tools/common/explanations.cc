@@ -18,8 +18,8 @@ data { name: "x" dtype: F32 shape: ["b", "seq"] })"},
      "pipeline x tensor x context x data must equal nodes x devices_per_node, and a plan must be "
      "started on exactly that many ranks. Otherwise some ranks wait for peers that do not exist. "
      "`ppc verify --world-size N` checks a plan against the launcher's count.",
-     "cluster { nodes: 1 devices_per_node: 8 pipeline: 3 }",
-     "cluster { nodes: 1 devices_per_node: 8 pipeline: 2 }"},
+     "cluster { nodes: 1 devices_per_node: 8 pipeline: 2 tensor: 3 }",
+     "cluster { nodes: 1 devices_per_node: 8 pipeline: 2 tensor: 4 }"},
     {Code::kBatchMismatch, "The batch sizes do not multiply out",
      "global must equal micro x accumulation x the number of data replicas. Sizes that were worked "
      "out for another cluster fail this, and rounding them would change the training without a "

@@ -20,12 +20,14 @@ bool WantsColour() {
 
 Json ToJson(const Report& report) {
   Json json = {{"ok", report.diagnostics.ok()}, {"diagnostics", Json::array()}};
-  for (const Diagnostic& diagnostic : report.diagnostics.all())
+  for (const Diagnostic& diagnostic : report.diagnostics.all()) {
     json["diagnostics"].push_back(tools::ToJson(diagnostic));
+  }
   for (int index = 0; index < kCodeCount; ++index) {
     const auto code = static_cast<Code>(index);
-    if (const int64_t more = report.diagnostics.LeftOut(code))
+    if (const int64_t more = report.diagnostics.LeftOut(code)) {
       json["left_out"][std::string(CodeName(code))] = more;
+    }
   }
   json.update(report.fields);
   return json;

@@ -63,8 +63,9 @@ Json Heading(const std::string& title, const Findings& findings) {
                {"faults", RenderText(findings.diagnostics)},
                {"cycle", Json::array()},
                {"ranks", Json::array()}};
-  for (const Findings::Wait& wait : findings.cycle)
+  for (const Findings::Wait& wait : findings.cycle) {
     page["cycle"].push_back({wait.rank, wait.stuck_at, wait.awaited_rank, wait.awaited});
+  }
   return page;
 }
 
@@ -105,14 +106,14 @@ std::string TimelinePage(const std::string& title, const v1::Plan& plan,
   Json page = Heading(plan.model().name().empty() ? title : plan.model().name(), findings);
   page["timed"] = true;
   page["stages"] = DescribeStages(plan);
-  page["facts"] = {
-      Json::array({"step time", TimeSpan(simulation.step_time)}),
-      Json::array(
-          {"bubble", fmt::format("{:.2f}%", 100 * simulation.Bubble(simulation.step_time))}),
-      Json::array({"peak memory", ByteSize(simulation.PeakBytes())}),
-      Json::array({"peak activations", ByteSize(simulation.PeakActivationBytes())}),
-      Json::array({"stages", fmt::format("{} on {}", plan.stages_size(),
-                                         Count(std::ssize(simulation.ranks), "rank"))})};
+  page["facts"] = Json::array(
+      {Json::array({"step time", TimeSpan(simulation.step_time)}),
+       Json::array(
+           {"bubble", fmt::format("{:.2f}%", 100 * simulation.Bubble(simulation.step_time))}),
+       Json::array({"peak memory", ByteSize(simulation.PeakBytes())}),
+       Json::array({"peak activations", ByteSize(simulation.PeakActivationBytes())}),
+       Json::array({"stages", fmt::format("{} on {}", plan.stages_size(),
+                                          Count(std::ssize(simulation.ranks), "rank"))})});
   for (const Simulation::Rank& rank : simulation.ranks) {
     Row row;
     std::vector<int64_t> held;
@@ -155,8 +156,9 @@ std::string SchedulePage(const std::string& title, const ScheduleTable& table,
   Json page = Heading(title, findings);
   for (const std::vector<Action>& list : table.rows) {
     Row row;
-    for (const Action& action : list)
+    for (const Action& action : list) {
       row.Append(static_cast<int>(action.kind), action.stage, action.microbatch);
+    }
     page["ranks"].push_back(row.ToJson());
   }
   return Assemble(page);

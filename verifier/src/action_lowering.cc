@@ -30,8 +30,9 @@ void ActionLowering::Add(const Action& action, int peer, uint32_t source) {
                       .label = label,
                       .source = source});
   } else if (action.is_compute()) {
-    if (const auto recv = ReceiveFeeding(action, timeline_.layout()))
+    if (const auto recv = ReceiveFeeding(action, timeline_.layout())) {
       WaitFor(recvs_[timeline_.Label(*recv)], source);
+    }
     program_.Add({.kind = Item::Kind::kCompute, .source = source});
   }
 }

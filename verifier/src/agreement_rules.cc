@@ -163,8 +163,9 @@ void AgreementRule::CheckLayers(int producer, int consumer,
 
 void AgreementRule::Check(const TupleEnd& producer, const TupleEnd& consumer) {
   // With a member missing, the later ones are compared with the wrong partners.
-  if (producer.tuple.size() != consumer.tuple.size())
+  if (producer.tuple.size() != consumer.tuple.size()) {
     return ReportArity(producer, consumer, context_.out);
+  }
   for (int member = 0; member < std::ssize(producer.tuple); ++member) {
     const TensorType& sent = producer.tuple[member];
     const TensorType& received = consumer.tuple[member];
@@ -183,8 +184,9 @@ void AgreementRule::Check(const TupleEnd& producer, const TupleEnd& consumer) {
                             DtypeName(sent.dtype)));
     }
     CheckShape(producer, consumer, member);
-    if (sent.requires_grad != received.requires_grad)
+    if (sent.requires_grad != received.requires_grad) {
       ReportGradient(producer, consumer, member, context_.out);
+    }
   }
 }
 
@@ -200,8 +202,9 @@ void AgreementRule::CheckShape(const TupleEnd& producer, const TupleEnd& consume
   }
   std::vector<Expr> differences;
   for (size_t i = 0; i < sent.shape.size(); ++i) {
-    if (!sent.shape[i].SameAs(received.shape[i]))
+    if (!sent.shape[i].SameAs(received.shape[i])) {
       differences.push_back(NotEqual(sent.shape[i], received.shape[i]));
+    }
   }
   if (differences.empty()) return;
   const Expr fault = AnyOf(differences);

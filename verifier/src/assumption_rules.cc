@@ -124,8 +124,9 @@ void CheckLayerAssumptions(const ProofContext& context) {
   Values example;
   const std::optional<bool> possible =
       CanHold(context, context.MicrobatchQuery({1, limits::kMicrobatchRows}), example);
-  if (possible == false)
+  if (possible == false) {
     ReportAll(context, &Assumption::for_layers, "the assumptions can never hold together");
+  }
   if (possible == true) CheckEveryRowCount(context, std::move(example));
 }
 

@@ -112,8 +112,9 @@ WaitPlaces CheckWaits(const PlanProgram& plan, const Timeline& timeline, Diagnos
       if (list.ops(index).kind() != v1::Op::SEND) continue;
       const Action send = *ActionOf(list.ops(index));
       if (layout.rank[send.stage] != rank || timeline.At(send) != index ||
-          waits[timeline.Label(send)] != Timeline::kAbsent)
+          waits[timeline.Label(send)] != Timeline::kAbsent) {
         continue;
+      }
       report(index, send, "never waits for",
              "add a WAIT after it, so that its tensors are kept until they have been sent");
     }

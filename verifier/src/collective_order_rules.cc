@@ -50,8 +50,9 @@ class RankDuties {
       const int32_t last_gradient = timeline_.LastGradientAt(stage);
       for (uint32_t tie = 0; tie < job.ties.size(); ++tie) {
         if (!job.Holds(job.ties[tie], static_cast<int>(layers.first_layer()),
-                       static_cast<int>(layers.layer_count())))
+                       static_cast<int>(layers.layer_count()))) {
           continue;
+        }
         last_gradient_of_tie[tie] = std::max(last_gradient_of_tie[tie], last_gradient);
       }
     }
@@ -118,9 +119,10 @@ void CheckRank(const PlanProgram& plan, const Timeline& timeline, int rank, Diag
     }
   }
   for (const Duty& duty : duties) {
-    if (duty.found == Timeline::kAbsent)
+    if (duty.found == Timeline::kAbsent) {
       report("lacks " + Describe(duty, model), plan.LocateRank(rank),
              "add it, or compile the model again");
+    }
   }
   // A missing or extra operation shifts the others, which would then all look misplaced.
   if (out.error_count() > errors) return;

@@ -107,8 +107,9 @@ class CollectiveCheck {
         const bool by_rank = symbol != nullptr && symbol->varies == Varies::kByRank;
         const std::string key =
             by_rank ? fmt::format("{}[{}]", name, index.value_or(ValueOf(rank.rank))) : name;
-        if (value && symbol && std::ranges::count(values, key, &Witness::value_type::first) == 0)
+        if (value && symbol && std::ranges::count(values, key, &Witness::value_type::first) == 0) {
           values.emplace_back(key, *value);
+        }
         return value;
       });
     };
@@ -130,8 +131,9 @@ class CollectiveCheck {
     const Expr value = ranks_.On(expr, first_);
     const std::string text = Quoted(expr.ToString());
     if (!Find(And(reached, Or(Not(Defined(value)), is_size ? Less(value, 0) : 0)),
-              text + " always has a usable value"))
+              text + " always has a usable value")) {
       return true;
+    }
     const std::optional<int64_t> number = Evaluate(expr, On(first_));
     const std::string fault = number ? fmt::format("is a negative size, {},", *number)
                                      : WhyUndefined(expr, On(first_)) + ",";
@@ -220,8 +222,9 @@ class CollectiveCheck {
       const Expr theirs = ranks_.On(size, second_);
       if (!mine.SameAs(theirs)) differences.push_back(NotEqual(mine, theirs));
     }
-    if (!Find(And(AnyOf(differences), BothEnter()), "all members pass one shape to " + title_))
+    if (!Find(And(AnyOf(differences), BothEnter()), "all members pass one shape to " + title_)) {
       return;
+    }
     const Expr sizes = SumOf(spec_.tensor->shape);
     Report(Code::kCollectiveMismatch,
            fmt::format("{} passes {} to {}, but {} passes {}", Name(first_, sizes),
@@ -252,8 +255,9 @@ class CollectiveCheck {
     const Expr fault =
         Or(Not(at_home(spec_.when)), And(ranks_.On(spec_.when, first_), Not(AllOf(readable))));
     if (!Find(And(And(Running(first_), replicas_part), fault),
-              title_ + " reads only values that are there"))
+              title_ + " reads only values that are there")) {
       return;
+    }
     Report(
         Code::kCollectiveMismatch,
         fmt::format(
@@ -282,8 +286,9 @@ class CollectiveCheck {
 
 void CheckTrainerCollectives(const ProofContext& context) {
   for (int i = 0; i < std::ssize(context.job.collectives); ++i) {
-    if (LastStep(context.job, context.job.collectives[i].phase) > 0)
+    if (LastStep(context.job, context.job.collectives[i].phase) > 0) {
       CollectiveCheck(context, i).Run();
+    }
   }
 }
 

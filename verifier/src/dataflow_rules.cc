@@ -51,8 +51,9 @@ class DataflowCheck {
   // Both are on one rank. A missing one has been reported as missing.
   void RequireOrder(const Action& first, const Action& second, std::string_view reason = {}) {
     if (!Has(second) || timeline_.At(first) < timeline_.At(second) ||
-        out_.Flooded(Code::kBadDataflow))
+        out_.Flooded(Code::kBadDataflow)) {
       return;
+    }
     Report(second, fmt::format("has {} before {}", Describe(second), Describe(first)))
         .At(timeline_.Locate(second.stage, timeline_.At(second)))
         .At(timeline_.Locate(first.stage, timeline_.At(first)))
@@ -63,8 +64,9 @@ class DataflowCheck {
   // What `producer` makes reaches `consumer`: directly on one rank, else by a send and a receive.
   void CheckHandOver(const Action& producer, const Action& consumer, ActionKind send_kind,
                      ActionKind recv_kind) {
-    if (layout_.rank[producer.stage] == layout_.rank[consumer.stage])
+    if (layout_.rank[producer.stage] == layout_.rank[consumer.stage]) {
       return RequireOrder(producer, consumer);
+    }
     if (!rules_.messages) return;
     const Action send{send_kind, producer.stage, producer.microbatch};
     const Action recv{recv_kind, consumer.stage, consumer.microbatch};
@@ -77,8 +79,9 @@ class DataflowCheck {
   void CheckForward(int stage, int microbatch) {
     const Action forward{kForward, stage, microbatch};
     Require(forward, Backward(kBackwardInput, stage, microbatch));
-    if (stage > 0)
+    if (stage > 0) {
       CheckHandOver({kForward, stage - 1, microbatch}, forward, kSendActivation, kRecvActivation);
+    }
     if (rules_.torch_runtime && stage + 1 == layout_.stage_count() && microbatch > 0) {
       RequireOrder({kForward, stage, microbatch - 1}, forward,
                    "PyTorch keeps the losses in the order computed, so the last stage must take "

@@ -61,8 +61,9 @@ Diagnostic DescribeCycle(const Program& program, const std::vector<Hop>& hops) {
                           program.RankOf(hop.stuck), program.Describe(hop.stuck),
                           program.RankOf(hop.awaited), program.Describe(hop.awaited)));
   }
-  if (hops.size() > kMostShown)
+  if (hops.size() > kMostShown) {
     diagnostic.Note(fmt::format("... and {} more", hops.size() - kMostShown));
+  }
   return diagnostic.With({{"rank", *ranks.begin()}, {"ranks_in_cycle", std::ssize(ranks)}})
       .Help(
           "on one of these ranks, move the operation that is waited for ahead of the one where it "
@@ -133,8 +134,9 @@ Matching CheckCommunication(const Program& program, Semantics semantics, bool cr
   Matching matching = Match(program, Mapping::kEager, findings.diagnostics);
   const bool matched = findings.diagnostics.error_count() == errors;
   if (!CheckDeadlock(program, matching, {semantics, Mapping::kEager}, cross_check, findings) ||
-      !matched)
+      !matched) {
     return matching;
+  }
   if (semantics == Semantics::kPosted) WarnIfOnlyGloo(program, matching, findings);
   // Without batches the lazy mapping pairs posts alike and orders fewer of them, so it has passed.
   if (semantics == Semantics::kStreams && std::ranges::any_of(program.items, &Item::batched)) {

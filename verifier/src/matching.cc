@@ -38,16 +38,19 @@ class Matcher {
       for (ItemId id = program_.begin(rank); id < program_.end(rank); ++id) {
         const Item& item = program_.items[id];
         const bool apart = mapping == Mapping::kLazy && item.batched;
-        if (item.kind == Item::Kind::kSend)
+        if (item.kind == Item::Kind::kSend) {
           channels[{item.communicator, apart, self, item.target}].sends.push_back(id);
-        if (item.kind == Item::Kind::kRecv)
+        }
+        if (item.kind == Item::Kind::kRecv) {
           channels[{item.communicator, apart, item.target, self}].recvs.push_back(id);
+        }
         if (item.kind == Item::Kind::kCollective) calls[item.communicator][rank].push_back(id);
       }
     }
     for (auto& [key, channel] : channels) MatchChannel(channel);
-    for (auto& [communicator, by_rank] : calls)
+    for (auto& [communicator, by_rank] : calls) {
       MatchCalls(program_.communicators[communicator], by_rank);
+    }
     return std::move(matching_);
   }
 
@@ -120,8 +123,9 @@ class Matcher {
     for (size_t k = 0;; ++k) {
       std::vector<ItemId> call;
       call.reserve(members.size());
-      for (const int rank : members)
+      for (const int rank : members) {
         call.push_back(k < by_rank[rank].size() ? by_rank[rank][k] : kNoItem);
+      }
       const ItemId first = std::ranges::min(call);
       if (first == kNoItem) return;
       const auto odd = std::ranges::find_if(

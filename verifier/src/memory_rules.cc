@@ -31,19 +31,22 @@ std::vector<StageBytes> MeasureStages(const PlanProgram& plan) {
   std::map<std::pair<const LayerSpec*, bool>, int64_t> known;
   const auto payload = [&](const LayerSpec& layer, bool gradient) {
     const auto [entry, is_new] = known.try_emplace({&layer, gradient});
-    if (is_new)
+    if (is_new) {
       entry->second =
           job.PayloadBytes(gradient ? GradientMembers(layer.inputs) : layer.outputs, plan.phase());
+    }
     return entry->second;
   };
   std::vector<StageBytes> sizes(stages.size());
   for (int i = 0; i < stages.size(); ++i) {
     Work& work = sizes[i].work = job.WorkOf(static_cast<int>(stages[i].first_layer()),
                                             static_cast<int>(stages[i].layer_count()));
-    if (i + 1 < stages.size() && stages[i + 1].rank() != stages[i].rank())
+    if (i + 1 < stages.size() && stages[i + 1].rank() != stages[i].rank()) {
       sizes[i].sent[Op::ACTIVATION] = payload(plan.LastLayer(i), false);
-    if (i > 0 && stages[i - 1].rank() != stages[i].rank())
+    }
+    if (i > 0 && stages[i - 1].rank() != stages[i].rank()) {
       sizes[i].sent[Op::GRADIENT] = payload(plan.FirstLayer(i), true);
+    }
     if (plan.phase() == Phase::kTrain) continue;
     // Evaluation keeps nothing for a backward, so a stage's activations last only for its forward.
     const WideInt scaled =
@@ -82,8 +85,9 @@ RankPeaks Walk(const v1::RankProgram& list, const std::vector<StageBytes>& stage
     during.activations +=
         std::max<int64_t>(0, after - before) + (is_weight ? 0 : work.transient_bytes);
     if (during.activations > peaks.of_activations.activations) peaks.of_activations = during;
-    if (during.activations + during.unsent > peaks.of_total.activations + peaks.of_total.unsent)
+    if (during.activations + during.unsent > peaks.of_total.activations + peaks.of_total.unsent) {
       peaks.of_total = during;
+    }
     now.activations += after - before;
     now.microbatches -= op.kind() == Op::BACKWARD || is_weight ? 1 : 0;
   }
@@ -141,8 +145,9 @@ void Report(const Excess& excess, std::string_view purpose, const std::string& f
 MemoryPeak CheckMemory(const PlanProgram& plan, const SourceMap& model_source, Diagnostics& out) {
   const std::vector<StageBytes> stages = MeasureStages(plan);
   std::vector<int64_t> parameters(plan.rank_count());
-  for (int i = 0; i < std::ssize(stages); ++i)
+  for (int i = 0; i < std::ssize(stages); ++i) {
     parameters[plan.plan.stages(i).rank()] += stages[i].work.parameter_bytes;
+  }
   Excess activations{plan.job.activation_limit_bytes};
   Excess total{plan.job.memory_bytes};
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
@@ -151,8 +156,9 @@ MemoryPeak CheckMemory(const PlanProgram& plan, const SourceMap& model_source, D
     WideInt buffers = peaks.of_total.unsent;
     for (const uint64_t bytes : plan.rank(rank).slot_bytes()) buffers += bytes;
     if (!total.Note(Saturate(parameters[rank] + peaks.of_total.activations + buffers), rank,
-                    peaks.of_total))
+                    peaks.of_total)) {
       continue;
+    }
     total.parameters_alone = parameters[rank] >= total.limit;
     total.parts = fmt::format(
         "parameters take {}, activations {} and message buffers {}", ByteSize(parameters[rank]),

@@ -51,8 +51,9 @@ void CheckMessageTypes(const PlanProgram& plan, const SourceMap& model_source,
       const v1::Op& op = list.ops(index);
       if (op.kind() != v1::Op::SEND && op.kind() != v1::Op::RECV) continue;
       const size_t end = 4 * op.stage() + 2 * op.direction() + (op.kind() == v1::Op::SEND ? 1 : 0);
-      if (checked[end].insert(op.type()).second)
+      if (checked[end].insert(op.type()).second) {
         CheckEnd(plan, rank, index, model_source, agreement);
+      }
     }
   }
 }

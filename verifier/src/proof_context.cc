@@ -53,8 +53,9 @@ std::optional<MicrobatchExample> ProofContext::FindMicrobatch(const Expr& fault,
   for (const Interval rows : job.feed(phase).Rows()) {
     Query query = MicrobatchQuery(rows);
     query.conditions.push_back(fault);
-    if (auto values = Find(query, claim, where))
+    if (auto values = Find(query, claim, where)) {
       return MicrobatchExample{phase, std::move(*values)};
+    }
     if (out.error_count() > errors) break;  // Say "undecided" once.
   }
   return std::nullopt;
@@ -76,8 +77,9 @@ void ProofContext::ShowExample(const MicrobatchExample& example, const std::set<
   const int64_t rows = example.values.at("b");
   if (names.contains("b")) diagnostic.witness.emplace_back("b", rows);
   for (const SymbolSpec& symbol : job.symbols) {
-    if (names.contains(symbol.name))
+    if (names.contains(symbol.name)) {
       diagnostic.witness.emplace_back(symbol.name, example.values.at(symbol.name));
+    }
   }
   if (diagnostic.witness.empty()) return;
   const bool in_eval = example.phase == Phase::kEval;
@@ -101,8 +103,9 @@ void ProofContext::ShowExample(const MicrobatchExample& example, const std::set<
 
 std::string ListValues(const Witness& witness) {
   std::string text;
-  for (const auto& [name, value] : witness)
+  for (const auto& [name, value] : witness) {
     text += fmt::format("{}{} = {}", text.empty() ? "" : ", ", name, value);
+  }
   return text;
 }
 

@@ -55,8 +55,9 @@ class Encoder {
 
   Term Encode(const Expr& expr) {
     if (expr.is_number()) return {Number(expr.number()), context_.bool_val(true)};
-    if (expr.kind() == Kind::kName)
+    if (expr.kind() == Kind::kName) {
       return {context_.int_const(expr.name().c_str()), context_.bool_val(true)};
+    }
     const Term x = Encode(expr.operands()[0]);
     if (expr.kind() == Kind::kDefined) return {Flag(x.defined), context_.bool_val(true)};
     if (expr.kind() == Kind::kNot) return {Flag(x.value == 0), x.defined};
@@ -219,14 +220,16 @@ Answer Prover::Solve(const Query& query) {
     if (!used.contains(variable.name)) variable.range.max = variable.range.min;
     lowest[variable.name] = variable.range.min;
   }
-  if (Bound(AllOf(narrow.conditions), BoxOf(narrow)).NeverTrue())
+  if (Bound(AllOf(narrow.conditions), BoxOf(narrow)).NeverTrue()) {
     return {Answer::Kind::kImpossible};
+  }
   if (Replays(narrow, lowest)) return {Answer::Kind::kExample, std::move(lowest)};
   // The verdict is settled by now, and each further hard query would take the whole budget.
   if (unknown_answers_ >= Diagnostics::kMaxPerCode) return {Answer::Kind::kUnknown};
   Answer answer = SolveWithZ3(narrow);
-  if (answer.kind == Answer::Kind::kUnknown)
+  if (answer.kind == Answer::Kind::kUnknown) {
     answer = RangeSearch(narrow, int64_t{4} * work_limit_).Run();
+  }
   if (answer.kind == Answer::Kind::kUnknown) ++unknown_answers_;
   return answer;
 }
@@ -243,8 +246,9 @@ Answer Prover::SolveWithZ3(const Query& query) {
     Encoder encoder(*context_, BoxOf(query));
     for (const Expr& condition : query.conditions) solver.add(encoder.Holds(condition));
     const z3::check_result result = solver.check();
-    if (result != z3::sat)
+    if (result != z3::sat) {
       return {result == z3::unsat ? Answer::Kind::kImpossible : Answer::Kind::kUnknown};
+    }
     Values example = ReadExample(solver, query);
     Minimize(solver, query, example);
     if (Replays(query, example)) return {Answer::Kind::kExample, std::move(example)};

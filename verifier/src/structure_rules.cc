@@ -14,8 +14,9 @@ using Op = v1::Op;
 bool Appears(Op::Kind kind, Role role) {
   if (role == Role::kNorm) return kind == Op::REDUCE_NORM;
   if (role == Role::kEvalEnd) return kind == Op::REDUCE_LOSS;
-  if (role == Role::kTrain)
+  if (role == Role::kTrain) {
     return Op::Kind_IsValid(kind) && kind != Op::KIND_UNSET && kind != Op::REDUCE_NORM;
+  }
   return kind == Op::FORWARD || kind == Op::SEND || kind == Op::RECV || kind == Op::WAIT ||
          kind == Op::PROLOGUE || kind == Op::EPILOGUE || kind == Op::COLLECTIVE;
 }
@@ -64,8 +65,9 @@ std::string FaultOf(const Op& op, const v1::RankProgram& rank, const PlanProgram
 std::string DepartureFromModel(const v1::Plan& plan, int64_t pp) {
   const v1::Partition& asked = plan.model().partition();
   const int64_t count = plan.stages_size();
-  if (asked.stages_per_rank() != 0 && count != asked.stages_per_rank() * pp)
+  if (asked.stages_per_rank() != 0 && count != asked.stages_per_rank() * pp) {
     return "stages_per_rank";
+  }
   if (!asked.layers_per_stage().empty() &&
       !std::ranges::equal(asked.layers_per_stage(), plan.stages(), {}, {},
                           &v1::Stage::layer_count)) {
@@ -75,8 +77,9 @@ std::string DepartureFromModel(const v1::Plan& plan, int64_t pp) {
     const int64_t rank = plan.stages(stage).rank();
     if (asked.placement() == v1::Partition::LOOPED && rank != stage % pp) return "placement";
     if (asked.placement() == v1::Partition::V &&
-        rank != std::min<int64_t>(stage, 2 * pp - 1 - stage))
+        rank != std::min<int64_t>(stage, 2 * pp - 1 - stage)) {
       return "placement";
+    }
   }
   return {};
 }
@@ -153,8 +156,9 @@ bool CheckStages(const v1::Plan& plan, const Job& job, const SourceMap& source,
                               stage.first_layer(), covered),
                   cover);
     }
-    if (stage.layer_count() == 0)
+    if (stage.layer_count() == 0) {
       return fail(Code::kBadPartition, i, fmt::format("stage {} has no layers", i), cover);
+    }
     if (stage.rank() >= job.sizes.pp) {
       return fail(Code::kBadPartition, i,
                   fmt::format("stage {} is on rank {}, but the pipeline has {}", i, stage.rank(),

@@ -17,8 +17,9 @@ std::string RangeText(Interval range) {
 // "b = 4 or 8, s = 1..1024".
 std::string CoveredValues(const Job& job) {
   std::vector<Interval> rows;
-  for (const Phase phase : job.phases())
+  for (const Phase phase : job.phases()) {
     std::ranges::copy(job.feed(phase).Rows(), std::back_inserter(rows));
+  }
   std::ranges::sort(rows, {}, &Interval::min);
   std::vector<Interval> merged;
   for (const Interval range : rows) {
@@ -29,16 +30,18 @@ std::string CoveredValues(const Job& job) {
   std::ranges::transform(merged, words.begin(), RangeText);
   std::string text = "b = " + JoinWords(words, "or");
   for (const SymbolSpec& symbol : job.symbols) {
-    if (symbol.varies != Varies::kByRank)
+    if (symbol.varies != Varies::kByRank) {
       text += fmt::format(", {} = {}", symbol.name, RangeText(symbol.range));
+    }
   }
   return text;
 }
 
 int64_t CountSends(const v1::Program& program) {
   int64_t sends = 0;
-  for (const v1::RankProgram& list : program.ranks())
+  for (const v1::RankProgram& list : program.ranks()) {
     sends += std::ranges::count(list.ops(), v1::Op::SEND, &v1::Op::kind);
+  }
   return sends;
 }
 
@@ -63,9 +66,10 @@ void Summarize(const v1::Plan& plan, const Job& job, Semantics semantics, const 
                   job.eval ? " or evaluation" : "", SemanticsName(semantics)),
       "each microbatch is computed once, reductions follow the last gradient, and no buffer is "
       "overwritten in use"};
-  if (job.memory_bytes > 0)
+  if (job.memory_bytes > 0) {
     proved.push_back(
         fmt::format("the peak of {} fits in {}", ByteSize(peak.total), ByteSize(job.memory_bytes)));
+  }
   if (job.activation_limit_bytes > 0) {
     proved.push_back(fmt::format("activations peak at {}, within {}", ByteSize(peak.activations),
                                  ByteSize(job.activation_limit_bytes)));
@@ -74,15 +78,17 @@ void Summarize(const v1::Plan& plan, const Job& job, Semantics semantics, const 
 
   findings.assumed.emplace_back(
       "each layer does what it declares, which the executor checks between stages");
-  for (const Assumption& assumption : job.assumptions)
+  for (const Assumption& assumption : job.assumptions) {
     findings.assumed.push_back(Quoted(assumption.text) + ", which the executor checks");
+  }
   if (sizes.tp > 1 || sizes.cp > 1) {
     findings.assumed.emplace_back(
         "communication inside a layer (tensor or context parallelism) is the same on all its "
         "peers");
   }
-  if (job.memory_bytes == 0)
+  if (job.memory_bytes == 0) {
     findings.assumed.emplace_back("the peak fits the device: cluster.memory_bytes is not set");
+  }
 }
 
 }  // namespace ppc

@@ -23,8 +23,9 @@ std::string VerifiedPlan::Digest() const {
   for (const v1::Stage& stage : plan_->stages()) add("stage", stage);
   for (const v1::TupleType& type : plan_->types()) add("type", type);
   for (const v1::Program* program :
-       {&plan_->train(), &plan_->norm(), &plan_->eval(), &plan_->eval_end()})
+       {&plan_->train(), &plan_->norm(), &plan_->eval(), &plan_->eval_end()}) {
     add("program", *program);
+  }
   return fmt::format("{:016x}", hash);
 }
 

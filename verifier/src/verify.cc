@@ -59,11 +59,13 @@ Program Lower(const PlanProgram& plan, Timeline& timeline) {
       const Op& op = plan.rank(rank).ops(index);
       const auto source = static_cast<uint32_t>(index);
       if (const std::optional<Action> action = ActionOf(op)) {
-        if (timeline.Record(rank, index, *action))
+        if (timeline.Record(rank, index, *action)) {
           lowering.Add(*action, static_cast<int>(op.peer()), source);
+        }
       } else if (op.kind() == Op::WAIT) {
-        if (timeline.layout().rank[op.stage()] == rank)
+        if (timeline.layout().rank[op.stage()] == rank) {
           lowering.WaitForSend(SendEndedBy(op), source);
+        }
       } else if (const std::optional<uint32_t> communicator = CommunicatorOf(op, plan.job)) {
         const ItemId post = program.Add({.kind = Item::Kind::kCollective,
                                          .communicator = *communicator,
@@ -110,8 +112,9 @@ class PlanCheck {
     const v1::Plan& plan = *file_.plan;
     const bool stages_sound = CheckStages(plan, context_.job, file_.source, context_.source, out_);
     std::map<int, int> stage_starts;
-    for (int i = 1; stages_sound && i < plan.stages_size(); ++i)
+    for (int i = 1; stages_sound && i < plan.stages_size(); ++i) {
       stage_starts[static_cast<int>(plan.stages(i).first_layer())] = i;
+    }
     if (!CheckDeclarations(context_, sizes_, agreement_, stage_starts)) return;
     ReadTypes();
     if (!stages_sound || out_.Has(Code::kBadInput)) return;
@@ -130,8 +133,9 @@ class PlanCheck {
       const Location where{.file = file_.source.file(), .label = fmt::format("type {}", i)};
       Tuple& tuple = types_.emplace_back();
       for (const v1::Tensor& member : file_.plan->types(i).members()) {
-        if (auto type = AnalyzeTensor(member, context_.job, where, out_))
+        if (auto type = AnalyzeTensor(member, context_.job, where, out_)) {
           tuple.push_back(std::move(*type));
+        }
       }
       sizes_.Check(tuple, [&](int) { return where; });
     }
@@ -149,8 +153,9 @@ class PlanCheck {
                          options_.cross_check && plan.is_step(), order);
     }
     // Ranks that disagree on their collectives have been told so once already.
-    if (!order.diagnostics.Has(Code::kCollectiveMismatch))
+    if (!order.diagnostics.Has(Code::kCollectiveMismatch)) {
       CheckCollectiveOrder(plan, timeline, order.diagnostics);
+    }
     WaitPlaces waits;
     if (plan.is_step()) {
       CheckDataflow(timeline, {.backward = plan.role == Role::kTrain},
@@ -217,8 +222,9 @@ Verdict Verify(PlanFile file, const VerifyOptions& options) {
   const SourceMap model_source = options.model_source ? *options.model_source : ModelSourceOf(file);
   std::optional<Job> job = AnalyzeModel(file.plan->model(), model_source, out);
   if (!job) return verdict;
-  if (options.world_size && out.ok())
+  if (options.world_size && out.ok()) {
     CheckWorldSize(job->sizes, *options.world_size, model_source, out);
+  }
   PlanCheck check(file, *job, model_source, options, verdict);
   check.Run();
   if (!out.ok()) {
@@ -227,8 +233,9 @@ Verdict Verify(PlanFile file, const VerifyOptions& options) {
   }
   const Semantics semantics = options.semantics.value_or(Semantics::kStrict);
   Summarize(*file.plan, *job, semantics, check.peak(), verdict);
-  if (semantics == Semantics::kStrict)
+  if (semantics == Semantics::kStrict) {
     verdict.plan = VerifiedPlan(std::move(file.plan), std::move(*job), check.TakeTypes());
+  }
   return verdict;
 }
 

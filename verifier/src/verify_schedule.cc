@@ -114,8 +114,9 @@ class ScheduleCheck {
     for (int rank = 0; rank < std::ssize(table_.rows); ++rank) {
       for (int32_t index = 0; index < std::ssize(table_.rows[rank]); ++index) {
         const Action& action = table_.rows[rank][index];
-        if (action.is_message() || !timeline_.Record(rank, index, action) || !action.is_compute())
+        if (action.is_message() || !timeline_.Record(rank, index, action) || !action.is_compute()) {
           continue;
+        }
         if (const auto recv = ReceiveFeeding(action, layout_)) Lower(*recv, index);
         Lower(action, index);
         const Action send{action.kind == ActionKind::kForward ? ActionKind::kSendActivation
@@ -147,8 +148,9 @@ class ScheduleCheck {
     for (ItemId id = 0; id < program_.items.size(); ++id) {
       if (!program_.items[id].is_post()) continue;
       const ItemId other = std::exchange(first_end[program_.items[id].label], id);
-      if (other != kNoItem)
+      if (other != kNoItem) {
         std::tie(matching.partner[id], matching.partner[other]) = std::pair(other, id);
+      }
     }
     return matching;
   }

@@ -67,8 +67,9 @@ class WaitGraph {
     for (size_t i = 0; i < cycle.size(); ++i) {
       const Node from = cycle[i];
       const Node to = cycle[(i + 1) % cycle.size()];
-      if (from % 2 == 1 && to % 2 == 0 && from / 2 != to / 2)
+      if (from % 2 == 1 && to % 2 == 0 && from / 2 != to / 2) {
         hops.push_back(Narrow({from / 2, to / 2}));
+      }
     }
     std::ranges::rotate(hops, std::ranges::min_element(hops, {}, &Hop::stuck));
     return hops;
@@ -88,8 +89,9 @@ class WaitGraph {
 
   void FindLeaders() {
     leader_.resize(ItemCount());
-    for (ItemId id = 0; id < ItemCount(); ++id)
+    for (ItemId id = 0; id < ItemCount(); ++id) {
       leader_[id] = program_.items[id].joins_previous ? leader_[id - 1] : id;
+    }
   }
 
   void FindCalls() {
@@ -163,8 +165,9 @@ class WaitGraph {
     if (first.kind == Item::Kind::kWait) awaited_.push_back(End(leader_[first.target]));
     for (ItemId id = group; first.is_post() && InGroup(id, group); ++id) {
       const bool buffered = rules_.buffered_sends && program_.items[id].kind == Item::Kind::kSend;
-      if (matching_.partner[id] != kNoItem && !buffered)
+      if (matching_.partner[id] != kNoItem && !buffered) {
         awaited_.push_back(Start(leader_[matching_.partner[id]]));
+      }
       if (meeting_of_[id] != kNoItem) awaited_.push_back(Start(ItemCount()) + meeting_of_[id]);
     }
   }

@@ -17,8 +17,9 @@ ActionLists Alternate(const Shape& shape,
       const int turn = position / group % shape.chunks;
       const int chunk = kind == ActionKind::kForward ? turn : shape.chunks - 1 - turn;
       const int microbatch = position / (group * shape.chunks) * group + position % group;
-      if (position < total && microbatch < shape.microbatches)
+      if (position < total && microbatch < shape.microbatches) {
         order[rank].push_back({kind, chunk * shape.ranks + rank, microbatch});
+      }
     };
     const auto [warm_up, lag] = of_rank(rank, group);
     for (int i = 0; i < std::min(warm_up, total); ++i) add(ActionKind::kForward, i);

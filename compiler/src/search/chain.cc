@@ -46,10 +46,12 @@ TaskLists Chain::FromOrder(const ActionLists& order) const {
   for (int rank = 0; rank < ranks; ++rank) {
     for (const auto& [kind, stage, microbatch] : order[rank]) {
       if (kind == ActionKind::kForward) lists[rank].push_back(Forward(stage));
-      if (kind == ActionKind::kBackward || kind == ActionKind::kBackwardInput)
+      if (kind == ActionKind::kBackward || kind == ActionKind::kBackwardInput) {
         lists[rank].push_back(InputGradient(stage));
-      if (kind == ActionKind::kBackward || kind == ActionKind::kBackwardWeight)
+      }
+      if (kind == ActionKind::kBackward || kind == ActionKind::kBackwardWeight) {
         lists[rank].push_back(WeightGradient(stage));
+      }
     }
   }
   return lists;
@@ -60,8 +62,9 @@ ActionLists Chain::ToOrder(const TaskLists& lists) const {
   std::vector<int32_t> done(tasks.size());
   for (int rank = 0; rank < ranks; ++rank) {
     order[rank].reserve(lists[rank].size());
-    for (const int task : lists[rank])
+    for (const int task : lists[rank]) {
       order[rank].push_back({tasks[task].action.kind, tasks[task].action.stage, done[task]++});
+    }
   }
   return order;
 }

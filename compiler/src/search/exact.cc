@@ -17,8 +17,9 @@ class Encoding {
         finish_(context_.int_const("finish")),
         on_rank_(chain.ranks) {
     solver_.set("rlimit", work);
-    for (const Task& task : chain.tasks)
+    for (const Task& task : chain.tasks) {
       unit_ = std::gcd(unit_, std::gcd(task.duration, task.delay));
+    }
     unit_ = std::max<int64_t>(unit_, 1);
     for (int operation = 0; operation < chain.operations(); ++operation) {
       starts_.push_back(context_.constant(context_.int_symbol(operation), context_.int_sort()));
@@ -75,8 +76,9 @@ class Encoding {
         if (other < operation) solver_.add(earlier || End(operation) <= starts_[other]);
         held = held + z3::ite(earlier, context_.int_val(TaskOf(other).change), context_.int_val(0));
       }
-      if (limit < kNoLimit && TaskOf(operation).rise > 0)
+      if (limit < kNoLimit && TaskOf(operation).rise > 0) {
         solver_.add(held <= context_.int_val(limit));
+      }
     }
   }
 

@@ -23,8 +23,9 @@ std::vector<int> InFlightCaps(const Chain& chain, const Limits& limits, const Ha
   double pace = 4.0 / static_cast<double>(chain.period + 1);  // microbatches per unit of time
   for (int rank = 0; rank < chain.ranks; ++rank) {
     WideInt byte_time = 1;
-    for (const int stage : chain.stages_of[rank])
+    for (const int stage : chain.stages_of[rank]) {
       byte_time += WideInt{chain.tasks[stage].change} * chain.Lifespan(stage);
+    }
     pace = std::min(pace, static_cast<double>(limits[rank]) / static_cast<double>(byte_time));
   }
   for (int stage = 0; stage < chain.stages; ++stage) {
@@ -58,8 +59,12 @@ class Greedy {
       patience_.push_back(Share(facts.duration, habits.patience));
       offsets_.push_back(Share(facts.earliest, habits.stretch));
     }
-    for (int rank = 0; rank < chain.ranks; ++rank)
+    for (int stage = 0; stage < chain.stages; ++stage) {
+      gaps_.push_back(Share(chain.tasks[chain.WeightGradient(stage)].duration, habits.gap));
+    }
+    for (int rank = 0; rank < chain.ranks; ++rank) {
       result_.lists[rank].reserve(3 * chain.stages_of[rank].size() * chain.microbatches);
+    }
   }
 
   std::optional<Candidate> Run() {
@@ -102,8 +107,9 @@ class Greedy {
 
   // Lower is sooner.
   int64_t Urgency(int task, const Rank& rank) const {
-    if (habits_.preference == Habits::kOldestFirst)
+    if (habits_.preference == Habits::kOldestFirst) {
       return done_[task] * chain_.period + offsets_[task];
+    }
     const bool is_forward = task < chain_.stages;
     const bool wants_forward = habits_.preference == Habits::kAlternate
                                    ? !rank.forward_was_last
@@ -122,16 +128,16 @@ class Greedy {
       if (start == Agenda::kNever) continue;
       if (best != kNone &&
           (Urgency(task, rank) < Urgency(best, rank) ? start > best_start + patience_[best]
-                                                     : best_start <= start + patience_[task]))
+                                                     : best_start <= start + patience_[task])) {
         continue;
+      }
       best = task;
       best_start = start;
     }
     const bool fits = best != kNone && rank.held + chain_.tasks[best].rise <= limits_[index];
     if (rank.paid < rank.owed.size()) {
       const int owed = rank.owed[rank.paid];
-      if (!fits || (best_start > now &&
-                    best_start - now >= Share(chain_.tasks[owed].duration, habits_.gap))) {
+      if (!fits || (best_start > now && best_start - now >= gaps_[owed - chain_.length()])) {
         ++rank.paid;
         return Start(owed, rank.free_at);
       }
@@ -175,6 +181,7 @@ class Greedy {
   std::vector<int64_t> ends_;
   std::vector<int64_t> patience_;
   std::vector<int64_t> offsets_;
+  std::vector<int64_t> gaps_;  // by stage
   std::vector<Rank> ranks_;
   Agenda agenda_;
   Candidate result_;

@@ -36,9 +36,10 @@ Layout Climb(Boundaries& boundaries, Layout layout, const Score& score_ranks, in
     Layout moved = MoveLayer(layout, from, to);
     int moved_worst = 0;
     std::vector<int64_t> scores = evaluate(moved, moved_worst);
-    if (scores < best)
+    if (scores < best) {
       std::tie(layout, best, worst_rank) =
           std::tuple(std::move(moved), std::move(scores), moved_worst);
+    }
   }
   return layout;
 }
@@ -58,8 +59,9 @@ std::vector<int64_t> LayerBytes(const Job& job) {
 std::vector<int64_t> Shortfalls(const Job& job, const Pipeline& pipeline) {
   std::vector<int64_t> shortfalls = ActivationLimits(job, pipeline);
   for (int64_t& each : shortfalls) each = -each;
-  for (const PipelineStage& stage : pipeline.stages)
+  for (const PipelineStage& stage : pipeline.stages) {
     shortfalls[stage.rank] += stage.work.activation_bytes;
+  }
   return shortfalls;
 }
 
@@ -69,8 +71,9 @@ bool AddSplits(std::vector<int>& counts, int layers, int stages, size_t most,
     counts.push_back(count);
     if (stages == 1) splits.push_back(counts);
     if (stages == 1 ? splits.size() > most
-                    : !AddSplits(counts, layers - count, stages - 1, most, splits))
+                    : !AddSplits(counts, layers - count, stages - 1, most, splits)) {
       return false;
+    }
     counts.pop_back();
   }
   return true;
@@ -94,8 +97,9 @@ std::vector<Arrangement> Arrangements(const Job& job, const LayoutRequest& reque
       request.chunks.value_or(ranks == 1 ? 1 : std::min<int64_t>(room, most_chunks));
   std::vector<Arrangement> all;
   for (int chunks = request.chunks.value_or(1); chunks <= most; ++chunks) {
-    if (chunks == 2 && request.placement != Placement::kLooped)
+    if (chunks == 2 && request.placement != Placement::kLooped) {
       all.push_back({Placement::kVee, chunks});
+    }
     if (request.placement != Placement::kVee) all.push_back({Placement::kLooped, chunks});
   }
   return all;
@@ -144,8 +148,9 @@ std::optional<std::vector<Layout>> AllLayouts(const Job& job, const LayoutReques
   }
   std::vector<Layout> layouts;
   layouts.reserve(splits.size());
-  for (std::vector<int>& split : splits)
+  for (std::vector<int>& split : splits) {
     layouts.push_back(Place(std::move(split), ranks, arrangement.placement));
+  }
   return layouts;
 }
 

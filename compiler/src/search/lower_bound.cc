@@ -80,8 +80,9 @@ int64_t RankBound(const Chain& chain, const std::vector<int>& stages, int64_t li
 
 std::vector<int64_t> RankBounds(const Chain& chain, const Limits& limits) {
   std::vector<int64_t> bounds(chain.ranks);
-  for (int rank = 0; rank < chain.ranks; ++rank)
+  for (int rank = 0; rank < chain.ranks; ++rank) {
     bounds[rank] = RankBound(chain, chain.stages_of[rank], limits[rank]);
+  }
   return bounds;
 }
 

@@ -10,7 +10,7 @@ namespace ppc {
 namespace {
 
 // The cost of each kind of trial, in greedy runs.
-constexpr int kSweepCost = 3;
+constexpr int kSweepCost = 2;
 constexpr int kMeasureCost = 2;
 
 }  // namespace
@@ -18,10 +18,12 @@ constexpr int kMeasureCost = 2;
 Limits ActivationLimits(const Job& job, const Pipeline& pipeline) {
   Limits limits(pipeline.ranks,
                 job.memory_bytes > 0 ? std::min(job.memory_bytes, kNoLimit) : kNoLimit);
-  for (const PipelineStage& stage : pipeline.stages)
+  for (const PipelineStage& stage : pipeline.stages) {
     limits[stage.rank] -= job.memory_bytes > 0 ? stage.work.parameter_bytes : 0;
-  for (int64_t& limit : limits)
+  }
+  for (int64_t& limit : limits) {
     limit = job.activation_limit_bytes > 0 ? std::min(limit, job.activation_limit_bytes) : limit;
+  }
   return limits;
 }
 
@@ -96,8 +98,9 @@ int64_t OrderSearch::Offer(const ActionLists& order) {
   for (int rank = 0; rank < chain_.ranks; ++rank) {
     if (PeakActivations(pipeline_, order[rank]) > limits[rank]) return timing->step_time;
   }
-  if (Accept(order, timing->step_time, false))
+  if (Accept(order, timing->step_time, false)) {
     Remember({chain_.FromOrder(order), timing->step_time});
+  }
   return timing->step_time;
 }
 
@@ -125,10 +128,12 @@ void OrderSearch::TryGreedy(int64_t work, int most_runs) {
     std::optional<Candidate> candidate = RunGreedy(chain_, limits_, habits);
     spend_(chain_.operations());
     if (!candidate || (candidate->step_time < step_time_ &&
-                       !Accept(chain_.ToOrder(candidate->lists), candidate->step_time, true)))
+                       !Accept(chain_.ToOrder(candidate->lists), candidate->step_time, true))) {
       continue;
-    if (candidate->step_time <= habits_time_)
+    }
+    if (candidate->step_time <= habits_time_) {
       std::tie(habits_, habits_time_) = std::pair(habits, candidate->step_time);
+    }
     Remember(std::move(*candidate));
   }
 }
@@ -140,8 +145,9 @@ Candidate OrderSearch::SweepFrom(Candidate start, int64_t sweeps) {
     spend_(kSweepCost * chain_.operations());
     if (step_time > start.step_time) continue;
     TaskLists lists = sweeper.lists();
-    if (step_time >= step_time_ || Accept(chain_.ToOrder(lists), step_time, false))
+    if (step_time >= step_time_ || Accept(chain_.ToOrder(lists), step_time, false)) {
       start = {std::move(lists), step_time};
+    }
   }
   return start;
 }

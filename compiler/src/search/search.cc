@@ -17,7 +17,7 @@
 namespace ppc {
 namespace {
 
-constexpr int64_t kWorkPerEffort = 16'000'000;
+constexpr int64_t kWorkPerEffort = 11'000'000;
 constexpr int kMostChunks = 16;
 constexpr size_t kFinalists = 3;
 constexpr size_t kMostExactLayouts = 200;
@@ -82,8 +82,9 @@ class AutoSearch {
     const OrderSearch& best = *finalists_[0];
     draft_.layout = best.layout();
     draft_.order = JoinHalves(best.pipeline(), best.order());
-    if (job_.memory_bytes > 0 && !Fits(job_, MeasureOrder(best.pipeline(), draft_.order)))
+    if (job_.memory_bytes > 0 && !Fits(job_, MeasureOrder(best.pipeline(), draft_.order))) {
       draft_.order = best.order();
+    }
     const int64_t bound = std::max(best.lower_bound(), proved_bound_);
     draft_.result.search = {best.step_time(), bound, best.step_time() <= bound,
                             static_cast<int>(options->size())};
@@ -124,8 +125,9 @@ class AutoSearch {
             .Help("set the partition or use fewer microbatches; or use --effort instead");
         return std::nullopt;
       }
-      for (const Layout& layout : *layouts)
+      for (const Layout& layout : *layouts) {
         options.push_back({layout, arrangement.placement, true});
+      }
     }
     return options;
   }
@@ -171,8 +173,9 @@ class AutoSearch {
     for (const Option& option : options) {
       std::unique_ptr<OrderSearch> search = Start(option.layout, option.placement);
       if (search->lower_bound() >= std::min(BestTime(), kNoLimit) ||
-          !Fits(job_, EvalMemory(option.layout)))
+          !Fits(job_, EvalMemory(option.layout))) {
         continue;
+      }
       if (option.is_default || work > 8 * search->chain().operations()) search->TryNamedSchedules();
       search->TryGreedy(work, 24 * effort_);
       if (!search->found()) search->Offer(SerialOrder(search->pipeline()));
@@ -190,8 +193,9 @@ class AutoSearch {
     };
     const bool contested = finalists_.size() > 1;
     for (const auto& each : finalists_) {
-      if (contested && each->lower_bound() < BestTime())
+      if (contested && each->lower_bound() < BestTime()) {
         improve(*each, work / 2 / std::ssize(finalists_));
+      }
     }
     Rank();
     improve(*finalists_[0], contested ? work / 2 : work);
@@ -212,8 +216,9 @@ class AutoSearch {
           Start(MoveLayer(best.layout(), from, to), best.placement());
       if (moved->lower_bound() >= best.step_time()) continue;
       moved->Offer(best.order());
-      if (moved->step_time() < best.step_time() && Fits(job_, EvalMemory(moved->layout())))
+      if (moved->step_time() < best.step_time() && Fits(job_, EvalMemory(moved->layout()))) {
         finalists_[0] = std::move(moved);
+      }
     }
   }
 
@@ -223,8 +228,9 @@ class AutoSearch {
     proved_bound_ = BestTime();
     for (const Option& option : options) {
       std::unique_ptr<OrderSearch> search = Start(option.layout, option.placement);
-      if (search->lower_bound() >= proved_bound_ || !Fits(job_, EvalMemory(option.layout)))
+      if (search->lower_bound() >= proved_bound_ || !Fits(job_, EvalMemory(option.layout))) {
         continue;
+      }
       // Z3 knows nothing of buffers. If its order does not fit with them, its time is still a
       // bound.
       const bool proved = SolveExactly(search->chain(), ActivationLimits(job_, search->pipeline()),
@@ -275,8 +281,9 @@ class AutoSearch {
               "use smaller microbatches, recomputation or more ranks, or raise {} to {}",
               need.field, need.bytes));
     }
-    if (draft_.result.diagnostics.ok())
+    if (draft_.result.diagnostics.ok()) {
       throw std::logic_error("an order fits, but the search missed it");
+    }
     return false;
   }
 

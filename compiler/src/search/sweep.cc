@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <stdexcept>
+#include <utility>
 
 #include "search/agenda.h"
 
@@ -10,28 +11,40 @@ namespace ppc {
 
 class Sweeper::Pass {
  public:
-  Pass(Sweeper& owner, bool may_move)
+  explicit Pass(Sweeper& owner)
       : owner_(owner),
         nodes_(owner.views_[owner.reversed_].nodes),
         ends_(owner.views_[owner.reversed_].ends),
         tails_(owner.views_[!owner.reversed_].ends),
         microbatches_(owner.chain_.microbatches),
-        may_move_(may_move),
         done_(nodes_.size()),
         ranks_(owner.chain_.ranks),
         agenda_(owner.chain_.ranks) {}
 
-  int64_t Run() {
+  // Only brings the times up to date, so the ranks need not take turns by the clock.
+  void Replay() {
+    for (bool moved = true; std::exchange(moved, false);) {
+      for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+        for (; CanRun(rank); moved = true) Execute(rank);
+      }
+    }
+    if (std::ranges::min(done_) < microbatches_) {
+      throw std::logic_error("a sweep was given an order that deadlocks");
+    }
+  }
+
+  int64_t Improve() {
     for (int rank = 0; rank < std::ssize(ranks_); ++rank) Announce(rank);
-    int64_t step_time = 0;
     while (!agenda_.empty()) {
       const int rank = agenda_.next();
-      if (may_move_) PullBest(rank);
-      step_time = std::max(step_time, Execute(rank));
+      PullBest(rank);
+      const int fed = Execute(rank).output.task;
+      Announce(rank);
+      if (fed >= 0 && agenda_.TimeOf(nodes_[fed].rank) == Agenda::kNever) {
+        Announce(nodes_[fed].rank);
+      }
     }
-    if (std::ranges::min(done_) < microbatches_)
-      throw std::logic_error("a sweep was given an order that deadlocks");
-    return step_time;
+    return std::ranges::max(ranks_, {}, &Rank::free_at).free_at;
   }
 
  private:
@@ -69,26 +82,28 @@ class Sweeper::Pass {
     return has(node.input.task) && has(node.local[0]) && has(node.local[1]);
   }
 
-  void Announce(int index) {
-    const Rank& rank = ranks_[index];
+  bool CanRun(int index) const {
     const std::vector<int32_t>& list = owner_.lists_[index];
-    const bool can_run = rank.next < list.size() && HasInputs(list[rank.next]);
-    agenda_.Set(index,
-                can_run ? std::max(rank.free_at, ReadyTime(list[rank.next], done_[list[rank.next]]))
-                        : Agenda::kNever);
+    return ranks_[index].next < list.size() && HasInputs(list[ranks_[index].next]);
   }
 
-  int64_t Execute(int index) {
+  void Announce(int index) {
+    if (!CanRun(index)) {
+      if (agenda_.TimeOf(index) != Agenda::kNever) agenda_.Set(index, Agenda::kNever);
+      return;
+    }
+    const int task = owner_.lists_[index][ranks_[index].next];
+    agenda_.Set(index, std::max(ranks_[index].free_at, ReadyTime(task, done_[task])));
+  }
+
+  const View::Node& Execute(int index) {
     Rank& rank = ranks_[index];
     const int task = owner_.lists_[index][rank.next++];
     const View::Node& node = nodes_[task];
     rank.free_at = std::max(rank.free_at, ReadyTime(task, done_[task])) + node.duration;
     rank.held += node.change;
     ends_[Cell(task, done_[task]++)] = rank.free_at;
-    Announce(index);
-    if (node.output.task >= 0 && agenda_.TimeOf(nodes_[node.output.task].rank) == Agenda::kNever)
-      Announce(nodes_[node.output.task].rank);
-    return rank.free_at;
+    return node;
   }
 
   // Returns the window's length. It has one entry more than can move, for the path beyond.
@@ -136,13 +151,15 @@ class Sweeper::Pass {
       longest = std::max(longest, time + window_[i].onward);
       if (i == 0 || !HasInputs(task) ||
           std::any_of(&window_[0], &window_[i],
-                      [&](const Entry& each) { return each.task == task; }))
+                      [&](const Entry& each) { return each.task == task; })) {
         continue;
+      }
       const int64_t beyond = i + 1 < length ? window_[i + 1].tail : 0;
       const int64_t pulled = PathIfPulled(index, i, beyond);
       const int64_t gain = pulled == INT64_MAX ? -1 : std::max(longest, time + beyond) - pulled;
-      if (gain > best_gain || (gain == best_gain && owner_.random_.Flip()))
+      if (gain > best_gain || (gain == best_gain && owner_.random_.Flip())) {
         std::tie(best, best_gain) = std::pair(i, gain);
+      }
     }
     const auto first = owner_.lists_[index].begin() + static_cast<ptrdiff_t>(ranks_[index].next);
     std::rotate(first, first + best, first + best + 1);
@@ -153,7 +170,6 @@ class Sweeper::Pass {
   std::vector<int64_t>& ends_;
   const std::vector<int64_t>& tails_;
   int microbatches_;
-  bool may_move_;
   std::vector<int> done_;
   std::vector<Rank> ranks_;
   Agenda agenda_;
@@ -182,21 +198,14 @@ Sweeper::Sweeper(const Chain& chain, const Limits& limits, TaskLists lists, uint
     connect(views_[1], task, source, chain.tasks[task].delay);
   }
   for (View& view : views_) view.ends.resize(chain.operations());
-  Turn(false);
-  Turn(false);
-}
-
-int64_t Sweeper::Turn(bool may_move) {
-  const int64_t step_time = Pass(*this, may_move).Run();
-  for (std::vector<int32_t>& list : lists_) std::ranges::reverse(list);
-  reversed_ = !reversed_;
-  return step_time;
+  Pass(*this).Replay();
 }
 
 int64_t Sweeper::Sweep() {
-  Turn(false);
-  Turn(false);
-  return Turn(true);
+  for (std::vector<int32_t>& list : lists_) std::ranges::reverse(list);
+  reversed_ = !reversed_;
+  Pass(*this).Replay();
+  return Pass(*this).Improve();
 }
 
 TaskLists Sweeper::lists() const {

@@ -39,8 +39,6 @@ class Sweeper {
   };
   class Pass;
 
-  int64_t Turn(bool may_move);
-
   const Chain& chain_;
   const Limits& limits_;
   Random random_;

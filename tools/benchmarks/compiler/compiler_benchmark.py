@@ -1,0 +1,163 @@
+"""Measures the compiler, the verifier and the search, and prints the tables of docs/benchmarks.md."""
+
+import argparse
+import csv
+import json
+import math
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+MODELS = HERE.parents[2] / "samples" / "models"
+PUBLISHED = ["gpt3-175b", "bloom-176b", "megatron-1t", "llama3-405b"]
+HIDDEN = '{ dtype: F32 shape: ["b", "8"] requires_grad: true }'
+
+
+@dataclass
+class Run:
+    seconds: float
+    megabytes: float
+    report: Any
+
+
+def measure(*command: object) -> Run:
+    start = time.perf_counter()
+    with subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        sys.exit(f"{command} failed: {output.decode()}")
+    return Run(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, json.loads(output))
+
+
+def ppc(*words: object, repeats: int = 1) -> Run:
+    runs = [measure("ppc", *words, "--format", "json") for _ in range(repeats)]
+    return sorted(runs, key=lambda run: run.seconds)[repeats // 2]
+
+
+def write(text: str) -> Path:
+    Path("model.txtpb").write_text(text)
+    return Path("model.txtpb")
+
+
+def chain(costs: list[str], ranks: int, microbatches: int, rest: str, latency: str = "0") -> Path:
+    layers = [
+        f"layers {{ {f'inputs {HIDDEN}' if i else ''} {cost} "
+        f"outputs {HIDDEN if i + 1 < len(costs) else '{ dtype: F32 requires_grad: true }'} }}\n"
+        for i, cost in enumerate(costs)
+    ]
+    cluster = f"nodes: 1 devices_per_node: {ranks} pipeline: {ranks} latency_us: {latency}"
+    batch = f"micro: 1 accumulation: {microbatches}"
+    return write(f"{''.join(layers)} cluster {{ {cluster} }} batch {{ {batch} }} {rest}")
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def speed() -> None:
+    def report(name: str, run: Run) -> Run:
+        row(name, f"{run.seconds:.3f} s", f"{run.megabytes:.0f} MB")
+        return run
+
+    for name in PUBLISHED:
+        report(f"compile and verify {name}", ppc("compile", MODELS / f"{name}.txtpb", repeats=5))
+    ppc("compile", MODELS.parent / "failures" / "eval-broadcast.fixed.txtpb")
+    report("verify a small plan that needs Z3", ppc("verify", "plan.pb", repeats=21))
+    for microbatches in (5120, 512):
+        rest = "schedule { kind: INTERLEAVED } partition { stages_per_rank: 4 }"
+        run = ppc("compile", chain([""] * 256, 64, microbatches, rest), repeats=3)
+        report(f"compile and verify {run.report['operations']:,} operations", run)
+    report("verify that plan from its file", ppc("verify", "plan.pb", repeats=3))
+
+
+def peer() -> None:
+    rest = "schedule { kind: INTERLEAVED } partition { stages_per_rank: 4 }"
+    ours = ppc("compile", chain([""] * 256, 64, 512, rest), repeats=3)
+    theirs = measure(sys.executable, HERE / "time_torch_schedule.py", 64, 4, 512)
+    row("ppc, whole process", f"{ours.seconds:.2f} s", f"{ours.megabytes:.0f} MB")
+    row(
+        "PyTorch, constructor and simulator", f"{theirs.report:.1f} s", f"{theirs.megabytes:.0f} MB"
+    )
+    row("ratio", f"{theirs.report / ours.seconds:.0f}", "")
+
+
+def solve(problem: dict[str, str]) -> Run:
+    ranks = int(problem["ranks"])
+    stages = ranks * (2 if problem["placement"] == "V" else 1)
+    names = ("forward", "input", "weight", "held", "held_for_weight")
+    columns = [(problem[name].split(",") * stages)[:stages] for name in names]
+    costs = [
+        f"cost {{ forward_us: {forward} backward_input_us: {inputs} backward_weight_us: {weights} "
+        f"activation_bytes: {held} weight_grad_bytes: {kept} }}"
+        for forward, inputs, weights, held, kept in zip(*columns, strict=True)
+    ]
+    rest = (
+        f"schedule {{ kind: AUTO activation_limit_bytes: {problem['limit']} }} "
+        f"partition {{ placement: {problem['placement']} }}"
+    )
+    return ppc(
+        "compile", chain(costs, ranks, int(problem["microbatches"]), rest, problem["transfer"])
+    )
+
+
+def zero_bubble() -> None:
+    lines = (HERE / "zero_bubble_results.tsv").read_text().splitlines()
+    problems = list(csv.DictReader((line for line in lines if line[0] != "#"), delimiter="\t"))
+    runs = [(problem, solve(problem)) for problem in problems]
+    for placement in ("LOOPED", "V", ""):
+        chosen = [(problem, run) for problem, run in runs if placement in problem["placement"]]
+        ratios = [run.report["search"]["step_time_us"] / int(p["step_time"]) for p, run in chosen]
+        seconds = [run.seconds for _, run in chosen]
+        row(
+            placement or "all",
+            len(chosen),
+            sum(ratio < 1 for ratio in ratios),
+            sum(ratio > 1 for ratio in ratios),
+            sum(run.report["search"]["optimal"] for _, run in chosen),
+            f"{math.prod(ratios) ** (1 / len(ratios)):.4f}",
+            f"{statistics.median(seconds):.2f} s / {max(seconds):.2f} s",
+        )
+
+
+def auto() -> None:
+    for name in [*PUBLISHED, "heavy-head"]:
+        text = (MODELS / f"{name}.txtpb").read_text()
+        plain = re.sub(r"^(partition|schedule) .*", "", text, flags=re.MULTILINE)
+        baseline = ppc("simulate", write(plain)).report
+        limited = text.replace("cluster { ", f"cluster {{ memory_bytes: {baseline['peak_bytes']} ")
+        *named, best = ppc("simulate", write(limited), "--compare").report["schedules"]
+        rival = min((each for each in named if each["fits"]), key=lambda each: each["step_time_us"])
+        row(
+            name,
+            f"{baseline['peak_bytes'] / 2**30:.1f} GiB",
+            f"{baseline['step_time_us'] / 1e6:.3f} s",
+            f"{rival['step_time_us'] / 1e6:.3f} s ({rival['schedule']})",
+            f"{best['step_time_us'] / 1e6:.3f} s ({best['stages_per_rank']} a rank)",
+            f"{best['step_time_us'] / baseline['step_time_us']:.3f}",
+            f"{best['step_time_us'] / rival['step_time_us']:.3f}",
+        )
+
+
+def main() -> None:
+    tables = {"speed": speed, "peer": peer, "zero-bubble": zero_bubble, "auto": auto}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="+", choices=tables)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for name in arguments.tables:
+            tables[name]()
+
+
+if __name__ == "__main__":
+    main()
