@@ -20,7 +20,9 @@ ppc_library(executor
   src/launch.cc
   src/layer.cc
   src/local_ranks.cc
+  src/mailbox.cc
   src/prologue.cc
+  src/shared_memory_transport.cc
   src/socket.cc
   src/split_backward.cc
   src/stage.cc

@@ -1,9 +1,11 @@
 #include "ppc/executor/c10d_transport.h"
 
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <pthread.h>
 
 #include <condition_variable>
 #include <csignal>
+#include <future>
 #include <mutex>
 #include <stdexcept>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -99,6 +101,18 @@ void IgnoreBrokenPipes() {
   struct sigaction present{};
   sigaction(SIGPIPE, nullptr, &present);
   if (present.sa_handler == SIG_DFL) std::signal(SIGPIPE, SIG_IGN);
+}
+
+// Gloo's I/O thread spins while a connection is locked. If it preempts the trainer's thread, which
+// holds that lock while it posts, it wastes a whole time slice. A batch thread never preempts, and
+// the I/O thread inherits the policy from the one that runs this.
+auto StartGlooDevice() {
+  const sched_param priority{};
+  pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
+  const std::string interfaces = ProcessEnvironment("GLOO_SOCKET_IFNAME").value_or("");
+  return interfaces.empty() ? c10d::ProcessGroupGloo::createDefaultDevice()
+                            : c10d::ProcessGroupGloo::createDeviceForInterface(
+                                  interfaces.substr(0, interfaces.find(',')));
 }
 
 // Backends differ in the dtypes that they move.
@@ -281,11 +295,8 @@ std::unique_ptr<Transport> MakeGlooTransport(const TransportContext& context) {
   using Gloo = c10d::ProcessGroupGloo;
   if (!context.device.is_cpu()) throw std::invalid_argument("Gloo sends only from the CPU");
   IgnoreBrokenPipes();
-  const std::string interfaces = ProcessEnvironment("GLOO_SOCKET_IFNAME").value_or("");
   // All communicators share one network device, and so one I/O thread.
-  auto device = interfaces.empty()
-                    ? Gloo::createDefaultDevice()
-                    : Gloo::createDeviceForInterface(interfaces.substr(0, interfaces.find(',')));
+  const auto device = std::async(std::launch::async, StartGlooDevice).get();
   return MakeC10dTransport(
       context, [device, timeout = context.timeout](const auto& store, int rank, int size) {
         auto options = Gloo::Options::create(timeout);

@@ -11,7 +11,7 @@
 namespace ppc {
 
 std::unique_ptr<Transport> MakeDefaultTransport(const TransportContext& context) {
-  if (context.device.is_cpu()) return MakeGlooTransport(context);
+  if (context.device.is_cpu()) return MakeCpuTransport(context);
 #ifdef PPC_WITH_NCCL
   if (context.device.is_cuda()) return MakeNcclTransport(context);
 #endif

@@ -94,8 +94,8 @@ void RankGroup::Connect(Transport& transport, const std::string& name, std::vect
 template <typename Issue>
 std::unique_ptr<Transfer> RankGroup::Start(bool has_traffic, std::span<const int> awaited,
                                            const Issue& issue) {
-  return std::make_unique<WatchedTransfer>(has_traffic ? watchdog_.Guard(issue) : nullptr, awaited,
-                                           watchdog_, tracer_);
+  return std::make_unique<WatchedTransfer>(has_traffic ? watchdog_.Await(awaited, issue) : nullptr,
+                                           awaited, watchdog_, tracer_);
 }
 
 // Layers call this class too, and Gloo would reduce the wrong elements of a strided tensor.

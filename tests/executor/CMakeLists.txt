@@ -14,7 +14,7 @@ target_compile_options(ppc_executor_suite PUBLIC -O0)
 target_precompile_headers(ppc_executor_suite PRIVATE precompiled.h)
 ppc_warnings(ppc_executor_suite)
 
-add_executable(executor_test failure_test.cc gloo_main.cc launch_test.cc)
+add_executable(executor_test failure_test.cc gloo_main.cc launch_test.cc transport_test.cc)
 target_link_libraries(executor_test PRIVATE ppc_executor_suite)
 target_precompile_headers(executor_test REUSE_FROM ppc_executor_suite)
 set_source_files_properties(gloo_main.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
@@ -22,10 +22,13 @@ set_source_files_properties(gloo_main.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_compile_options(executor_test PRIVATE -fPIC)
 ppc_warnings(executor_test)
 
-foreach(part training defaults collectives refusal failure launch)
+foreach(part training defaults collectives refusal failure launch transport)
   add_test(NAME executor_${part} COMMAND executor_test --source-file=*/${part}_test.cc)
   set_tests_properties(executor_${part} PROPERTIES TIMEOUT 600)
 endforeach()
+add_test(NAME executor_shared_memory COMMAND executor_test "--test-case=*named schedule*,*is killed*")
+set_tests_properties(executor_shared_memory PROPERTIES
+  ENVIRONMENT PPC_TEST_SHARED_MEMORY=1 TIMEOUT 600)
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 add_test(NAME executor_commands

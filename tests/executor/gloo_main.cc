@@ -1,4 +1,4 @@
-// The executor's tests on Gloo, with a process for each rank.
+// The executor's tests on the CPU, with a process for each rank.
 #define DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN
 #define DOCTEST_CONFIG_NO_POSIX_SIGNALS
 #include <doctest/doctest.h>

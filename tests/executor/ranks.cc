@@ -16,7 +16,13 @@ using namespace std::chrono_literals;
 
 std::string Outcome(const RankBody& body, const std::function<Rendezvous()>& connect) {
   try {
-    body({connect(), {.timeout = 40s, .startup_timeout = 60s}});
+    // Shared memory would take all these small messages, and it copies them at once, which hides a
+    // buffer that is reused too soon. So Gloo alone is the default here.
+    const bool shared_memory = ProcessEnvironment("PPC_TEST_SHARED_MEMORY").has_value();
+    body({connect(),
+          {.transport = shared_memory ? MakeCpuTransport : MakeGlooTransport,
+           .timeout = 40s,
+           .startup_timeout = 60s}});
     return {};
   } catch (const std::exception& error) {
     return fmt::format("threw: {}", error.what());

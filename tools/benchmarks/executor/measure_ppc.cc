@@ -26,6 +26,7 @@ struct Case {
   int microbatches = 32;
   int steps = 20;
   bool eval = false;
+  bool gloo_only = false;
   std::string trace;
 };
 
@@ -91,7 +92,8 @@ double Step(Executor& executor, const Case& test, const Fields& batch) {
 int Measure(const Case& test, const VerifiedPlan& plan, const Launch& launch) {
   at::set_num_threads(1);
   Executor executor(plan, Connect(launch), std::bind_front(MakeLayer, test),
-                    {.trace = !test.trace.empty()});
+                    {.transport = test.gloo_only ? MakeGlooTransport : MakeDefaultTransport,
+                     .trace = !test.trace.empty()});
   const int64_t rows = test.rows * test.microbatches;
   const Fields batch{{"x", Wave(rows, test.width, 100)}, {"y", Wave(rows, test.width, 200)}};
   std::vector<double> times(test.steps);
@@ -133,6 +135,7 @@ int main(int argc, char** argv) {
   app.add_option("--microbatches", test.microbatches);
   app.add_option("--steps", test.steps)->check(CLI::PositiveNumber);
   app.add_flag("--eval", test.eval, "Evaluate, and do not train");
+  app.add_flag("--gloo-only", test.gloo_only, "Send nothing through shared memory");
   app.add_option("--trace", test.trace, "Write a Perfetto timeline");
   CLI11_PARSE(app, argc, argv);
   try {

@@ -34,7 +34,7 @@ class Transfer {
 enum class Reduction { kSum, kMax };
 
 // A group of ranks. `peer` and `root` count within the group. Tensors are contiguous, not empty and
-// on the transport's device. No call waits for the traffic that it issues.
+// on the transport's device. A call may block only where the STRICT semantics would.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -107,7 +107,10 @@ using TransportFactory = std::function<std::unique_ptr<Transport>(const Transpor
 // c10d's Gloo backend, for tensors on the CPU.
 std::unique_ptr<Transport> MakeGlooTransport(const TransportContext& context);
 
-// Gloo for the CPU. For CUDA, MakeNcclTransport of src/nccl/nccl_transport.h, in a build that
+// Gloo, except that small messages between ranks on one machine go through shared memory.
+std::unique_ptr<Transport> MakeCpuTransport(const TransportContext& context);
+
+// That for the CPU. For CUDA, MakeNcclTransport of src/nccl/nccl_transport.h, in a build that
 // defines PPC_WITH_NCCL.
 std::unique_ptr<Transport> MakeDefaultTransport(const TransportContext& context);
 
