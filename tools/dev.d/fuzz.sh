@@ -6,7 +6,7 @@ enter_fuzz_environment() {
   command -v "$compiler" >/dev/null || fail "fuzzing needs Clang 16 or newer: install clang-19 and libclang-rt-19-dev, or set PPC_CLANG"
   with_install_lock install_debian_libraries
   export PATH=$debian/usr/bin:$PATH
-  cmake_arguments=("-DCMAKE_PREFIX_PATH=$debian/usr" "-DCMAKE_CXX_COMPILER=$compiler" -DPPC_EXECUTOR=OFF
+  cmake_arguments=("-DCMAKE_PREFIX_PATH=$debian/usr" "-DCMAKE_CXX_COMPILER=$compiler" -DPPC_EXECUTOR=OFF -DPPC_WERROR=OFF
     -DPPC_FUZZ=ON -DPPC_SANITIZE=address,undefined "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -gline-tables-only -DNDEBUG")
 }
 

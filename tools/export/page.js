@@ -8,7 +8,7 @@ const byId = (id) => document.getElementById(id);
 const KINDS = [
   ["forward", "F", 212, 70], ["backward", "B", 150, 48], ["input gradient", "I", 178, 58],
   ["weight gradient", "W", 36, 85], ["activation send", "sF", 268, 45], ["activation receive", "rF", 305, 35],
-  ["gradient send", "sB", 268, 45], ["gradient receive", "rB", 305, 35], ["gradient reduction", "red", 0, 0],
+  ["gradient send", "sB", 268, 45], ["gradient receive", "rB", 305, 35], ["gradient reduction", "R", 0, 0],
   ["unshard", "un", 0, 0], ["reshard", "re", 0, 0], ["wait for a send", "w", 215, 12], ["collective", "C", 0, 0],
 ];
 const FIRST_WITHOUT_MICROBATCH = 8, WAIT = 11;
