@@ -9,15 +9,16 @@ set(PPC_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,unde
 
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
+find_package(nlohmann_json 3.11 REQUIRED)
 
 add_subdirectory(schemas)
 add_subdirectory(compiler)
 add_subdirectory(verifier)
 
 find_package(CLI11 2.1 REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
 add_subdirectory(tools/common)
 add_subdirectory(tools/export)
+add_subdirectory(tools/record)
 add_subdirectory(tools/cli)
 
 if(PPC_EXECUTOR)

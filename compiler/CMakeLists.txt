@@ -4,6 +4,20 @@ ppc_library(compiler
   src/compare.cc
   src/compile.cc
   src/emit_plan.cc
+  src/import/deepspeed.cc
+  src/import/facts.cc
+  src/import/hjson.cc
+  src/import/hostfile.cc
+  src/import/hugging_face.cc
+  src/import/import.cc
+  src/import/megatron.cc
+  src/import/megatron_stages.cc
+  src/import/script_flags.cc
+  src/import/shell_arithmetic.cc
+  src/import/shell_script.cc
+  src/import/transformer.cc
+  src/import/write_layers.cc
+  src/import/write_sizes.cc
   src/issue_order.cc
   src/issued_time.cc
   src/memory.cc

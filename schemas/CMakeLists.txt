@@ -28,6 +28,7 @@ ppc_library(schemas
   src/json_format.cc
   src/places.cc
   src/plan_ops.cc
+  src/rank_log.cc
   src/resolve_sizes.cc
   src/schedule_csv.cc
   src/scope.cc
@@ -36,9 +37,11 @@ ppc_library(schemas
   src/tensor_type.cc
   src/text.cc
   src/text_format.cc
+  src/trace.cc
 )
 add_dependencies(ppc_schemas ppc_generated)
 target_include_directories(ppc_schemas SYSTEM PUBLIC $<BUILD_INTERFACE:${generated_dir}>)
-target_link_libraries(ppc_schemas PUBLIC protobuf::libprotobuf fmt::fmt)
+target_link_libraries(ppc_schemas PUBLIC protobuf::libprotobuf fmt::fmt
+                                  PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 install(FILES ${generated_headers} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/ppc/v1)
 install(DIRECTORY proto/ DESTINATION ${CMAKE_INSTALL_DATADIR}/ppc/proto)

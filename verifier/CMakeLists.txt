@@ -18,6 +18,12 @@ ppc_library(verifier
   src/structure_rules.cc
   src/summary.cc
   src/timeline.cc
+  src/trace_collective_rules.cc
+  src/trace_ending.cc
+  src/trace_message_rules.cc
+  src/trace_program.cc
+  src/trace_verify.cc
+  src/trace_wording.cc
   src/verified_plan.cc
   src/verify.cc
   src/verify_schedule.cc

@@ -7,6 +7,7 @@
 #include "ppc/schemas/arithmetic.h"
 #include "ppc/schemas/job.h"
 #include "ppc/schemas/limits.h"
+#include "ppc/schemas/model_sizes.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc {
@@ -208,6 +209,15 @@ bool ResolveBatch(const v1::Batch& batch, bool replicas_known, const SourceMap& 
   }
   return WithinLimit(SaturatingMultiply(sizes.micro * sizes.accumulation, sizes.dp), kMaxInt - 1,
                      "the global batch", where, out);
+}
+
+std::optional<Sizes> ResolveSizes(const v1::Model& model, const SourceMap& source,
+                                  Diagnostics& out) {
+  const int64_t errors = out.error_count();
+  Sizes sizes;
+  ResolveBatch(model.batch(), ResolveCluster(model.cluster(), source, sizes, out), source, sizes,
+               out);
+  return out.error_count() == errors ? std::optional(sizes) : std::nullopt;
 }
 
 void CheckWorldSize(const Sizes& sizes, int64_t world, const SourceMap& source, Diagnostics& out) {

@@ -3,11 +3,13 @@ add_executable(ppc
   explain_command.cc
   export_command.cc
   hand_over.cc
+  import_command.cc
   load.cc
   main.cc
+  record_command.cc
   simulate_command.cc
   verify_command.cc
 )
-target_link_libraries(ppc PRIVATE ppc_export ppc_tools_common ppc::compiler ppc::verifier)
+target_link_libraries(ppc PRIVATE ppc_export ppc_record ppc_tools_common ppc::compiler ppc::verifier)
 ppc_warnings(ppc)
 install(TARGETS ppc)

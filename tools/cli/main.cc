@@ -2,6 +2,8 @@
 #include <map>
 
 #include "cli/commands.h"
+#include "cli/import_command.h"
+#include "cli/record_command.h"
 
 namespace ppc::tools {
 namespace {
@@ -18,6 +20,13 @@ class Subcommands {
     subcommand.add_option("--format", format_, "How to report")
         ->check(CLI::IsMember({"text", "json", "sarif", "github"}));
     commands_[&subcommand] = std::move(command);
+    return subcommand;
+  }
+
+  // For a command whose standard output is another program's.
+  CLI::App& AddWithoutFormat(const std::string& name, const std::string& purpose, Command command) {
+    CLI::App& subcommand = Add(name, purpose, std::move(command));
+    subcommand.remove_option(subcommand.get_option("--format"));
     return subcommand;
   }
 
@@ -62,9 +71,10 @@ void AddCompile(Subcommands& subcommands) {
 void AddVerify(Subcommands& subcommands) {
   const auto arguments = std::make_shared<VerifyArguments>();
   CLI::App& command =
-      subcommands.Add("verify", "Prove that the ranks of a plan or a PyTorch schedule agree",
+      subcommands.Add("verify", "Prove that the ranks of a plan, a schedule or a trace agree",
                       [=](Report& report) { VerifyCommand(*arguments, report); });
-  command.add_option("files", arguments->files, "Plans, or schedules in PyTorch's CSV form")
+  command
+      .add_option("files", arguments->files, "Plans, schedules in PyTorch's CSV form, or traces")
       ->required();
   command
       .add_option_function<int64_t>(
@@ -110,6 +120,85 @@ void AddExport(Subcommands& subcommands) {
   command.add_option("-o,--output", arguments->output, "The file to write")->required();
 }
 
+void AddImportSizes(CLI::App& command, ImportRequest& request) {
+  const auto size = [&](const char* names, int64_t& value, const char* purpose) {
+    const int64_t most = &value == &request.samples ? int64_t{1} << 60 : INT32_MAX;
+    command.add_option(names, value, purpose)->check(CLI::Range(int64_t{1}, most).description(""));
+  };
+  size("--nodes", request.nodes, "Nodes in the cluster");
+  size("--devices-per-node,--devices", request.devices_per_node, "Devices on each node");
+  size("--stages,--pipeline", request.pipeline, "The size of the pipeline axis");
+  size("--tensor", request.tensor, "The size of the tensor axis");
+  size("--context", request.context, "The size of the context axis");
+  size("--global-batch", request.global_batch, "Samples in a step");
+  size("--micro-batch", request.micro_batch, "Samples in a microbatch");
+  size("--accumulation", request.accumulation, "Microbatches in a step");
+  size("--samples", request.samples, "Samples in the training set");
+  size("--seq-len", request.sequence_length, "Tokens in a sample");
+  command
+      .add_option("--layers-per-stage", request.layers_per_stage,
+                  "Such as 9,8,8,9; the embedding and the head count")
+      ->delimiter(',');
+  const CLI::Validator positive = CLI::Range(1e-6, 1e6).description("");
+  command.add_option("--memory-gib", request.memory_gib, "The memory of a device")->check(positive);
+  command.add_option("--tflops", request.tflops, "The speed that a device sustains")
+      ->check(positive);
+}
+
+void AddImport(Subcommands& subcommands) {
+  const auto arguments = std::make_shared<ImportArguments>();
+  ImportRequest& request = arguments->request;
+  CLI::App& command =
+      subcommands.Add("import", "Build a model from a DeepSpeed or Megatron job's files",
+                      [=](Report& report) { ImportCommand(*arguments, report); });
+  command.add_option("-o,--output", arguments->output, "The model to write: .pb, .txtpb or .json")
+      ->required();
+  command.add_option("--model", arguments->model, "A model to start from");
+  command.add_option("--hf-config", request.hf_config, "A Hugging Face config.json");
+  command.add_option("--deepspeed", request.deepspeed, "A DeepSpeed config");
+  command.add_option("--hostfile", request.hostfile, "A DeepSpeed hostfile");
+  command.add_option("--megatron", request.megatron,
+                     "A Megatron launch script, or its flags in quotes");
+  command.add_option("--set", arguments->variables, "NAME=VALUE: a shell variable of that script");
+  AddImportSizes(command, request);
+  command.add_option("--device", request.device,
+                     "One of " + CLI::detail::join(DeviceNames(), ", "));
+  command.add_option("--dtype", request.dtype, "f32, f16 or bf16");
+  command.add_option("--last-batch", request.last_batch, "KEEP, DROP or PAD");
+  command.add_option("--schedule", request.schedule, "Such as ONE_F_ONE_B, ZB_V or AUTO");
+  command.add_flag("--recompute", request.recompute, "Recompute each layer's activations");
+  command.add_flag("--dynamic-shape", request.dynamic_shape,
+                   "DeepSpeed's PipelineModule has dynamic_shape=True");
+}
+
+void AddRecord(Subcommands& subcommands, std::vector<std::string> after_dashes) {
+  const auto arguments = std::make_shared<RecordArguments>();
+  arguments->command = std::move(after_dashes);
+  CLI::App& command = subcommands.AddWithoutFormat(
+      "record", "Log the torch.distributed calls of a command: ppc record -o TRACE -- COMMAND...",
+      [=](Report& report) { RecordCommand(*arguments, report); });
+  command.add_option("-o,--output", arguments->output, "The folder for the trace")
+      ->capture_default_str();
+  command
+      .add_option("--timeout", arguments->timeout_seconds,
+                  "End the command's processes after this many seconds")
+      ->check(CLI::Range(0.001, 1e9).description(""));
+  command.allow_extras()->callback([=, &command] {
+    if (arguments->command.empty() || command.remaining_size() > 0)
+      throw CLI::ValidationError(
+          "the usage is: ppc record [-o TRACE] [--timeout SECONDS] -- COMMAND...");
+  });
+}
+
+// Takes the command of `ppc record` off the arguments, so that the parser never interprets it.
+std::vector<std::string> TakeRecordedCommand(int& argc, char** argv) {
+  char** const end = argv + argc;
+  char** const dashes = std::find(argv, end, std::string_view("--"));
+  if (dashes == end || argv[1] != std::string_view("record")) return {};
+  argc = static_cast<int>(dashes - argv);
+  return {dashes + 1, end};
+}
+
 void AddExplain(Subcommands& subcommands) {
   const auto code = std::make_shared<std::string>();
   subcommands
@@ -129,6 +218,8 @@ void Run(int argc, char** argv, Report& report) {
   app.add_subcommand("run", "Rehearse a plan with stand-in stages");
   AddSimulate(subcommands);
   AddExport(subcommands);
+  AddImport(subcommands);
+  AddRecord(subcommands, TakeRecordedCommand(argc, argv));
   AddExplain(subcommands);
   try {
     app.parse(argc, argv);

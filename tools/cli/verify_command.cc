@@ -7,6 +7,7 @@
 #include "ppc/schemas/text.h"
 #include "ppc/verifier/verify.h"
 #include "ppc/verifier/verify_schedule.h"
+#include "ppc/verifier/verify_trace.h"
 
 namespace ppc::tools {
 namespace {
@@ -18,6 +19,12 @@ bool HasScheduleName(const std::string& path) {
 
 Findings VerifyFile(const std::string& path, const VerifyOptions& options) {
   try {
+    if (std::error_code absent; std::filesystem::is_directory(path, absent))
+      return VerifyTrace(ReadTrace(path), options);
+    if (IsRankFileName(std::filesystem::path(path).filename())) {
+      throw Error(Code::kBadInput, fmt::format("`{}` is only one rank's part of a trace", path),
+                  "give the trace's folder");
+    }
     std::string content =
         ReadFile(path, HasScheduleName(path) ? limits::kScheduleFileBytes : limits::kPlanFileBytes);
     if (IsSchedule(path, content))

@@ -1,0 +1,201 @@
+#include "import/script_flags.h"
+
+#include <fmt/format.h>
+
+#include <filesystem>
+#include <set>
+
+#include "ppc/schemas/text.h"
+
+namespace ppc::importer {
+namespace {
+
+using Words = std::vector<ShellText>;
+
+bool IsFlag(const ShellText& word) {
+  return word.size() > 2 && word[0].c == '-' && word[1].c == '-';
+}
+
+// A whole command is often one quoted word, for `eval`, `bash -c` or `srun` to split again.
+Words SplitQuotedCommands(const Words& words) {
+  Words split;
+  for (const ShellText& word : words) {
+    const std::string text = Spell(word);
+    const bool holds_flags = text.starts_with("--") || text.find(" --") != std::string::npos ||
+                             text.find("\n--") != std::string::npos;
+    split.emplace_back();
+    for (const ShellChar& each : word) {
+      if (holds_flags &&
+          (std::isspace(static_cast<unsigned char>(each.c)) != 0 || each.c == '\\')) {
+        if (each.c != '\\') split.emplace_back();
+      } else if (each.c != '"' && each.c != '\'' && each.c != '\\') {
+        split.back().push_back(each);
+      }
+    }
+  }
+  std::erase_if(split, [](const ShellText& word) { return word.empty(); });
+  return split;
+}
+
+// Whether a command starts the training, as against `pip install --upgrade` or `mkdir --parents`.
+bool IsTraining(const Words& words) {
+  return std::ranges::any_of(words, [&](const ShellText& word) {
+    std::string text = Spell(word);
+    std::ranges::replace(text, '_', '-');
+    return IsFlag(word) &&
+           (&word == words.data() || text.find("-batch-size") != std::string::npos ||
+            text.find("-parallel-") != std::string::npos || text.starts_with("--num-layers"));
+  });
+}
+
+std::string SpellAll(const Words& words) {
+  std::string text;
+  for (const ShellText& word : words) text += (text.empty() ? "" : " ") + Spell(word);
+  return text;
+}
+
+}  // namespace
+
+ScriptFlags::ScriptFlags(const std::string& file_or_flags,
+                         const std::map<std::string, std::string>& variables) {
+  std::error_code absent;
+  const bool is_inline =
+      !std::filesystem::exists(file_or_flags, absent) &&
+      (file_or_flags.starts_with("--") || file_or_flags.find(" --") != std::string::npos);
+  file_ = is_inline ? "--megatron" : file_or_flags;
+  script_ = ReadShellScript(is_inline ? file_or_flags : ReadText(file_), file_, variables);
+  int trainings = 0;
+  for (const Words& command : script_.commands) {
+    const Words words = SplitQuotedCommands(command);
+    if (words.empty() || !IsTraining(words)) continue;
+    // In a file of bare flags, all lines are one command.
+    AddCommand(words, IsFlag(words[0]) ? 0 : trainings + 1);
+    ++trainings;
+  }
+  // A file that only sets variables, for another to use.
+  for (const Words& variable : trainings == 0 ? script_.unused : std::vector<Words>())
+    AddCommand(SplitQuotedCommands(variable), 0);
+  if (flags_.empty())
+    Refuse(
+        {file_}, fmt::format("`{}` has no flags of Megatron", file_),
+        "give the script that has flags such as --num-layers, or the flags themselves in quotes");
+  for (const Words& command : script_.commands) {
+    if (Spell(command[0]) == "#SBATCH") AddCommand(command, 0);
+  }
+}
+
+void ScriptFlags::AddCommand(const Words& words, int command) {
+  if (words.empty()) return;
+  const std::string prefix = Spell(words[0]) == "#SBATCH" ? "sbatch-" : "";
+  for (size_t at = 0; at < words.size(); ++at) {
+    if (!IsFlag(words[at])) {
+      if (DoubtOf(words[at]) != 0 && words[at][0].c == '$' &&
+          Spell(words[at]).find('/') == std::string::npos)
+        strays_.push_back(words[at]);
+      continue;
+    }
+    const auto equals = std::ranges::find(words[at], '=', &ShellChar::c);
+    Flag flag{.name = {words[at].begin(), equals}, .command = command};
+    if (equals != words[at].end()) {
+      flag.values.emplace_back(equals + 1, words[at].end());
+    } else if (at + 1 < words.size() && !IsFlag(words[at + 1])) {
+      flag.values.push_back(words[++at]);
+    }
+    std::string name = prefix + Spell(flag.name).substr(2);
+    std::ranges::replace(name, '_', '-');
+    // Within a command the last value wins, as in argparse.
+    if (const auto earlier = flags_.find(name); earlier != flags_.end()) {
+      const Flag& other = earlier->second;
+      const bool differs =
+          other.command != command && SpellAll(other.values) != SpellAll(flag.values);
+      flag.conflicting_line = differs ? other.name[0].line : other.conflicting_line;
+    }
+    flags_[name] = std::move(flag);
+  }
+}
+
+Location ScriptFlags::Where(const std::string& name) const {
+  const auto found = flags_.find(name);
+  if (found == flags_.end()) return {.file = file_, .label = fmt::format("`--{}`", name)};
+  return {file_, found->second.name[0].line, 1, Quoted(Spell(found->second.name))};
+}
+
+const ScriptFlags::Flag* ScriptFlags::Certain(const std::string& name) {
+  const auto found = flags_.find(name);
+  if (found == flags_.end()) return nullptr;
+  Flag& flag = found->second;
+  flag.read = true;
+  const Location where = Where(name);
+  if (flag.conflicting_line != 0) {
+    Refuse(where,
+           fmt::format("{} has another value in the command on line {}", where.label,
+                       flag.conflicting_line),
+           "keep only the command to check, or give its flags in a file of their own");
+  }
+  int doubt = DoubtOf(flag.name);
+  if (doubt == 0 && flag.needed && !flag.values.empty()) doubt = DoubtOf(flag.values[0]);
+  if (doubt == 0) return &flag;
+  const Doubt& why = script_.doubts[doubt];
+  Refuse(
+      where, fmt::format("{} is not known without running the script: {}", where.label, why.reason),
+      why.variable.empty()
+          ? "write the value in its place, or give the variable that holds it with --set NAME=VALUE"
+          : fmt::format("give it with --set {}=VALUE", why.variable));
+}
+
+bool ScriptFlags::Has(const std::string& name) { return Certain(name) != nullptr; }
+
+std::optional<std::string> ScriptFlags::Text(const std::string& name) {
+  if (flags_.contains(name)) flags_[name].needed = true;
+  const Flag* flag = Certain(name);
+  if (flag == nullptr) return std::nullopt;
+  if (flag->values.empty())
+    Refuse(Where(name), Where(name).label + " has no value",
+           "write one after it, or set the variable that should hold it");
+  return Spell(flag->values[0]);
+}
+
+std::optional<int64_t> ScriptFlags::Integer(const std::string& name, int64_t least) {
+  std::optional<std::string> text = Text(name);
+  if (!text) return std::nullopt;
+  std::string digits = *text;
+  std::erase(digits, '_');  // Python reads 1_000.
+  const int64_t most = name == "train-samples" ? INT64_MAX : kLargestSize;
+  const std::optional<int64_t> value = ParseInteger(digits);
+  if (value && *value >= least && *value <= most) return value;
+  Refuse(Where(name),
+         fmt::format("{} is {}, but must be a whole number from {} to {}", Where(name).label,
+                     Quoted(*text), least, Grouped(most)),
+         "correct the value");
+}
+
+std::vector<std::string> ScriptFlags::Unread() const {
+  std::vector<std::string> names;
+  for (const auto& [name, flag] : flags_) {
+    if (!flag.read && !name.starts_with("sbatch-")) names.push_back(name);
+  }
+  return names;
+}
+
+void ScriptFlags::ListDoubts(Importer& importer) const {
+  for (const ShellText& word : strays_) {
+    importer.NotModelled({file_, word[0].line, 1, Quoted(Spell(word))},
+                         "it may hold further flags, but " + script_.doubts[DoubtOf(word)].reason);
+  }
+  std::vector<std::string> left;
+  for (const auto& [name, flag] : flags_) {
+    if (!flag.values.empty() && DoubtOf(flag.values[0]) != 0 && !name.starts_with("sbatch-"))
+      left.push_back(fmt::format("--{} {}", name, Spell(flag.values[0])));
+  }
+  if (!left.empty())
+    importer.NotModelled({.file = file_, .label = "left as shell variables"},
+                         JoinWords(left, "and"));
+  std::vector<std::string> defaulted;
+  for (const std::string& name : std::set(script_.defaulted.begin(), script_.defaulted.end()))
+    defaulted.push_back("$" + name);
+  if (!defaulted.empty())
+    importer.Assume(
+        fmt::format("the script's defaults hold for {} (--set)", JoinWords(defaulted, "and")));
+}
+
+}  // namespace ppc::importer

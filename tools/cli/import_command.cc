@@ -1,0 +1,79 @@
+#include "cli/import_command.h"
+
+#include <fmt/format.h>
+
+#include "cli/commands.h"
+#include "cli/shell_word.h"
+#include "ppc/schemas/file_io.h"
+#include "ppc/schemas/text.h"
+
+namespace ppc::tools {
+namespace {
+
+void ReadArguments(ImportArguments& arguments) {
+  ImportRequest& request = arguments.request;
+  EncodingFor(arguments.output);  // Refuse a bad name before the work.
+  for (const std::string& input :
+       {arguments.model, request.hf_config, request.hf_config + "/config.json", request.deepspeed,
+        request.hostfile, request.megatron})
+    RefuseToOverwrite(input, arguments.output);
+  if (!arguments.model.empty()) request.base = ReadModel(arguments.model);
+  for (const std::string& variable : arguments.variables) {
+    const size_t equals = variable.find('=');
+    if (equals == 0 || equals == std::string::npos)
+      throw Error(Code::kBadInput, fmt::format("--set is given {}", Quoted(variable)),
+                  "write --set NAME=VALUE");
+    request.variables[variable.substr(0, equals)] = variable.substr(equals + 1);
+  }
+}
+
+std::string Summary(const Import& imported) {
+  const v1::Model& model = imported.model;
+  const v1::Cluster& cluster = model.cluster();
+  const v1::Batch& batch = model.batch();
+  int64_t layers = 0;
+  for (const v1::Layer& layer : model.layers()) layers += std::max(1U, layer.repeat());
+  const uint64_t replicas = batch.global() / batch.micro() / batch.accumulation();
+  return fmt::format(
+      "  {}{}\n  {} x {}: pipeline {} x tensor {} x context {} x data {}\n"
+      "  batch {} = micro {} x accumulation {} x data {}\n",
+      Count(layers, "layer"),
+      imported.parameters == 0 ? "" : " with " + Count(imported.parameters, "parameter"),
+      Count(cluster.nodes(), "node"), Count(cluster.devices_per_node(), "device"),
+      std::max(1U, cluster.pipeline()), std::max(1U, cluster.tensor()),
+      std::max(1U, cluster.context()), replicas, batch.global(), batch.micro(),
+      batch.accumulation(), replicas);
+}
+
+std::string Remarks(const Import& imported, std::string_view indent) {
+  std::string text;
+  for (const std::string& line : imported.assumed)
+    text += fmt::format("{}assumed: {}\n", indent, Printable(line));
+  for (const std::string& line : imported.not_modelled)
+    text += fmt::format("{}not modelled: {}\n", indent, Printable(line));
+  return text;
+}
+
+}  // namespace
+
+void ImportCommand(ImportArguments arguments, Report& report) {
+  ReadArguments(arguments);
+  const Import imported = ImportModel(arguments.request);
+  report.diagnostics.Append(imported.diagnostics);
+  report.fields.update({{"assumed", imported.assumed}, {"not_modelled", imported.not_modelled}});
+  if (!imported.diagnostics.ok()) return;
+  // In text, the caveats stay with the model.
+  const Encoding encoding = EncodingFor(arguments.output);
+  WriteFile(arguments.output, (encoding == Encoding::kText ? Remarks(imported, "# ") : "") +
+                                  Encode(imported.model, encoding));
+  const v1::Batch& batch = imported.model.batch();
+  report.fields["model"] = arguments.output;
+  report.fields["batch"] = {
+      {"global", batch.global()}, {"micro", batch.micro()}, {"accumulation", batch.accumulation()}};
+  if (imported.parameters != 0) report.fields["parameters"] = imported.parameters;
+  report.text = fmt::format("wrote {}\n{}{}next: ppc simulate {} --compare\n",
+                            Printable(arguments.output), Summary(imported), Remarks(imported, "  "),
+                            Printable(ShellWord(arguments.output)));
+}
+
+}  // namespace ppc::tools

@@ -1,0 +1,344 @@
+"""Hooks PyTorch so that each rank logs its communication.
+
+Every collective, send and receive of a ProcessGroup goes through an operator in the dispatcher's
+`c10d` namespace, whether Python or C++ calls it. A kernel for the BackendSelect key runs for all
+of them, on every thread and in every mode, just before the device's own kernel.
+
+A fault of the recorder must not change the run. It is logged as a gap, and `ppc verify` never
+passes a trace with a gap.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from _ppc_calls import OPERATORS, describe_call, tensors_in
+from _ppc_log import Log, describe
+
+# These call C++ that posts collectives and waits for them before it returns.
+_BLOCKING_CALLERS = ("/torch/nn/parallel/distributed.py", "/torch/distributed/utils.py")
+
+
+def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Makes `owner.name(...)` call `around(original, ...)`, if this PyTorch has it."""
+    original = getattr(owner, name, None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, hooked)
+
+
+class _ThreadState(threading.local):
+    depth = 0  # of nested batches
+    batch: tuple[int, ...] = ()
+    # Keeps the Python object of the latest Work alive until the caller has been handed it.
+    latest_work: Any = None
+
+
+class Recorder:
+    def __init__(self, c10d: Any, folder: str) -> None:
+        self._c10d = c10d
+        self._torch: Any = sys.modules["torch"]
+        self._folder = folder
+        self._log: Log | None = None
+        self._library: Any = None
+        self._thread = _ThreadState()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._posts = 0
+        self._group_count = 0
+        self._groups: Any = weakref.WeakKeyDictionary()  # to its number and its ranks
+        self._post_of: Any = weakref.WeakKeyDictionary()  # from a Work or a Future
+        self._any_source: set[int] = set()
+        self._filling: dict[int, int] = {}  # from a storage to its functional collective
+        self._steps: Any = weakref.WeakKeyDictionary()  # of each optimizer
+        self._step = 0
+
+    @contextlib.contextmanager
+    def _or_gap(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._log is None:
+                print(f"ppc record: cannot record {what}: {describe(error)}", file=sys.stderr)
+            else:
+                self._log.write("gap", why=f"{what}: {describe(error)}")
+
+    # Groups
+
+    def new_group(self, create: Any, *args: Any, **kwargs: Any) -> Any:
+        post, group = None, None
+        with self._or_gap("a new group"):
+            import inspect
+
+            given = inspect.signature(create).bind(*args, **kwargs).arguments
+            ranks, size = list(given["global_ranks_in_group"]), given["group_size"]
+            if not ranks:
+                self._start(given["group_rank"], size)
+            if self._log is not None and given["group_rank"] is not None:
+                backend, eager = str(given["backend"]), given.get("device_id") is not None
+                members = ranks or list(range(size))
+                group = self._add_group(given["group_name"], members, backend, eager)
+                post = self._post({"op": "new_group" if ranks else "init_process_group"}, group[0])
+        # NCCL connects on first use, so only the other backends block here.
+        with self._waiting(post if post is not None and "nccl" not in backend else None):
+            result = create(*args, **kwargs)
+        if group is not None:
+            with self._or_gap("a new group"):
+                self._groups[result[0] if isinstance(result, tuple) else result] = group
+        return result
+
+    def _start(self, rank: int, world: int) -> None:
+        self.end()
+        self._reset()
+        self._log = Log(self._folder, rank, world, str(self._torch.__version__))
+        _wrap(sys, "excepthook", self._excepthook)
+        if self._library is None:
+            self._hook_operators()
+            self._hook_waits()
+
+    def _add_group(self, name: str, ranks: list[int], backend: str, eager: bool = False) -> Any:
+        assert self._log is not None
+        number, self._group_count = self._group_count, self._group_count + 1
+        self._log.write(
+            "group", id=number, name=str(name), ranks=ranks, backend=backend, eager=eager
+        )
+        return number, ranks
+
+    def _group(self, boxed: Any) -> Any:
+        group = self._c10d.ProcessGroup.unbox(boxed)
+        if group not in self._groups:  # made by split_group, for instance
+            ranks = self._c10d.get_process_group_ranks(group)
+            backend = str(self._c10d.get_backend(group))
+            self._groups[group] = self._add_group(group.group_name, ranks, backend)
+        return self._groups[group]
+
+    # Posts
+
+    def _hook_operators(self) -> None:
+        torch = self._torch
+        self._library = torch.library.Library("c10d", "IMPL")
+        for name in OPERATORS:
+            if hasattr(torch.ops.c10d, name):
+                kernel = functools.partial(self._call, name, getattr(torch.ops.c10d, name).default)
+                self._library.impl(name, kernel, "BackendSelect")
+        wait_tensor = getattr(torch.ops._c10d_functional, "wait_tensor", None)
+        if wait_tensor is not None and hasattr(wait_tensor.default, "redispatch"):
+            self._library_for_waits = torch.library.Library("_c10d_functional", "IMPL")
+            self._library_for_waits.impl("wait_tensor", self._wait_tensor, "BackendSelect")
+
+    def _call_device_kernel(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        tensor = tensors_in(args)[0]
+        key = self._torch._C._dispatch_key_for_device(tensor.device.type)
+        key = getattr(self._torch._C.DispatchKey, ("Sparse" if tensor.is_sparse else "") + key)
+        if hasattr(operator, "redispatch"):
+            return operator.redispatch(self._torch._C.DispatchKeySet(key), *args, **kwargs)
+        if not operator.has_kernel_for_dispatch_key(key):  # Before 2.4 that would be a crash.
+            raise NotImplementedError(f"{operator} does not support {key}")
+        return operator._op_dk(key, *args, **kwargs)
+
+    def _call(self, name: str, operator: Any, *args: Any, **kwargs: Any) -> Any:
+        post, arguments = None, {}
+        with self._or_gap(name):
+            names = (argument.name for argument in operator._schema.arguments)
+            arguments = {**dict(zip(names, args)), **kwargs}  # noqa: B905 (new in Python 3.10)
+            if not tensors_in(args)[0].is_meta:
+                group, ranks = self._group(arguments["process_group"])
+                post = self._post(describe_call(name, arguments, ranks), group)
+        try:
+            with self._waiting(post if name == "monitored_barrier_" else None):
+                result = self._call_device_kernel(operator, args, kwargs)
+        except Exception as error:
+            if self._log is not None and post is not None and name != "monitored_barrier_":
+                self._log.write("refused", id=post, error=describe(error))
+            raise
+        if post is not None and result is not None:
+            with self._or_gap(name):
+                self._follow(name, post, arguments, result, sys._getframe().f_back)
+        return result
+
+    def _in_backward(self) -> bool:
+        return bool(self._torch._C._current_graph_task_id() != -1)
+
+    def _in_background(self) -> bool:
+        """Autograd's threads work while the main thread waits for them, so they count as it."""
+        return threading.current_thread() is not threading.main_thread() and not self._in_backward()
+
+    def _post(self, fields: dict[str, Any], group: int) -> int:
+        assert self._log is not None
+        with self._log.lock:
+            post, self._posts = self._posts, self._posts + 1
+            if self._thread.depth > 0:
+                self._thread.batch += (post,)
+                fields["batch"] = self._thread.batch[0]
+            if isinstance(error := sys.exc_info()[1], Exception):
+                fields["handling"] = describe(error)
+            self._log.write("post", id=post, group=group, site=self._log.here(), **fields)
+        return post
+
+    def _follow(self, name: str, post: int, arguments: Any, result: Any, caller: Any) -> None:
+        """Arranges to see the wait that ends a post."""
+        work = self._c10d.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+        file = caller.f_code.co_filename if caller is not None else ""
+        if name == "recv_any_source_":
+            self._any_source.add(post)
+        if work is None:  # NCCL ran it on the caller's stream, or it is part of a batch.
+            if self._thread.depth == 0:
+                self._waited(post)
+        elif file.endswith(_BLOCKING_CALLERS):
+            self._waited(post, seen_to_end=False)
+        elif file.endswith("/torch/_ops.py"):
+            filled = tensors_in(arguments[OPERATORS[name][2] or OPERATORS[name][1] or "tensor"])
+            self._filling.update({each.untyped_storage().data_ptr(): post for each in filled})
+        elif self._in_backward() and (not file or file.endswith("/torch/autograd/graph.py")):
+            self._wait_after_backward(post)
+        else:
+            self._post_of[work] = post
+            self._thread.latest_work = work
+
+    def batch(self, issue: Any, *args: Any, **kwargs: Any) -> Any:
+        self._open_batch()
+        try:
+            return issue(*args, **kwargs)
+        finally:
+            self._thread.depth -= 1
+
+    def _open_batch(self) -> None:
+        if self._thread.depth == 0:
+            self._thread.batch = ()
+        self._thread.depth += 1
+
+    def _start_coalescing(self, start: Any, *args: Any, **kwargs: Any) -> None:
+        start(*args, **kwargs)
+        self._open_batch()
+
+    def _end_coalescing(self, end: Any, *args: Any, **kwargs: Any) -> Any:
+        self._thread.depth = max(0, self._thread.depth - 1)
+        work = end(*args, **kwargs)
+        if self._thread.batch and work is not None:
+            self._post_of[work] = self._thread.batch[0]
+        elif self._thread.batch:
+            self._waited(self._thread.batch[0])
+        return work
+
+    # Waits
+
+    def _hook_waits(self) -> None:
+        _wrap(self._c10d.Work, "wait", self._wait)
+        _wrap(self._c10d.Work, "get_future", self._get_future)
+        _wrap(self._torch._C.Future, "wait", self._wait)
+        _wrap(self._c10d.ProcessGroup, "_start_coalescing", self._start_coalescing)
+        _wrap(self._c10d.ProcessGroup, "_end_coalescing", self._end_coalescing)
+        optimizer = sys.modules.get("torch.optim.optimizer")
+        if hasattr(optimizer, "register_optimizer_step_post_hook"):
+            optimizer.register_optimizer_step_post_hook(self._count_step)  # type: ignore[union-attr]
+
+    @contextlib.contextmanager
+    def _waiting(self, post: int | None, work: Any = None) -> Iterator[None]:
+        log = self._log
+        if log is None or post is None:
+            yield
+            return
+        background = {"background": True} if self._in_background() else {}
+        log.write("wait", id=post, site=log.here(), **background)
+        try:
+            yield
+        except Exception as error:
+            log.write("done", id=post, error=describe(error))
+            raise
+        source = {}
+        if post in self._any_source:
+            with self._or_gap("the source of a receive"):
+                source = {"source": work._source_rank()}
+        log.write("done", id=post, **source)
+
+    def _waited(self, post: int, seen_to_end: bool = True) -> None:
+        """Logs a wait that happens in C++."""
+        if self._log is not None:
+            self._log.write("wait", id=post, site=self._log.here(), implied=True)
+            if seen_to_end:
+                self._log.write("done", id=post)
+
+    def _wait_after_backward(self, post: int) -> None:
+        """DDP waits for its reductions in a callback that it queues after this one."""
+        engine = self._torch.autograd.Variable._execution_engine
+        engine.queue_callback(lambda: self._waited(post, seen_to_end=False))
+
+    def _wait(self, wait: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
+        self._thread.latest_work = None
+        with self._waiting(self._post_of.get(work), work):
+            return wait(work, *args, **kwargs)
+
+    def _get_future(self, get_future: Any, work: Any) -> Any:
+        future = get_future(work)
+        if work in self._post_of:
+            self._post_of[future] = self._post_of[work]
+            if self._in_backward():  # a communication hook of DDP
+                self._wait_after_backward(self._post_of[work])
+        return future
+
+    def _wait_tensor(self, tensor: Any) -> Any:
+        post = None
+        with self._or_gap("wait_tensor"):
+            post = self._filling.pop(tensor.untyped_storage().data_ptr(), None)
+        with self._waiting(post):
+            operator = self._torch.ops._c10d_functional.wait_tensor.default
+            return self._call_device_kernel(operator, (tensor,), {})
+
+    def _count_step(self, optimizer: Any, *_: Any) -> None:
+        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        if self._log is not None and self._steps[optimizer] > self._step:
+            self._step = self._steps[optimizer]
+            self._log.write("step", count=self._step)
+
+    # The end of the process
+
+    def end(self, error: BaseException | None = None) -> None:
+        if self._log is not None:
+            self._log.end(error)
+
+    def _excepthook(self, hook: Any, kind: Any, error: BaseException, traceback: Any) -> None:
+        self.end(error)
+        hook(kind, error, traceback)
+
+    def exit_at_once(self, leave: Any, status: int) -> None:
+        self.end()
+        leave(status)
+
+    def run_process(self, run: Any, process: Any) -> None:
+        """A child of multiprocessing reaches neither sys.excepthook nor, if forked, atexit."""
+        try:
+            run(process)
+        except SystemExit as stop:
+            self.end(stop.__context__ or stop if stop.code else None)
+            raise
+        except BaseException as error:
+            self.end(error)
+            raise
+        self.end()
+
+
+def install(c10d: Any, folder: str) -> None:
+    if not os.path.isdir(folder):
+        return
+    import multiprocessing.process
+
+    recorder = Recorder(c10d, folder)
+    atexit.register(recorder.end)  # early, so that it runs after the script's own handlers
+    _wrap(os, "_exit", recorder.exit_at_once)
+    _wrap(c10d, "_new_process_group_helper", recorder.new_group)
+    _wrap(c10d, "batch_isend_irecv", recorder.batch)
+    _wrap(multiprocessing.process.BaseProcess, "run", recorder.run_process)

@@ -1,0 +1,135 @@
+"""One rank's log: a JSON object on each line. docs/record.md describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import itertools
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+_RECORDER = os.path.dirname(os.path.abspath(__file__))
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+# Frames that only pass a call on, and so say nothing about who made it.
+_PLUMBING = (
+    _RECORDER,
+    "<frozen",
+    "/contextlib.py",
+    "/torch/distributed/distributed_c10d.py",
+    "/torch/distributed/c10d_logger.py",
+    "/torch/_ops.py",
+    "/torch/_dynamo/",
+    "/torch/nn/modules/module.py",
+    "/torch/utils/_contextlib.py",
+    "/deepspeed/comm/",
+    "/deepspeed/utils/nvtx.py",
+)
+_LIBRARY_FRAMES = 2
+_USER_FRAMES = 3
+
+
+def stack_from(frame: FrameType | None) -> Iterator[tuple[CodeType, int]]:
+    while frame is not None:
+        yield frame.f_code, frame.f_lineno
+        frame = frame.f_back
+
+
+def _is_library(file: str) -> bool:
+    installed = "/site-packages/" in file or "/dist-packages/" in file
+    return installed or file.startswith(_STANDARD_LIBRARY + os.sep)
+
+
+def _telling_frames(stack: Iterable[tuple[CodeType, int]]) -> list[dict[str, Any]]:
+    """The innermost few frames of libraries, then the innermost few of the user's own code."""
+    library: list[dict[str, Any]] = []
+    user: list[dict[str, Any]] = []
+    for code, line in stack:
+        file = code.co_filename
+        if any(part in file for part in _PLUMBING):
+            continue
+        frame = {"file": file, "line": line or 0, "function": code.co_name}
+        if not _is_library(file):
+            user.append(frame)
+        elif not user:
+            library.append({**frame, "library": True})
+    return library[:_LIBRARY_FRAMES] + user[:_USER_FRAMES]
+
+
+def _create(folder: str, rank: int, world: int) -> tuple[int, str]:
+    """A rank that starts again, or joins a second job, gets the next file."""
+    for run in itertools.count(1):
+        stem = os.path.join(folder, f"rank-{rank}-of-{world}" + (f".run-{run}" if run > 1 else ""))
+        with contextlib.suppress(FileExistsError):
+            return os.open(stem + ".jsonl", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666), stem
+    raise AssertionError
+
+
+class Log:
+    """Each line goes straight to the kernel, so that a crash or a kill loses none."""
+
+    def __init__(self, folder: str, rank: int, world: int, torch_version: str) -> None:
+        self.lock = threading.RLock()
+        self._file, stem = _create(folder, rank, world)
+        self._pid = os.getpid()
+        self._open = True
+        self._sites: dict[tuple[tuple[CodeType, int], ...], int] = {}
+        self.write("start", format="ppc-trace", version=1, torch=torch_version)
+        # Says where a rank was when it was told to stop, even if it was blocked outside Python.
+        self._stack_file = os.open(stem + ".stack", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        faulthandler.register(signal.SIGTERM, self._stack_file, all_threads=False, chain=True)
+        os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
+        self._stack_path = stem + ".stack"
+
+    def write(self, event: str, **fields: Any) -> None:
+        if not self._open or os.getpid() != self._pid:  # A forked data loader is not the rank.
+            return
+        line = json.dumps({"event": event, **fields, "us": time.time_ns() // 1000})
+        data = line.encode() + b"\n"
+        with self.lock:
+            try:
+                while data:
+                    data = data[os.write(self._file, data) :]
+            except OSError as error:
+                self._open = False
+                print(f"ppc record: the log stops here: {error}", file=sys.stderr)
+
+    def site(self, stack: Iterable[tuple[CodeType, int]]) -> int:
+        """The number of a call stack, which is written out when it is first met."""
+        key = tuple(stack)
+        with self.lock:
+            if key not in self._sites:
+                self._sites[key] = len(self._sites)
+                self.write("site", id=self._sites[key], frames=_telling_frames(key))
+            return self._sites[key]
+
+    def here(self) -> int:
+        return self.site(stack_from(sys._getframe(1)))
+
+    def end(self, error: BaseException | None = None) -> None:
+        if not self._open or os.getpid() != self._pid:
+            return
+        if error is None:
+            self.write("end")
+        else:
+            stack, entry = [], error.__traceback__
+            while entry is not None:
+                stack.append((entry.tb_frame.f_code, entry.tb_lineno))
+                entry = entry.tb_next
+            self.write("end", error=describe(error), site=self.site(reversed(stack)))
+        self._open = False
+        with contextlib.suppress(OSError):
+            if os.path.getsize(self._stack_path) == 0:
+                os.unlink(self._stack_path)
+
+
+def describe(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0][:300]
+    text = type(error).__name__ + (": " + first_line if first_line else "")
+    return text.encode(errors="replace").decode()

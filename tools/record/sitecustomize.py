@@ -1,0 +1,60 @@
+"""Starts the recorder in every Python process of a command that `ppc record` runs.
+
+`ppc record` writes this folder into the trace and puts it first on PYTHONPATH. Nothing happens
+until the process imports PyTorch itself, so launchers and unrelated programs start as before.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_WATCHED = "torch.distributed.distributed_c10d"
+
+
+class _AfterImport:
+    """Installs the hooks as soon as c10d is loaded, before anyone can import names from it."""
+
+    def __init__(self) -> None:
+        self._searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != _WATCHED or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_hook(module: Any) -> None:
+            execute(module)
+            if module.__name__ == _WATCHED:
+                _ppc_hooks.install(module, os.path.dirname(_HERE))
+
+        spec.loader.exec_module = execute_and_hook
+        return spec
+
+
+def _run_the_shadowed_sitecustomize() -> None:
+    others = [entry for entry in sys.path if os.path.basename(entry) != os.path.basename(_HERE)]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        module = importlib.util.module_from_spec(spec)
+        sys.modules["sitecustomize"] = module
+        spec.loader.exec_module(module)
+
+
+if sys.version_info >= (3, 8):  # noqa: UP036 (the user's Python may be any)
+    # Now, since the script may replace sys.path before it imports PyTorch.
+    import _ppc_hooks
+
+    sys.meta_path.insert(0, _AfterImport())
+_run_the_shadowed_sitecustomize()
