@@ -1,0 +1,235 @@
+"""Records real PyTorch jobs on Gloo, and verifies their traces."""
+
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, Ppc
+
+JOBS = ROOT / "tests" / "record" / "jobs.py"
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
+    ppc = Ppc(tmp_path_factory.mktemp("jobs"))
+    ppc.run(
+        "record", "--timeout", 400, "--", sys.executable, JOBS, "trace", status=None, timeout=500
+    )
+    return ppc
+
+
+def line_of(mark):
+    lines = JOBS.read_text().splitlines()
+    return next(n for n, line in enumerate(lines, 1) if line.endswith(f"# at: {mark}"))
+
+
+def lines_in(error):
+    return [each.get("line") for each in error["locations"] if each["file"] == str(JOBS)]
+
+
+def only_error(ppc, *words):
+    (error,) = ppc.errors("verify", *words)
+    return error
+
+
+def posts(ppc, job, rank=0):
+    (log,) = (ppc.folder / job).glob(f"rank-{rank}-*.jsonl")
+    entries = map(json.loads, log.read_text().splitlines())
+    return [entry for entry in entries if entry["event"] == "post"]
+
+
+@pytest.mark.parametrize(
+    "job", ["batched_exchange", "every_collective", "ddp", "fsdp", "pipelining"]
+)
+def test_a_healthy_run_raises_no_alarm(recorded, job):
+    report = recorded.json("verify", job, "--cross-check")
+    assert report["diagnostics"] == []
+    assert "only the run that was recorded" in report["assumed"][0]
+    assert not any("no wait was seen" in line for line in report["assumed"])
+    assert len(posts(recorded, job)) > 2
+
+
+def test_ddp_gradient_reductions_are_recorded(recorded):
+    reductions = [post for post in posts(recorded, "ddp") if post["op"] == "all_reduce"]
+    assert [post["in"] for post in reductions] == [[["float32", [5 * 3 + 3]]]] * 3
+
+
+def test_a_batch_keeps_its_boundaries(recorded):
+    assert [post.get("batch") for post in posts(recorded, "batched_exchange")] == [None, 1, 1]
+
+
+def test_roots_are_global_ranks(recorded):
+    broadcast = next(p for p in posts(recorded, "every_collective", 1) if p["op"] == "broadcast")
+    assert broadcast["root"] == 2
+
+
+def test_half_into_float(recorded):
+    error = only_error(recorded, "half_into_float")
+    assert error["code"] == "dtype-mismatch"
+    assert error["message"] == "rank 0 sends f16[4, 8], but rank 1 receives f32[4, 8]"
+    assert lines_in(error) == [line_of("half-send"), line_of("float-recv")]
+
+
+def test_the_log_survives_an_abort(recorded):
+    assert only_error(recorded, "receiver_aborts")["code"] == "shape-mismatch"
+
+
+def test_broadcast_sizes(recorded):
+    error = only_error(recorded, "broadcast_sizes")
+    assert error["code"] == "collective-mismatch"
+    assert "rank 0 has f32[4] where rank 1 has f32[5]" in error["message"]
+    assert lines_in(error) == [line_of("broadcast")] * 2
+
+
+def test_skipped_collective(recorded):
+    error = only_error(recorded, "skipped_collective")
+    assert error["code"] == "collective-mismatch"
+    assert "rank 1 never does" in error["message"]
+    assert lines_in(error)[0] == line_of("skipped")
+
+
+def test_a_deadlock_that_gloo_hides(recorded):
+    error = only_error(recorded, "both_isend_first")
+    assert error["code"] == "deadlock"
+    assert lines_in(error) == [line_of("isend")] * 2
+    assert "this works on Gloo, but can hang on NCCL" in error["notes"]
+    recorded.json("verify", "both_isend_first", "--semantics", "posted")
+
+
+def test_a_hang_that_happened(recorded):
+    error = only_error(recorded, "both_recv_first")
+    assert error["code"] == "deadlock"
+    assert lines_in(error) == [line_of("recv-first")] * 2
+
+
+def test_a_rank_that_is_stuck_elsewhere(recorded):
+    error = only_error(recorded, "one_rank_sleeps")
+    assert (error["code"], error["witness"]) == ("run-failed", {"rank": 1})
+    assert lines_in(error)[0] == line_of("sleep")
+
+
+def test_the_first_exception_is_the_cause(recorded):
+    error = only_error(recorded, "one_rank_raises")
+    assert error["message"] == "rank 2 raised ValueError: no such shard"
+    assert lines_in(error) == [line_of("raise")]
+
+
+def test_a_skipped_new_group(recorded):
+    error = only_error(recorded, "skipped_new_group")
+    assert error["code"] == "collective-mismatch"
+    assert line_of("new-group") in lines_in(error)
+
+
+@pytest.mark.parametrize(
+    "job, code", [("tags_cross", "crossed-messages"), ("any_source", "unmatched-recv")]
+)
+def test_what_only_gloo_can_do(recorded, job, code):
+    assert only_error(recorded, job)["code"] == code
+    recorded.json("verify", job, "--semantics", "posted")
+
+
+@needs_torch
+def test_torchrun(ppc, samples, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    launcher += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    done = ppc.run(
+        "record",
+        "-o",
+        "my trace",
+        "--timeout",
+        100,
+        "--",
+        *launcher,
+        samples / "record" / "exchange.py",
+    )
+    assert "recorded 2 ranks; now run `ppc verify 'my trace'`" in done.stdout
+    assert only_error(ppc, "my trace")["code"] == "deadlock"
+
+
+# A child that starts a grandchild in a session of its own, as torchrun does. Both ignore SIGTERM
+# if asked to.
+FAMILY = """
+import os, signal, sys, time
+if "stubborn" in sys.argv:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if os.fork() == 0:
+    os.setsid()
+open(f"pid-{os.getpid()}", "w").close()
+time.sleep(60)
+"""
+
+
+def survivors(ppc):
+    ids = [path.name[4:] for path in ppc.folder.glob("pid-*")]
+    assert len(ids) == 2
+    return [each for each in ids if Path("/proc", each).exists()]
+
+
+def test_the_timeout_ends_its_own_processes_and_no_others(ppc):
+    with subprocess.Popen(["sleep", "60"]) as bystander:
+        try:
+            done = ppc.run(
+                "record", "--timeout", 2, "--", sys.executable, "-c", FAMILY, "stubborn", status=1
+            )
+            assert "stopped after 2 seconds" in done.stderr
+            assert survivors(ppc) == []
+            assert bystander.poll() is None
+        finally:
+            bystander.kill()
+
+
+def test_stopping_ppc_stops_the_command(ppc):
+    command = [ppc.program, "record", "--timeout", "50", "--", sys.executable, "-c", FAMILY]
+    with subprocess.Popen(command, cwd=ppc.folder, stderr=subprocess.PIPE, text=True) as record:
+        while len(list(ppc.folder.glob("pid-*"))) < 2 and record.poll() is None:
+            time.sleep(0.05)
+        record.send_signal(signal.SIGTERM)
+        assert "interrupted" in record.communicate(timeout=60)[1]
+    assert survivors(ppc) == []
+
+
+def test_arguments_and_the_users_sitecustomize_are_kept(ppc, monkeypatch):
+    ppc.write("mine/sitecustomize.py", "print('mine ran')")
+    monkeypatch.setenv("PYTHONPATH", os.fspath(ppc.folder / "mine"))
+    words = ["[a,b]", "--help", "$HOME", "", "--", "--format", "json"]
+    done = ppc.run(
+        "record", "--", sys.executable, "-c", "import sys; print(sys.argv[1:])", *words, status=1
+    )
+    assert done.stdout == f"mine ran\n{words}\n"
+    assert "nothing was recorded" in done.stderr
+
+
+def test_nothing_is_lost_to_a_mistake(ppc):
+    notes = ppc.write("notes/outcome.json", "mine")
+    assert "is not a trace" in ppc.run("record", "-o", "notes", "--", "true", status=2).stderr
+    assert notes.read_text() == "mine"
+    ppc.run("record", "--", "true", status=1)
+    log = ppc.write("trace/rank-0-of-1.jsonl", "earlier")
+    assert "cannot start" in ppc.run("record", "--", "./no-such-program", status=2).stderr
+    assert log.read_text() == "earlier"
+    ppc.run("record", "--", "true", status=1)
+    assert not log.exists()
+
+
+@pytest.mark.parametrize(
+    "words", [[], ["true"], ["-o", "trace", "--"], ["--timeout", "-1", "--", "true"]]
+)
+def test_usage(ppc, words):
+    assert "ppc record --help" in ppc.run("record", *words, status=2).stderr
