@@ -71,14 +71,20 @@ def script(ppc, text, *words, status=0):
     "text",
     [
         "--micro-batch-size 2\n# the whole\n--global_batch_size=64\n",
-        "\ufeffM=2\r\nrun \\\r\n\t--micro-batch-size   $M \\  \r\n --global-batch-size 64 # all\r\n",
-        'A=(\n --micro-batch-size 2 # rows\n)\nA+=(--global-batch-size "64")\nrun "${A[@]}" 2>&1 | tee log',
+        "\ufeffM=2\r\nrun \\\r\n\t--micro-batch-size   $M \\  \r\n"
+        " --global-batch-size 64 # all\r\n",
+        'A=(\n --micro-batch-size 2 # rows\n)\nA+=(--global-batch-size "64")\n'
+        'run "${A[@]}" 2>&1 | tee log',
         'export M=${M:-2}; G=$(( M * (2**3 + $M * 4) * 2 ))\nA=" --micro-batch-size ${M} \\\n"\n'
-        'A="$A --global-batch-size $G"\nCMD="run $A"\necho --micro-batch-size 9\nsrun bash -c "$CMD"',
-        "cat > c.json <<EOT\nit's --micro-batch-size 9\nEOT\nrun --micro-batch-size 2 `# rows` --global-batch-size 64",
+        'A="$A --global-batch-size $G"\nCMD="run $A"\necho --micro-batch-size 9\n'
+        'srun bash -c "$CMD"',
+        "cat > c.json <<EOT\nit's --micro-batch-size 9\nEOT\n"
+        "run --micro-batch-size 2 `# rows` --global-batch-size 64",
         'ARGS="--micro-batch-size 2 --global-batch-size 64"',
-        'A="--micro-batch-size 2"\nif [ -n "$X" ]; then A="$A --log-params-norm"; fi\nrun $A --global-batch-size 64',
-        "pip install --upgrade x\nrun --micro-batch-size 8 --micro-batch-size 2 --global-batch-size 64",
+        'A="--micro-batch-size 2"\nif [ -n "$X" ]; then A="$A --log-params-norm"; fi\n'
+        "run $A --global-batch-size 64",
+        "pip install --upgrade x\n"
+        "run --micro-batch-size 8 --micro-batch-size 2 --global-batch-size 64",
     ],
     ids=range(8),
 )
@@ -148,7 +154,8 @@ def test_stages_of_a_base_model(ppc, layers, split):
 
 
 def test_slurm_directives(ppc):
-    text = "#SBATCH --nodes=3\n#SBATCH --gres=gpu:a100:2\nrun --nnodes $SLURM_NNODES --micro-batch-size 1"
+    text = "#SBATCH --nodes=3\n#SBATCH --gres=gpu:a100:2\n"
+    text += "run --nnodes $SLURM_NNODES --micro-batch-size 1"
     assert script(ppc, text)["written"]["cluster"] == {"nodes": 3, "devices_per_node": 2}
 
 
