@@ -71,6 +71,7 @@ def test_batch_sizes_are_resolved(ppc, given, resolved):
         ((0, 4, None), 2, KEYS[0]),
         ((64, "4", None), 2, KEYS[1]),
         ((64, 2.5, None), 2, KEYS[1]),
+        ((64, "Auto", None), 2, 'write "auto"'),
         ((1e30, 4, None), 2, KEYS[0]),
     ],
 )

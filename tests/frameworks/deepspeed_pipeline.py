@@ -7,6 +7,8 @@ import torch
 from deepspeed.pipe import PipelineModule
 from torch import nn
 
+# Only inference uses this extension, which DeepSpeed would otherwise compile at start.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed("gloo")
 layers = [nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 4)]
 model = PipelineModule(layers, 2, loss_fn=nn.CrossEntropyLoss(), partition_method="uniform")

@@ -235,10 +235,12 @@ class Parser {
                             : value.kind == Kind::kObject ? "an object"
                             : value.kind == Kind::kString ? "the text " + Quoted(value.text)
                                                           : Quoted(value.text);
+  const bool quoted = value.kind == Kind::kString &&
+                      (IsNumber(value.text) || value.text == "true" || value.text == "false");
   Refuse(value.where, fmt::format("{} is {}, but must be {}", value.where.label, found, wanted),
-         value.bare                    ? "fill in the placeholder, or write the value as JSON does"
-         : value.kind == Kind::kString ? "write the value without quotes"
-                                       : "correct the value");
+         value.bare ? "fill in the placeholder, or write the value as JSON does"
+         : quoted   ? "write the value without quotes"
+                    : "correct the value; to leave it unset, write \"auto\"");
 }
 
 }  // namespace
