@@ -21,7 +21,9 @@ from torch import nn
 JOBS = {}
 
 
-def job(ranks=2, hangs=False):
+def job(ranks=2, hangs=0):
+    """`hangs` is the least number of ranks that end up waiting for ever."""
+
     def register(function):
         JOBS[function.__name__] = function, ranks, hangs
         return function
@@ -78,13 +80,13 @@ def batched_exchange(rank):
         work.wait()
 
 
-@job(hangs=True)
+@job(hangs=2)
 def both_recv_first(rank):
     dist.recv(torch.empty(4), 1 - rank)  # at: recv-first
     dist.send(torch.ones(4), 1 - rank)
 
 
-@job(hangs=True)
+@job(hangs=1)
 def one_rank_sleeps(rank):
     if rank == 1:
         time.sleep(600)  # at: sleep
@@ -99,7 +101,7 @@ def one_rank_raises(rank):
     dist.all_reduce(torch.ones(2))
 
 
-@job(ranks=3, hangs=True)
+@job(ranks=3, hangs=1)
 def skipped_new_group(rank):
     if rank != 2:
         dist.new_group([0, 1])
@@ -192,13 +194,15 @@ def run_rank(function, rank, ranks, store):
     function(rank)
 
 
-def wait_until_quiet(trace, ranks):
-    """Returns once every rank has joined and no log has grown for a while."""
+def wait_until_hung(trace, ranks, waiting):
+    """Returns once every rank has joined, enough are waiting, and no log has grown lately."""
     before, deadline = None, time.monotonic() + 60
     while time.monotonic() < deadline:
         time.sleep(0.7)
         logs = [path.read_text() for path in sorted(trace.glob("*.jsonl"))]
-        if logs == before and sum('"done"' in log for log in logs) == ranks:
+        joined = [log.splitlines()[-1] for log in logs if '"done"' in log]
+        blocked = sum('"wait"' in last for last in joined)
+        if logs == before and len(joined) == ranks and blocked >= waiting:
             return
         before = logs
 
@@ -215,7 +219,7 @@ def run_job(name, trace):
         for process in processes:
             process.start()
         if hangs:
-            wait_until_quiet(trace, ranks)
+            wait_until_hung(trace, ranks, hangs)
             for process in processes:
                 process.terminate()
         for process in processes:
