@@ -1,13 +1,14 @@
 #include "ppc/executor/c10d_transport.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <pthread.h>
 
 #include <condition_variable>
 #include <csignal>
 #include <future>
 #include <mutex>
 #include <stdexcept>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -103,12 +104,7 @@ void IgnoreBrokenPipes() {
   if (present.sa_handler == SIG_DFL) std::signal(SIGPIPE, SIG_IGN);
 }
 
-// Gloo's I/O thread spins while a connection is locked. If it preempts the trainer's thread, which
-// holds that lock while it posts, it wastes a whole time slice. A batch thread never preempts, and
-// the I/O thread inherits the policy from the one that runs this.
 auto StartGlooDevice() {
-  const sched_param priority{};
-  pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
   const std::string interfaces = ProcessEnvironment("GLOO_SOCKET_IFNAME").value_or("");
   return interfaces.empty() ? c10d::ProcessGroupGloo::createDefaultDevice()
                             : c10d::ProcessGroupGloo::createDeviceForInterface(
@@ -230,8 +226,8 @@ class C10dTransport : public Transport {
 
   Communicator& Connect(const CommunicatorSpec& spec) override {
     const int rank = std::ranges::find(spec.ranks, context_.rank) - spec.ranks.begin();
-    auto backend = make_backend_(c10::make_intrusive<c10d::PrefixStore>(spec.name, context_.store),
-                                 rank, std::ssize(spec.ranks));
+    auto backend = MakeBackend(c10::make_intrusive<c10d::PrefixStore>(spec.name, context_.store),
+                               rank, std::ssize(spec.ranks));
     // The watchdog keeps the deadline. Gloo's own would also count a reduction's time in the
     // background.
     if (backend->getBackendName() == c10d::GLOO_BACKEND_NAME) {
@@ -261,6 +257,22 @@ class C10dTransport : public Transport {
   }
 
  private:
+  // Nothing ends Gloo's wait for a dead peer to connect, so after an abort it is left behind.
+  c10::intrusive_ptr<c10d::Backend> MakeBackend(const c10::intrusive_ptr<c10d::Store>& store,
+                                                int rank, int size) {
+    std::packaged_task task([=, make = make_backend_, device = context_.device] {
+      const c10::DeviceGuard on_device(device);
+      return make(store, rank, size);
+    });
+    auto backend = task.get_future();
+    std::thread(std::move(task)).detach();
+    while (backend.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+      const Lock lock(waits_->mutex);
+      waits_->ThrowIfAborted();
+    }
+    return backend.get();
+  }
+
   Communicator& Add(c10::intrusive_ptr<c10d::Backend> backend) {
     const Lock lock(waits_->mutex);
     waits_->ThrowIfAborted();
@@ -296,7 +308,7 @@ std::unique_ptr<Transport> MakeGlooTransport(const TransportContext& context) {
   if (!context.device.is_cpu()) throw std::invalid_argument("Gloo sends only from the CPU");
   IgnoreBrokenPipes();
   // All communicators share one network device, and so one I/O thread.
-  const auto device = std::async(std::launch::async, StartGlooDevice).get();
+  const auto device = StartGlooDevice();
   return MakeC10dTransport(
       context, [device, timeout = context.timeout](const auto& store, int rank, int size) {
         auto options = Gloo::Options::create(timeout);

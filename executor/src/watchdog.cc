@@ -384,9 +384,11 @@ void Watchdog::Accuse(int culprit, const std::string& text) {
   ThrowVerdict();
 }
 
-bool Watchdog::stopping() const {
-  const Lock lock(state_->mutex);
-  return state_->doomed || state_->verdict;
+std::function<bool()> Watchdog::StopSignal() const {
+  return [state = state_] {
+    const Lock lock(state->mutex);
+    return state->doomed || state->verdict;
+  };
 }
 
 void Watchdog::RaiseAndWait(Alarm alarm) {

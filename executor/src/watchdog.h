@@ -72,7 +72,8 @@ class Watchdog {
   // Stops the job for the fault of `culprit`.
   [[noreturn]] void Accuse(int culprit, const std::string& text);
 
-  bool stopping() const;
+  // Says whether the job is stopping. It may outlive the watchdog.
+  std::function<bool()> StopSignal() const;
 
  private:
   struct State;

@@ -13,13 +13,13 @@ class PollingStore : public c10d::PrefixStore {
  public:
   PollingStore(const std::string& prefix, c10::intrusive_ptr<c10d::Store> store,
                const Watchdog& watchdog)
-      : PrefixStore(prefix, std::move(store)), watchdog_(watchdog) {}
+      : PrefixStore(prefix, std::move(store)), stopping_(watchdog.StopSignal()) {}
 
   void wait(const std::vector<std::string>& keys) override {
     constexpr std::chrono::microseconds kLongestPause(100'000);
     std::chrono::microseconds pause(200);
     while (true) {
-      if (watchdog_.stopping()) throw std::runtime_error("the job has stopped");
+      if (stopping_()) throw std::runtime_error("the job has stopped");
       if (check(keys)) return;
       std::this_thread::sleep_for(pause);
       pause = std::min(pause + pause / 4, kLongestPause);
@@ -41,7 +41,7 @@ class PollingStore : public c10d::PrefixStore {
   }
 
  private:
-  const Watchdog& watchdog_;
+  std::function<bool()> stopping_;
 };
 
 }  // namespace

@@ -141,7 +141,8 @@ def test_runs_twice_on_a_store_that_the_launcher_hosts(plan, start):
         "import socket, time, torch.distributed as d\n"
         "listener = socket.create_server(('127.0.0.1', 0))\n"
         "port = listener.getsockname()[1]\n"
-        "store = d.TCPStore('127.0.0.1', port, is_master=True, master_listen_fd=listener.detach())\n"
+        "fd = listener.detach()\n"
+        "store = d.TCPStore('127.0.0.1', port, is_master=True, master_listen_fd=fd)\n"
         "print(port, flush=True)\n"
         "time.sleep(200)",
     )

@@ -1,7 +1,9 @@
 // The CPU transport by itself: its two routes, its limits, and its abort.
 #include <fstream>
 #include <thread>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "ppc/executor/c10d_transport.h"
 #include "precompiled.h"
 #include "ranks.h"
 
@@ -83,6 +85,18 @@ TEST_CASE("an abort ends a wait on either route, and one for a collective") {
       ExpectThrow<std::exception>([&] { transfer->Wait(); }, "aborted");
     });
   }
+}
+
+TEST_CASE("an abort ends the wait for a peer that never connects") {
+  CheckAllPassed(RunAsProcesses(1, [](const Rank& rank) {
+    const auto transport =
+        MakeC10dTransport({rank.rendezvous.store, 0, 2}, [](const auto&, int, int) {
+          std::this_thread::sleep_for(1h);
+          return c10::intrusive_ptr<c10d::Backend>();
+        });
+    const std::jthread watchdog([&] { transport->Abort(); });
+    ExpectThrow<std::exception>([&] { transport->Connect({"pair", {0, 1}}); }, "aborted");
+  }));
 }
 
 }  // namespace
