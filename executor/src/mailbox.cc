@@ -11,6 +11,7 @@
 #include <cstring>
 #include <random>
 #include <stdexcept>
+#include <thread>
 
 namespace ppc::runtime {
 namespace {
@@ -96,7 +97,8 @@ void Mailbox::AwaitChange(Counter& counter, uint32_t from) const {
   const auto sleep_at = std::chrono::steady_clock::now() + waiting_.spin;
   while (counter.value == from) {
     if (*waiting_.aborted) throw std::runtime_error("the transport was aborted");
-    if (std::chrono::steady_clock::now() >= sleep_at) counter.Doze(from);
+    // It yields, since the other end may be waiting for this very core.
+    std::chrono::steady_clock::now() < sleep_at ? std::this_thread::yield() : counter.Doze(from);
   }
 }
 
