@@ -6,6 +6,7 @@ Exits with 1 if a target is missed, or if the two do not compute the same loss a
 import argparse
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -17,14 +18,19 @@ from measure_torch import PATIENCE_SECONDS, TorchRanks, torch_ranks
 # Stages, and how many times faster than PyTorch the small model must be.
 SCHEDULES = {"GPIPE": (2, 2.0), "ONE_F_ONE_B": (2, 2.0), "INTERLEAVED": (4, 2.5), "ZB_V": (4, 2.5)}
 MAX_HEAP_GROWTH = 16 * 1024
+# These fill slowly, which would look like a leak: c10d's record of its last collectives, and the
+# freed blocks that malloc keeps for each thread.
+NO_CACHES = {"TORCH_FR_BUFFER_SIZE": "0", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 
-def measure_ppc(case: Case) -> Measurement:
-    command = ["ppc-executor-benchmark", "--blocks", *map(str, case.blocks)]
+def measure_ppc(case: Case, *flags: str, **variables: str) -> Measurement:
+    command = ["ppc-executor-benchmark", *flags, "--blocks", *map(str, case.blocks)]
     for name in ("schedule", "ranks", "width", "rows", "microbatches", "steps"):
         command += [f"--{name}", str(getattr(case, name))]
     command += ["--eval"] if case.evaluate else []
-    output = subprocess.check_output(command, text=True, timeout=PATIENCE_SECONDS)
+    output = subprocess.check_output(
+        command, env=os.environ | variables, text=True, timeout=PATIENCE_SECONDS
+    )
     ranks = sorted(map(json.loads, output.splitlines()), key=lambda rank: rank["rank"])
     return Measurement(
         step_ms=ranks[0]["step_ms"],
@@ -40,12 +46,14 @@ def warm_times(measurement: Measurement) -> list[float]:
     return measurement.step_ms[max(1, len(measurement.step_ms) // 5) :]
 
 
-def compare_times(peer: TorchRanks, case: Case, rounds: int) -> tuple[float, float]:
+def compare_times(
+    peer: TorchRanks, case: Case, rounds: int, flags: list[str]
+) -> tuple[float, float]:
     """The two take turns, so that a busy spell of the machine slows both."""
     ours: list[float] = []
     theirs: list[float] = []
     for _ in range(rounds):
-        own, other = measure_ppc(case), peer.measure(case)
+        own, other = measure_ppc(case, *flags), peer.measure(case)
         for name in ("loss", "gradient_squares"):
             if not math.isclose(getattr(own, name), getattr(other, name), rel_tol=1e-4):
                 sys.exit(f"{case}: {name} is {getattr(own, name)}, not {getattr(other, name)}")
@@ -58,18 +66,19 @@ def verdict(met: bool) -> str:
     return "" if met else "  MISSED"
 
 
-def speed(peer: TorchRanks, model: str, schedules: list[str], rounds: int) -> bool:
+def speed(peer: TorchRanks, model: str, arguments: argparse.Namespace) -> bool:
     blocks, width, rows, steps = (4, 16, 4, 25) if model == "small" else (8, 512, 256, 4)
     alone = measure_ppc(Case("ONE_F_ONE_B", (blocks,), width, rows, steps, ranks=1))
     print(f"\n{blocks} x Linear({width}, {width}) + ReLU, 32 microbatches of {rows} rows")
     print(f"one process: {statistics.median(warm_times(alone)):.1f} ms a step")
     print(f"{'schedule':12} {'ppc ms':>8} {'PyTorch ms':>11} {'ratio':>6} {'target':>7}")
     all_met = True
-    for schedule in schedules:
+    for schedule in arguments.schedules:
         stages, target = SCHEDULES[schedule]
         target = target if model == "small" else 1.0
         case = Case(schedule, (blocks // stages,) * stages, width, rows, steps)
-        ours, theirs = compare_times(peer, case, rounds)
+        flags = ["--gloo-only"] if arguments.gloo_only else []
+        ours, theirs = compare_times(peer, case, arguments.rounds, flags)
         met = theirs / ours >= target
         all_met &= met
         row = f"{schedule:12} {ours:8.1f} {theirs:11.1f} {theirs / ours:6.2f} {target:7.1f}"
@@ -90,7 +99,8 @@ def memory(peer: TorchRanks) -> bool:
         theirs = [peer.measure(size).receive_bytes // 1024 for size in sizes]
         all_met &= ours[0] == ours[1]
         print(f"{name:26} ppc {ours}  PyTorch {theirs}" + verdict(ours[0] == ours[1]))
-    growth = measure_ppc(Case("ONE_F_ONE_B", (2, 2), width=16, rows=4, steps=1000)).heap_growth
+    long_run = Case("ONE_F_ONE_B", (2, 2), width=16, rows=4, steps=1000)
+    growth = measure_ppc(long_run, **NO_CACHES).heap_growth
     flat = growth <= MAX_HEAP_GROWTH
     print(f"heap in use from step 100 to step 1,000: {growth:+} bytes" + verdict(flat))
     return all_met and flat
@@ -102,12 +112,11 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=list(SCHEDULES))
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
+    parser.add_argument("--gloo-only", action="store_true", help="ppc uses no shared memory")
     arguments = parser.parse_args()
     with torch_ranks() as peer:
         results = [
-            memory(peer)
-            if part == "memory"
-            else speed(peer, part, arguments.schedules, arguments.rounds)
+            memory(peer) if part == "memory" else speed(peer, part, arguments)
             for part in arguments.only
         ]
     return 0 if all(results) else 1
