@@ -2,6 +2,7 @@
 add_library(ppc_executor_suite OBJECT
   collectives_test.cc
   defaults_test.cc
+  failure_test.cc
   ranks.cc
   refusal_test.cc
   small_model.cc
@@ -14,7 +15,7 @@ target_compile_options(ppc_executor_suite PUBLIC -O0)
 target_precompile_headers(ppc_executor_suite PRIVATE precompiled.h)
 ppc_warnings(ppc_executor_suite)
 
-add_executable(executor_test failure_test.cc gloo_main.cc launch_test.cc transport_test.cc)
+add_executable(executor_test gloo_main.cc launch_test.cc transport_test.cc)
 target_link_libraries(executor_test PRIVATE ppc_executor_suite)
 target_precompile_headers(executor_test REUSE_FROM ppc_executor_suite)
 set_source_files_properties(gloo_main.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)

@@ -54,7 +54,7 @@ void CheckOthersStop(const Mishap& mishap) {
   Shared& shared = *new (memory) Shared();
   Design design{.dp = 2};
   const VerifiedPlan plan = PlanFor(design);
-  Outcomes outcomes = RunAsProcesses(kWorld, [&](Rank rank) {
+  Outcomes outcomes = RunRanks(kWorld, [&](Rank rank) {
     const bool is_victim = rank.rendezvous.rank == mishap.victim;
     design.edit_layer = [&](int, Layer& layer, at::Device) {
       Then(layer, [&](const LayerCall& call, Tensors&) {
@@ -212,7 +212,7 @@ TEST_CASE("a pause between calls is no timeout, and nor is a long step that move
 
 TEST_CASE("a rank that never starts is named") {
   const VerifiedPlan plan = PlanFor({.pp = 3});
-  CheckAllPassed(RunAsProcesses(3, [&](Rank rank) {
+  CheckAllPassed(RunRanks(3, [&](Rank rank) {
     if (rank.rendezvous.rank == 1) return;
     rank.options.startup_timeout = 2s;
     ExpectThrow<RunError>([&] { const Trial trial(rank, {}, plan); }, "rank 1 does not answer");

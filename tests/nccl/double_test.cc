@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "ranks.h"
+#include "thread_ranks.h"
 
 namespace ppc::nccl_double {
 namespace {

@@ -2,7 +2,7 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "ranks.h"
+#include "thread_ranks.h"
 
 namespace ppc::nccl_double {
 namespace {

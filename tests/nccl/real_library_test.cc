@@ -1,7 +1,7 @@
 // What the real CUDA and NCCL libraries can show without a GPU: they link, load and refuse clearly.
 #include <cstdlib>
 
-#include "ranks.h"
+#include "thread_ranks.h"
 
 namespace ppc {
 namespace {

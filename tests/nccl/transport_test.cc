@@ -1,7 +1,7 @@
 // The NCCL transport when all goes well.
 #include <atomic>
 
-#include "ranks.h"
+#include "thread_ranks.h"
 
 namespace ppc::nccl_double {
 namespace {
@@ -174,7 +174,8 @@ TEST_CASE("removing any one event wait is caught") {
   REQUIRE(waits == 2 * (3 + 6));  // Two for each transfer, three of which warm the channels.
   for (int dropped = 0; dropped < waits; ++dropped) {
     CAPTURE(dropped);
-    const Outcome outcome = Job{.first_rank = {.dropped_wait = dropped}}.Run(UseEveryOperation)[0];
+    const Job job{.first_rank = {.drops_wait = [&](int index) { return index == dropped; }}};
+    const Outcome outcome = job.Run(UseEveryOperation)[0];
     CHECK(Text(outcome.error) == doctest::Contains("unordered access"));
   }
 }

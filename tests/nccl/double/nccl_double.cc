@@ -91,7 +91,8 @@ class DoubleApi final : public nccl::VendorApi {
   }
 
   void StreamWaitEvent(Stream stream, Event event) override {
-    if (log_->stream_waits++ == options_.dropped_wait) return;
+    const int index = log_->stream_waits++;
+    if (options_.drops_wait && options_.drops_wait(index)) return;
     device_->StreamWait(stream->index, event->point);
   }
 

@@ -14,8 +14,8 @@ struct Options {
   // Without one, a fault is printed and ends the process when the double is destroyed, so that a
   // test cannot overlook it.
   std::shared_ptr<Log> log;
-  // Ignores the StreamWaitEvent call with this index, to show that the call is needed.
-  int dropped_wait = -1;
+  // Ignores a StreamWaitEvent call, given its index, to show that the call is needed.
+  std::function<bool(int)> drops_wait;
   // Runs at the start of each EventQuery, to stand for a driver that blocks or fails.
   std::function<void()> on_query;
 };

@@ -1,4 +1,4 @@
-#include "ranks.h"
+#include "thread_ranks.h"
 
 #include <mutex>
 #include <set>
