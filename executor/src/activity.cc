@@ -77,8 +77,11 @@ std::string DescribePlace(const Activity& activity) {
 std::string DescribeActivity(const Activity& activity) {
   std::string text = DescribePlace(activity);
   if (!activity.awaited.empty()) text += ", waiting for " + DescribeRanks(activity.awaited);
-  if (const auto op = DescribeOpAt(activity.call, activity.device_op.value_or(-1))) {
-    text += "; its device is at " + *op;
+  if (!activity.device_op) return text;
+  text += "; its device is at " +
+          DescribeOpAt(activity.call, *activity.device_op).value_or("a collective");
+  if (!activity.device_awaited.empty()) {
+    text += ", waiting for " + DescribeRanks(activity.device_awaited);
   }
   return text;
 }

@@ -25,6 +25,7 @@ struct Activity {
   std::span<const int> awaited;  // global ranks
   // On a device that the host runs ahead of: the operation whose transfer is the oldest unfinished.
   std::optional<int64_t> device_op;
+  std::span<const int> device_awaited;  // the other ends of that transfer
 };
 
 // "train step 3".

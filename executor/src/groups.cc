@@ -12,7 +12,9 @@ class WatchedTransfer : public Transfer {
  public:
   WatchedTransfer(std::unique_ptr<Transfer> inner, std::span<const int> awaited, Watchdog& watchdog,
                   Tracer& tracer)
-      : inner_(std::move(inner)), awaited_(awaited), watchdog_(watchdog), tracer_(tracer) {}
+      : inner_(std::move(inner)), awaited_(awaited), watchdog_(watchdog), tracer_(tracer) {
+    if (inner_) watchdog_.NoteTransfer(awaited_);
+  }
 
   void Wait() override {
     if (!inner_) return;

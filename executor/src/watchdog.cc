@@ -64,6 +64,7 @@ struct Watchdog::State {
   std::condition_variable changed;
 
   Activity activity{.in_call = true};
+  std::vector<std::span<const int>> partners;  // in this call, by operation, counting from -1
   Progress progress;
   uint64_t moves = 0;  // counts changes of activity, so that the trainer's thread reads no clock
   uint64_t moves_seen = 0;
@@ -145,6 +146,8 @@ struct Watchdog::State {
     if (health.error) Raise(Symptom(Cause::kRankLost, "has a transport error: " + *health.error));
     if (health.oldest_unfinished != activity.device_op) ++moves;
     activity.device_op = health.oldest_unfinished;
+    const auto index = static_cast<size_t>(activity.device_op.value_or(-1) + 1);
+    activity.device_awaited = index < partners.size() ? partners[index] : std::span<const int>();
   }
 
   void CheckDeadline() {
@@ -304,6 +307,7 @@ void Watchdog::RunMonitor() {
   lock.unlock();
   if (transport != nullptr) transport->Abort();
   lock.lock();
+  state.activity.device_awaited = {};  // The trainer may now destroy what it points into.
   state.stopped = true;
   state.changed.notify_all();
 }
@@ -343,6 +347,7 @@ void Watchdog::EndCall() {
   const Lock lock(state_->mutex);
   const Call call = state_->activity.call;
   state_->activity = {.call = {call.kind, call.step}};
+  state_->partners.clear();
   ++state_->moves;
   Progress& progress = state_->progress;
   if (call.kind == Call::Kind::kEval) {
@@ -351,6 +356,13 @@ void Watchdog::EndCall() {
     progress = {progress.rounds + 1, 0, progress.replica};
   }
   if (state_->end_awaited) state_->changed.notify_all();
+}
+
+void Watchdog::NoteTransfer(std::span<const int> ranks) {
+  const Lock lock(state_->mutex);
+  const size_t index = state_->activity.op + 1;
+  if (state_->partners.size() <= index) state_->partners.resize(index + 1);
+  state_->partners[index] = ranks;
 }
 
 void Watchdog::SetAwaited(std::span<const int> ranks) {

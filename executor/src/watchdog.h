@@ -46,6 +46,8 @@ class Watchdog {
   void BeginCall(const Call& call);
   void BeginOp(int index);
   void EndCall();
+  // The current operation has issued a transfer with `ranks`. A device waits for them by itself.
+  void NoteTransfer(std::span<const int> ranks);
 
   // Runs a call into the transport or the store. If that throws, the fault is probably elsewhere,
   // so this finds out where and throws RunError.

@@ -60,7 +60,7 @@ class CommStream : public std::enable_shared_from_this<CommStream> {
   std::vector<Event> events_;
   // One will do, since a wait holds on to what the event meant at the time.
   Event compute_mark_ = nullptr;
-  int64_t label_ = 0;
+  int64_t label_ = -1;
   int open_transfers_ = 0;
   // The tensors of transfers that nobody waited for, which a kernel may touch until the abort.
   std::vector<at::Tensor> abandoned_;
