@@ -51,6 +51,9 @@ enter_conda_route() {
   cmake_arguments=("-DCMAKE_PREFIX_PATH=$prefix" "-DPPC_GLOO_INCLUDE_DIR=$gloo" -DCMAKE_LINKER_TYPE=MOLD)
 }
 
+# NCCL is the point of these builds. Their compiler is not pinned, so its warnings stop nothing.
+system_build=(-DPPC_NCCL=ON -DPPC_WERROR=OFF)
+
 require_system_tools() {
   command -v "${CXX:-g++}" >/dev/null || fail "there is no C++ compiler; install g++ 12 or newer, or set CXX"
   command -v "$python" >/dev/null || fail "there is no $python; install Python 3.11 or newer, or set PPC_PYTHON"
@@ -74,7 +77,7 @@ enter_pypi_route() {
   with_install_lock install_pypi_environment
   export PATH=$prefix/bin:$debian/usr/bin:$PATH VIRTUAL_ENV=$prefix
   cmake_arguments=("-DCMAKE_PREFIX_PATH=$debian/usr" "-DPPC_GLOO_INCLUDE_DIR=$debian/usr/include"
-    "-DPython3_EXECUTABLE=$prefix/bin/python" -DPPC_NCCL=ON)
+    "-DPython3_EXECUTABLE=$prefix/bin/python" "${system_build[@]}")
 }
 
 enter_environment() {

@@ -90,7 +90,6 @@ enter_gpu_environment() {
   interpreter=$(check_pytorch "$1")
   with_install_lock unpack_bundle
   export PATH=$prefix/usr/bin:$PATH PYTHONPATH=$prefix/python${PYTHONPATH:+:$PYTHONPATH}
-  # This compiler is not one that the project pins, so its warnings must not stop the tests.
   cmake_arguments=("-DCMAKE_PREFIX_PATH=$prefix/usr" "-DPPC_GLOO_INCLUDE_DIR=$prefix/usr/include"
-    "-DPython3_EXECUTABLE=$interpreter" -DPPC_NCCL=ON -DPPC_WERROR=OFF "$quick_build")
+    "-DPython3_EXECUTABLE=$interpreter" "${system_build[@]}" "$quick_build")
 }
