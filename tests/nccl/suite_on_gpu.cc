@@ -2,6 +2,7 @@
 #define DOCTEST_CONFIG_IMPLEMENT
 #define DOCTEST_CONFIG_NO_POSIX_SIGNALS
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/ones.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -37,6 +38,12 @@ void PoseAsOwnHost(int rank) {
   setenv("NCCL_MAX_CTAS", "2", /*overwrite=*/0);
 }
 
+// Loading cuBLAS takes seconds, which the tests with short timeouts would take for a freeze.
+void WarmUp(at::Device device) {
+  const at::Tensor matrix = at::ones({8, 8}, device).requires_grad_();
+  matrix.addmm(matrix, matrix).sum().backward();
+}
+
 }  // namespace
 
 Outcomes RunRanks(int world, const RankBody& body) {
@@ -45,6 +52,7 @@ Outcomes RunRanks(int world, const RankBody& body) {
     if (world > gpus) PoseAsOwnHost(rank.rendezvous.rank);
     setenv("NCCL_RAS_ENABLE", "0", /*overwrite=*/0);  // It would listen on a fixed port.
     rank.options.device = {at::kCUDA, static_cast<at::DeviceIndex>(rank.rendezvous.rank % gpus)};
+    WarmUp(rank.options.device);
     body(rank);
   });
 }
