@@ -21,6 +21,8 @@ endif()
 if(PPC_SANITIZE)
   add_compile_options(-fsanitize=${PPC_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${PPC_SANITIZE})
+  # Or Abseil's headers would lay out their tables differently from the libraries that we link.
+  add_compile_definitions(NDEBUG_SANITIZER)
 endif()
 
 if(PPC_FUZZ)
