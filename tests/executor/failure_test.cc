@@ -36,11 +36,18 @@ struct Mishap {
 
 constexpr int kWorld = 4;
 
+// The other ranks go on for a while after the strike, and a sanitizer makes that slow.
+#ifdef __SANITIZE_ADDRESS__
+constexpr auto kSanitizerSlack = 3s;
+#else
+constexpr auto kSanitizerSlack = 0s;
+#endif
+
 void ExpectStopped(Trial& trial, const Design& design, const Mishap& mishap, const Shared& shared) {
   const RunError error = ExpectThrow<RunError>([&] { trial.Train(FullBatches(design)); },
                                                fmt::format("rank {}", mishap.victim));
   const auto delay = Clock::now() - shared.struck_at.load();
-  Expect(delay < mishap.within, fmt::format("it took {} ms", delay / 1ms));
+  Expect(delay < mishap.within + kSanitizerSlack, fmt::format("it took {} ms", delay / 1ms));
   Expect(error.culprit() == mishap.victim && error.cause() == mishap.cause, error.what());
   for (const std::string& fragment : mishap.fragments) ExpectContains(error.what(), fragment);
   trial.ExpectReferenceGradients();
