@@ -87,7 +87,9 @@ enter_environment() {
     pypi) enter_pypi_route ;;
     *) fail "PPC_ROUTE is '$route'; it must be conda or pypi" ;;
   esac
-  export PATH=$build/bin:$PATH
+  export PATH=$build/bin:$PATH PYTHONPATH=$build/python${PYTHONPATH:+:$PYTHONPATH}
+  # So that `tools/dev run pip install .` finds the libraries too.
+  export CMAKE_ARGS=${cmake_arguments[*]}
   export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }

@@ -1,0 +1,232 @@
+// The executor, for Python. Calls release the GIL, and each layer takes it back while it runs.
+#include "ppc/executor/executor.h"
+
+#include "bindings.h"
+#include "interrupt.h"
+#include "split_backward.h"
+#include "torch_bridge.h"
+
+namespace ppc::python {
+namespace {
+
+py::object Wrap(const at::Tensor& tensor) {
+  PyObject* object = WrapTensor(tensor);
+  if (object == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(object);
+}
+
+py::list Wrap(const Tensors& tensors) {
+  py::list list(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) list[i] = Wrap(tensors[i]);
+  return list;
+}
+
+at::Tensor Unwrap(py::handle object) {
+  if (const at::Tensor* tensor = UnwrapTensor(object.ptr())) return *tensor;
+  throw py::type_error("expected a tensor");
+}
+
+Tensors UnwrapAll(py::handle objects) {
+  Tensors tensors;
+  for (const py::handle object : objects) tensors.push_back(Unwrap(object));
+  return tensors;
+}
+
+Fields UnwrapFields(const py::dict& given) {
+  Fields fields;
+  for (const auto& [name, tensor] : given) fields[name.cast<std::string>()] = Unwrap(tensor);
+  return fields;
+}
+
+std::vector<Microbatch> UnwrapMicrobatches(const py::list& given) {
+  std::vector<Microbatch> microbatches;
+  for (const py::handle each : given) {
+    microbatches.push_back({.data = UnwrapFields(each.attr("fields")),
+                            .weight = each.attr("weight").cast<std::optional<double>>(),
+                            .padding_rows = each.attr("padding_rows").cast<int64_t>()});
+  }
+  return microbatches;
+}
+
+void SetPythonError(const std::exception_ptr& thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const RunError& error) {
+    if (PyErr_CheckSignals() == 0) RaiseInPython(error, error.culprit());
+  } catch (const Error& error) {
+    RaiseInPython(error);
+  } catch (...) {
+    RaiseAsPyTorchWould(thrown);
+  }
+}
+
+template <typename Body>
+auto WithoutGil(const Body& body) {
+  const InterruptWatch watch;
+  try {
+    const py::gil_scoped_release released;
+    return body();
+  } catch (...) {
+    SetPythonError(std::current_exception());
+    throw py::error_already_set();
+  }
+}
+
+void WarnInPython(const std::string& text) {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_WarnEx(PyExc_UserWarning, text.c_str(), 1) != 0) throw py::error_already_set();
+}
+
+std::chrono::milliseconds Milliseconds(py::handle seconds) {
+  return std::chrono::ceil<std::chrono::milliseconds>(
+      std::chrono::duration<double>(seconds.cast<double>()));
+}
+
+ExecutorOptions ReadOptions(const py::dict& given) {
+  return {.device = at::Device(given["device"].cast<std::string>()),
+          .timeout = Milliseconds(given["timeout"]),
+          .startup_timeout = Milliseconds(given["startup_timeout"]),
+          .trace = given["trace"].cast<bool>(),
+          .interrupted = InterruptWatch::Interrupted,
+          .warn = WarnInPython};
+}
+
+// A plain pointer, since pybind11 can pass only that between modules of different versions.
+Rendezvous ReadRendezvous(py::handle given) {
+  return {c10::intrusive_ptr<c10d::Store>::reclaim_copy(given.attr("store").cast<c10d::Store*>()),
+          given.attr("rank").cast<int>(), given.attr("world").cast<int>(),
+          given.attr("store_host").cast<std::optional<int>>()};
+}
+
+class PythonExecutor {
+ public:
+  PythonExecutor(const Verdict& verdict, py::handle where, py::handle make_layer,
+                 const py::dict& settings) {
+    const Rendezvous rendezvous = ReadRendezvous(where);
+    const ExecutorOptions options = ReadOptions(settings);
+    const LayerFactory factory = [&](int index, const LayerSpec&) {
+      const py::gil_scoped_acquire gil;
+      return Adopt(make_layer(index));
+    };
+    executor_ = WithoutGil([&] {
+      return std::make_shared<Executor>(verdict.plan.value(), rendezvous, factory, options);
+    });
+  }
+  ~PythonExecutor() { Close(); }
+
+  // A call that another thread is in keeps the executor until it returns.
+  void Close() noexcept {
+    std::shared_ptr<Executor> closing = std::move(executor_);
+    Py_BEGIN_ALLOW_THREADS;
+    closing.reset();
+    Py_END_ALLOW_THREADS;
+  }
+
+  py::list Cut(const py::dict& batch, bool training) const {
+    py::list parts;
+    for (const Microbatch& microbatch : CutBatch(
+             Open()->plan().job(), training ? Phase::kTrain : Phase::kEval, UnwrapFields(batch))) {
+      py::dict fields;
+      for (const auto& [name, tensor] : microbatch.data) fields[name.c_str()] = Wrap(tensor);
+      parts.append(py::make_tuple(fields, microbatch.padding_rows));
+    }
+    return parts;
+  }
+
+  double TrainStep(const py::list& given, std::optional<double> total_weight, double loss_scale) {
+    const std::vector<Microbatch> microbatches = UnwrapMicrobatches(given);
+    const StepOptions options{.total_weight = total_weight, .loss_scale = loss_scale};
+    return Call([&](Executor& executor) { return executor.TrainStep(microbatches, options).loss; });
+  }
+
+  void EvalStep(const py::list& given) {
+    const std::vector<Microbatch> microbatches = UnwrapMicrobatches(given);
+    Call([&](Executor& executor) { executor.EvalStep(microbatches); });
+  }
+
+  double FinishEval() {
+    return Call([](Executor& executor) { return executor.FinishEval().loss; });
+  }
+
+  std::pair<double, bool> Clip(double max_norm, double loss_scale) {
+    const GradientNorm result =
+        Call([&](Executor& executor) { return executor.ClipGradients(max_norm, loss_scale); });
+    return {result.norm, result.overflow};
+  }
+
+  void WriteTrace(const std::string& path) {
+    Call([&](Executor& executor) { executor.WriteTrace(path); });
+  }
+
+  void Abandon(const std::string& reason) {
+    if (executor_) Call([&](Executor& executor) { executor.Abandon(reason); });
+  }
+
+  std::pair<int64_t, int64_t> Where() const {
+    return {Open()->position().pp_rank, Open()->position().dp_rank};
+  }
+
+ private:
+  std::shared_ptr<Executor> Open() const {
+    if (executor_) return executor_;
+    throw Error(Code::kBadInput, "the pipeline was closed", "make a new ppc.Pipeline");
+  }
+
+  template <typename Body>
+  std::invoke_result_t<Body, Executor&> Call(const Body& body) {
+    const std::shared_ptr<Executor> executor = Open();
+    return WithoutGil([&] { return body(*executor); });
+  }
+
+  // The executor gets only a handle, so that it can be destroyed without the GIL.
+  Layer Adopt(py::object code) {
+    Layer layer;
+    for (const py::handle each : code.attr("parameters")) {
+      layer.parameters.push_back({each.attr("name").cast<std::string>(),
+                                  Unwrap(each.attr("tensor")),
+                                  each.attr("tie").cast<std::optional<int>>()});
+    }
+    layer.forward = [forward = py::handle(code)](const LayerCall& call) {
+      const py::gil_scoped_acquire gil;
+      return UnwrapAll(
+          forward(Wrap(call.inputs), Wrap(call.data), call.symbols.at("b"), call.real_rows));
+    };
+    layers_.push_back(std::move(code));
+    return layer;
+  }
+
+  std::vector<py::object> layers_;
+  std::shared_ptr<Executor> executor_;
+};
+
+// For profiling: the two halves of a backward pass, as the executor runs them.
+void BindSplitBackward(py::module_& module) {
+  py::class_<PendingWeightGradients>(module, "PendingWeightGradients", py::module_local())
+      .def("accumulate",
+           [](PendingWeightGradients& pending) { WithoutGil([&] { pending.Accumulate(); }); });
+  module.def("backward_input", [](py::handle outputs, py::handle gradients, py::handle inputs) {
+    const Tensors lists[] = {UnwrapAll(outputs), UnwrapAll(gradients), UnwrapAll(inputs)};
+    return WithoutGil([&] { return BackwardInput(lists[0], lists[1], lists[2]).weights; });
+  });
+}
+
+}  // namespace
+
+void BindExecutor(py::module_& module) {
+  py::class_<PythonExecutor>(module, "Executor", py::module_local())
+      .def(py::init<const Verdict&, py::handle, py::handle, const py::dict&>())
+      .def("close", &PythonExecutor::Close)
+      .def("cut", &PythonExecutor::Cut)
+      .def("train_step", &PythonExecutor::TrainStep)
+      .def("eval_step", &PythonExecutor::EvalStep)
+      .def("finish_eval", &PythonExecutor::FinishEval)
+      .def("clip", &PythonExecutor::Clip)
+      .def("write_trace", &PythonExecutor::WriteTrace)
+      .def("abandon", &PythonExecutor::Abandon)
+      .def("position", &PythonExecutor::Where);
+  BindSplitBackward(module);
+}
+
+}  // namespace ppc::python

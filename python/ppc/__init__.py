@@ -1,0 +1,53 @@
+"""Pipeline-parallel training whose schedule is proved before it runs.
+
+model = ppc.capture(layers, loss_fn, example=(x, y))
+plan = ppc.compile(model, pipeline=2, micro=4, accumulation=8, schedule="zb_v")
+pipe = ppc.Pipeline(plan, layers, loss_fn)
+optimizer = torch.optim.AdamW(pipe.parameters())
+loss = pipe.train_step(x, y)
+optimizer.step()
+"""
+
+import ppc_launcher
+import torch
+
+# The extension module must not even be loaded beside another PyTorch.
+ppc_launcher.check_torch(torch.__version__)
+
+from ppc._capture import capture  # noqa: E402
+from ppc._checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
+from ppc._costs import Cost  # noqa: E402
+from ppc._data import Dim  # noqa: E402
+from ppc._errors import Diagnostic, Error, Location  # noqa: E402
+from ppc._model import CapturedLayer, Model, Tie  # noqa: E402
+from ppc._pipeline import Pipeline  # noqa: E402
+from ppc._plan import Plan, Simulation, Stage, compile, load_plan  # noqa: E402
+from ppc._scaler import GradScaler  # noqa: E402
+from ppc._settings import Settings  # noqa: E402
+from ppc._split import split  # noqa: E402
+from ppc._values import TensorType  # noqa: E402
+
+__version__ = ppc_launcher.VERSION
+__all__ = [
+    "CapturedLayer",
+    "Cost",
+    "Diagnostic",
+    "Dim",
+    "Error",
+    "GradScaler",
+    "Location",
+    "Model",
+    "Pipeline",
+    "Plan",
+    "Settings",
+    "Simulation",
+    "Stage",
+    "TensorType",
+    "Tie",
+    "capture",
+    "compile",
+    "load_checkpoint",
+    "load_plan",
+    "save_checkpoint",
+    "split",
+]

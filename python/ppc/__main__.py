@@ -1,0 +1,5 @@
+"""`python -m ppc` is the `ppc` command."""
+
+from ppc_launcher import main
+
+main()

@@ -1,0 +1,189 @@
+"""Turns PyTorch modules into a model that the compiler can read."""
+
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+
+from ppc import _profile
+from ppc._data import Data, Dynamic
+from ppc._distributed import choose_device
+from ppc._errors import bad_input
+from ppc._expressions import ROWS, Domain, Expr, to_text
+from ppc._layers import Layer, Layers, LossFunction, fingerprint, read_layers, shared_parameters
+from ppc._model import CapturedLayer, Model, Tie
+from ppc._narrow import narrow
+from ppc._signature import Signature, read_signature
+from ppc._trace import Call
+from ppc._values import NOTHING, TENSOR, TensorType, Values, check_sendable
+
+_DEFAULT_MAX_ROWS = 64
+
+
+def capture(
+    layers: Layers,
+    loss_fn: LossFunction,
+    example: tuple[Any, Any],
+    *,
+    dynamic: Dynamic | None = None,
+    autocast: torch.dtype | None = None,
+    profile: bool = False,
+    device: torch.device | str | None = None,
+    max_rows: int = _DEFAULT_MAX_ROWS,
+    name: str = "model",
+) -> Model:
+    """Reads each layer's types and costs. The layers are not changed, and may be on `meta`.
+
+    Args:
+        layers: Each takes what the one before it returns; the first takes `x`.
+        loss_fn: Takes the last layer's output and `y`, and returns a mean.
+        example: `(x, y)` with any number of rows. Either may be a tuple or dict of tensors.
+        dynamic: Further sizes that vary, by field and axis: `{"x": {1: s}, "y": {1: s}}`.
+        autocast: The dtype to run under. Default: that of an enclosing `torch.autocast`.
+        profile: Measure the costs. All ranks must then make this call, to agree on them.
+        device: Where the layers will run. Default: as for `Pipeline`.
+        max_rows: How far to try a layer that takes a path of its own for each row count.
+        name: For diagnostics and files.
+    """
+    given = read_layers(layers, loss_fn)
+    data = Data(example, dynamic or {})
+    where = choose_device(device, given)
+    if autocast is None and torch.is_autocast_enabled(where.type):
+        autocast = torch.get_autocast_dtype(where.type)
+    if autocast not in (None, torch.float16, torch.bfloat16):
+        raise bad_input(f"autocast is {autocast!r}", "give torch.bfloat16 or torch.float16")
+
+    reader = _Reader(data, where, autocast, max_rows)
+    for layer in given:
+        reader.read(layer)
+    captured = reader.declare()
+    if profile:
+        costs = _profile.measure(reader.calls, data, reader.domain)
+        captured = [replace(each, costs=cost) for each, cost in zip(captured, costs, strict=True)]
+    return Model(
+        name=name,
+        x=data.x,
+        y=data.y,
+        dims=tuple(data.dims.values()),
+        assumptions=tuple(map(to_text, reader.assumptions)),
+        layers=tuple(captured),
+        ties=tuple(_read_ties(given)),
+        autocast=autocast,
+    )
+
+
+class _Reader:
+    """Goes from layer to layer, with the sizes that all so far have accepted."""
+
+    def __init__(
+        self, data: Data, device: torch.device, autocast: torch.dtype | None, max_rows: int
+    ) -> None:
+        self.domain = data.domain()
+        self.assumptions = data.assumptions
+        self.calls: list[Call] = []
+        self._data = data
+        self._device = device
+        self._autocast = autocast
+        self._max_rows = max_rows
+        self._signatures: list[Signature] = []
+        self._domains: list[Domain] = []  # before each layer
+        self._known: dict[Any, Signature] = {}
+
+    def read(self, layer: Layer) -> None:
+        inputs = self._signatures[-1].outputs if self._signatures else self._data.x
+        target = self._data.y if layer.loss_fn else NOTHING
+        call = Call(layer, inputs, target, False, self._device, self._autocast)
+        key = fingerprint(layer), inputs, self.domain
+        if key not in self._known:
+            typical = self._data.typical_point()
+            self._known[key] = read_signature(call, self.domain, typical, self._max_rows)
+        signature = self._known[key]
+        _check_outputs(layer, signature.outputs)
+        if signature.row_limit is not None:
+            self.assumptions.append(sympy.Le(ROWS, signature.row_limit))
+            self.domain = self.domain.where(self.assumptions[-1])
+        self.calls.append(replace(call, unpack=signature.unpack))
+        self._signatures.append(signature)
+        self._domains.append(self.domain)
+        self.domain = self.domain.where(signature.accepts)
+
+    def declare(self) -> list[CapturedLayer]:
+        layers = [self._describe(index) for index in range(len(self.calls))]
+        first = self._signatures[0].accepts
+        if len(layers) == 1 and first is not sympy.true:
+            self.assumptions.append(first)
+        for index in range(1, len(layers)):
+            accepts = self._signatures[index].accepts
+            if index > 1:
+                self._limit(layers, index, accepts, self._domains[index])
+            else:  # The first layer has no inputs to carry its limits, so its outputs do.
+                both = sympy.And(first, accepts)
+                self._limit(layers, 1, both, self._domains[0], at_sender=accepts is sympy.true)
+        return layers
+
+    def _limit(
+        self,
+        layers: list[CapturedLayer],
+        index: int,
+        accepts: Expr,
+        domain: Domain,
+        at_sender: bool = False,
+    ) -> None:
+        if accepts is sympy.true:
+            return
+        ends = narrow(layers[index].inputs, accepts, domain)
+        if ends is None:
+            self.assumptions.append(accepts)
+            return
+        sent, received = reversed(ends) if at_sender else ends
+        layers[index - 1] = replace(layers[index - 1], outputs=sent)
+        layers[index] = replace(layers[index], inputs=received)
+
+    def _describe(self, index: int) -> CapturedLayer:
+        call, signature = self.calls[index], self._signatures[index]
+        reads = (*(call.inputs.types if index == 0 else ()), *call.target.types)
+        parameters = call.layer.parameters()
+        return CapturedLayer(
+            name=call.layer.name,
+            inputs=call.inputs.types if index > 0 else (),
+            outputs=signature.outputs.types,
+            reads=tuple(each.name for each in reads),
+            trainable_bytes=_count_bytes([each for each in parameters if each.requires_grad]),
+            weight_bytes=_count_bytes(parameters + call.layer.buffers()),
+            layout=call.inputs.layout,
+            unpack=call.unpack,
+            refusals=signature.refusals,
+            row_limit=signature.row_limit,
+            costs=signature.cost,
+        )
+
+
+def _count_bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(each.numel() * each.element_size() for each in tensors)
+
+
+def _check_outputs(layer: Layer, outputs: Values) -> None:
+    if layer.loss_fn is None:
+        if not outputs.types:
+            raise bad_input("the layer returns no tensor", "return its output", layer.location)
+    elif (
+        outputs.layout != TENSOR
+        or outputs.types[0].sizes
+        or not outputs.types[0].dtype.is_floating_point
+    ):
+        raise bad_input(
+            f"loss_fn returns {outputs}, and not one floating-point scalar tensor",
+            "return the mean over the microbatch",
+        )
+
+
+def _read_ties(layers: list[Layer]) -> list[Tie]:
+    ties = []
+    for parameter, holders in shared_parameters(layers):
+        name = next(n for n, each in layers[holders[0]].named_parameters() if each is parameter)
+        check_sendable(parameter, f"the tied parameter `{name}`")
+        sizes = tuple(map(sympy.Integer, parameter.shape))
+        names = tuple(layers[index].name for index in holders)
+        ties.append(Tie(names, TensorType(name, parameter.dtype, sizes, requires_grad=True)))
+    return ties

@@ -1,0 +1,260 @@
+"""Runs a plan on this rank's PyTorch modules."""
+
+import math
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, Self, overload
+
+import torch
+from torch import nn
+
+from ppc import _distributed, _materialize, _native
+from ppc._batches import Batcher, MeanOver, concatenate
+from ppc._errors import bad_input
+from ppc._layers import Layer, Layers, LossFunction, attach, read_layers
+from ppc._plan import Plan
+from ppc._runner import Runner, match_ties, read_interfaces
+
+
+class Pipeline(nn.Module):
+    """This rank's part of a model. Every rank makes the same calls, in the same order.
+
+    As a module it holds only this rank's layers, under their names in the unsplit model.
+
+    When a call fails, the rank at fault raises its own exception and the others raise `ppc.Error`.
+    Parameters and gradients stay as they were, and the pipeline cannot be used again.
+
+    Args:
+        plan: From `ppc.compile` or `ppc.load_plan`.
+        layers: All of them, as captured. This rank's are moved to its device, and not copied.
+        loss_fn: As captured.
+        mean_over: What `loss_fn` averages over: "rows", "tokens" (the elements of `y` other than
+            `ignore_index`), or a function from a microbatch's `y` to its count.
+        autocast: The dtype to run under. Default: as captured.
+        device: Default: where the layers are, or this rank's GPU if torch.distributed uses NCCL.
+        init: Fills the own tensors of a module that was on the meta device. Default: its
+            `reset_parameters`.
+        timeout: Seconds that a call may go without progress.
+        startup_timeout: The same for this constructor.
+        trace: Record a timeline for `write_trace`.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        layers: Layers,
+        loss_fn: LossFunction,
+        *,
+        mean_over: MeanOver = "rows",
+        ignore_index: int = -100,
+        autocast: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        init: _materialize.Initializer | None = None,
+        timeout: float = 600,
+        startup_timeout: float = 600,
+        trace: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(plan, Plan):
+            raise bad_input(
+                f"a {type(plan).__name__} is not a plan", "pass what ppc.compile returns"
+            )
+        if not (0 < timeout < 1e9 and 0 < startup_timeout < 1e9):
+            raise bad_input(
+                "a timeout is out of range", "give a positive, finite number of seconds"
+            )
+        given = read_layers(layers, loss_fn)
+        self.plan = plan
+        self.device = _distributed.choose_device(device, given)
+        self._autocast = autocast or (plan.model.autocast if plan.model else None)
+        self._loss_scale = 1.0  # by which the present gradients are multiplied
+        options: dict[str, Any] = {
+            "timeout": timeout,
+            "startup_timeout": startup_timeout,
+            "trace": bool(trace),
+        }
+        interfaces = read_interfaces(plan, given)
+        self._batcher = Batcher(interfaces.layouts[0], interfaces.target, mean_over, ignore_index)
+        ties = match_ties(plan, given)
+        runners: dict[int, Runner] = {}
+
+        # The executor calls this once the ranks have met, so all of them hear of a failure in it.
+        def make_runner(index: int) -> Runner:
+            if not runners:
+                rank = next(stage.rank for stage in plan.stages if index in stage.layers)
+                own = {
+                    i: given[i] for each in plan.stages if each.rank == rank for i in each.layers
+                }
+                _materialize.place(own, self.device, init)
+                runners.update({i: Runner(own[i], i, interfaces, ties) for i in own})
+            return runners[index]
+
+        where = _distributed.rendezvous(plan.world_size, self.device)
+        options["device"] = str(self.device)
+        self._executor = _native.Executor(plan._proof, where, make_runner, options)
+        # Also at exit, or ranks that are still in their last call would take this one for dead.
+        self._close = weakref.finalize(self, self._executor.close)
+        self.pipeline_rank, self.data_rank = self._executor.position()
+        self._last_runner = runners.get(len(given) - 1)
+        self._register(given, sorted(runners))
+
+    def _register(self, layers: list[Layer], own: list[int]) -> None:
+        """A tied parameter gets all its names, so checkpoints do not depend on the partition."""
+        held = {parameter for index in own for parameter in layers[index].parameters()}
+        for index, layer in enumerate(layers):
+            members = layer.members.items() if index in own else layer.named_parameters()
+            for path, member in members:
+                if index in own or member in held:
+                    attach(self, path, member)
+        self._placeholder = [] if held else [nn.Parameter(torch.empty(0, device=self.device))]
+
+    @property
+    def has_outputs(self) -> bool:
+        """Whether this rank holds the last layer."""
+        return self._last_runner is not None
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """This rank's. With none it gives an empty one, since optimizers refuse an empty list."""
+        yield from super().parameters(recurse)
+        yield from self._placeholder
+
+    def train_step(
+        self, x: Any, y: Any = None, *, total_weight: float | None = None, loss_scale: float = 1.0
+    ) -> torch.Tensor:
+        """Adds the gradient of the mean loss over all replicas to `.grad`, and returns that loss.
+
+        Args:
+            x: This replica's whole batch, or a list of microbatches, or a list of `(x, y)` pairs.
+            y: Likewise. A rank may pass None for what its layers do not read.
+            total_weight: To accumulate one mean over several calls: their rows or tokens in all.
+            loss_scale: Multiplies the gradients, but not the result; see `GradScaler`.
+        """
+        with self._stopping_all_on_error():
+            if loss_scale != self._loss_scale and any(
+                p.grad is not None for p in self.parameters()
+            ):
+                self._rescale(loss_scale)
+            microbatches = self._batcher.prepare(self._executor, x, y, training=True)
+            with self._precision():
+                loss = self._executor.train_step(microbatches, total_weight, loss_scale)
+        self._loss_scale = loss_scale
+        return self._scalar(loss)
+
+    @overload
+    def eval_step(
+        self, x: Any, y: Any = None, *, return_outputs: Literal[False] = False
+    ) -> torch.Tensor: ...
+    @overload
+    def eval_step(
+        self, x: Any, y: Any = None, *, return_outputs: Literal[True]
+    ) -> tuple[torch.Tensor, Any]: ...
+    def eval_step(self, x: Any, y: Any = None, *, return_outputs: bool = False) -> Any:
+        """The mean loss over all replicas, in eval mode, for a batch of any size.
+
+        With `return_outputs`, gives `(loss, outputs)`. Where `has_outputs` holds, these are the
+        last layer's: joined for a batch, and a list for a list. On other ranks they are None.
+        """
+        if not return_outputs or self._last_runner is None:
+            loss = self.evaluate([(x, y)])
+            return (loss, None) if return_outputs else loss
+        outputs: list[Any] = []
+        self._last_runner.outputs = outputs
+        try:
+            loss = self.evaluate([(x, y)])
+        finally:
+            self._last_runner.outputs = None
+        return loss, outputs if self._batcher.is_listed(x, y) or not outputs else concatenate(
+            outputs
+        )
+
+    def evaluate(self, batches: Iterable[tuple[Any, Any]]) -> torch.Tensor:
+        """The mean loss over a whole pass. Replicas may have different numbers of batches."""
+        size = self.plan.accumulation
+        with self._stopping_all_on_error(), self._eval_mode():
+            for x, y in batches:
+                microbatches = self._batcher.prepare(self._executor, x, y, training=False)
+                for start in range(0, max(1, len(microbatches)), size):
+                    with self._precision():
+                        self._executor.eval_step(microbatches[start : start + size])
+            return self._scalar(self._executor.finish_eval())
+
+    def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
+        """Clips by the norm over the whole model, and returns that norm on every rank.
+
+        It first takes out any loss scale. Gradients that are not finite are left as they are.
+        """
+        with self._stopping_all_on_error():
+            norm, overflow = self._executor.clip(max_norm, self._loss_scale)
+        if not overflow:
+            self._loss_scale = 1.0
+        return self._scalar(math.inf if overflow and math.isfinite(norm) else norm)
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Rank 0 writes all ranks' timelines since the last such call, for Perfetto."""
+        self._executor.write_trace(os.fspath(path))
+
+    def close(self) -> None:
+        """Frees the connections and buffers. That also happens on deletion, and at exit."""
+        self._close()
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        raise bad_input("a pipeline has no forward of its own", "call train_step or eval_step")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._abandon(error)
+        self.close()
+
+    def _abandon(self, error: BaseException) -> None:
+        self._executor.abandon(f"{type(error).__name__}: {error}")
+
+    def _rescale(self, loss_scale: float) -> None:
+        for parameter in self.parameters():
+            if parameter.grad is not None and 0 < loss_scale < math.inf:
+                parameter.grad.mul_(loss_scale / self._loss_scale)
+
+    def _scalar(self, value: float) -> torch.Tensor:
+        """On the host, where the executor has already brought it."""
+        doubles = self.plan.model and self.plan.model.layers[-1].outputs[0].dtype == torch.float64
+        return torch.tensor(value, dtype=torch.float64 if doubles else torch.float32, device="cpu")
+
+    @contextmanager
+    def _stopping_all_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._abandon(error)
+            raise
+
+    @contextmanager
+    def _precision(self) -> Iterator[None]:
+        """One region spans the step, so that each weight is cast once for all microbatches."""
+        kind = self.device.type
+        around = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        if self.plan.model and (self._autocast or around) != self.plan.model.autocast:
+            raise bad_input(
+                f"autocast is {self._autocast or around} here, but the model was captured with "
+                f"{self.plan.model.autocast}, and the types that ranks exchange depend on it",
+                "pass the same autocast= to ppc.capture",
+            )
+        if self._autocast is None:
+            yield
+            return
+        torch.clear_autocast_cache()  # An enclosing region may hold casts of older weights.
+        with torch.autocast(kind, self._autocast):
+            yield
+
+    @contextmanager
+    def _eval_mode(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.modules()]
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training

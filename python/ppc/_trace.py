@@ -1,0 +1,212 @@
+"""Runs a layer once on fake tensors with symbolic sizes, and notes the path that it took."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from ppc._costs import Meter, Usage, size_expression
+from ppc._errors import Error, bad_input, fault
+from ppc._expressions import Expr, Point, evaluate, is_expressible, product, symbol
+from ppc._fake_ops import LikeReal
+from ppc._layers import Layer
+from ppc._stand_ins import standing_in
+from ppc._values import TensorType, Values, check_sendable, flatten
+
+
+@dataclass(frozen=True)
+class Call:
+    """A layer, and all that decides how it runs other than the sizes."""
+
+    layer: Layer
+    inputs: Values
+    target: Values  # `y`, for the last layer
+    unpack: bool
+    device: torch.device
+    autocast: torch.dtype | None
+
+    def run(self, inputs: list[torch.Tensor], target: list[torch.Tensor]) -> Any:
+        with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
+            output = self.layer.call(self.inputs.layout.build(inputs), self.unpack)
+            if self.layer.loss_fn is None:
+                return output
+            return self.layer.loss_fn(output, self.target.layout.build(target))
+
+
+@dataclass(frozen=True)
+class Path:
+    """The layer does the same for all sizes that meet the conditions, as it did at `point`."""
+
+    point: Point
+    conditions: tuple[Expr, ...]
+    outputs: Values | None = None
+    usage: Usage | None = None
+    error: Exception | None = None
+
+    @property
+    def condition(self) -> Expr:
+        return sympy.And(*self.conditions)
+
+
+def trace(call: Call, point: Point) -> Path:
+    path = _Tracer(call, point, symbolic=True).trace()
+    if path.error is None:
+        return path
+    # Some code fails only on symbolic sizes, and errors read better with numbers in them.
+    exact = trace_exactly(call, point)
+    return exact if exact.error is None else replace(path, error=exact.error)
+
+
+def trace_exactly(call: Call, point: Point) -> Path:
+    return _Tracer(call, point, symbolic=False).trace()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Sizes are tried that may never occur, and PyTorch logs each fake kernel that fails."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        logger.disabled = disabled
+
+
+@contextmanager
+def _recording_gradients() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+class _Tracer:
+    def __init__(self, call: Call, point: Point, symbolic: bool) -> None:
+        # These take a second to import, which a trainer with a saved plan need not spend.
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+        self._call = call
+        self._point = point
+        self._shapes = ShapeEnv(duck_shape=False)
+        self._sizes: dict[str, Any] = dict(point)
+        self._ours: dict[Expr, Expr] = {}  # by PyTorch's symbols
+        self._conditions: list[Expr] = []
+        for name, value in point.items():
+            # PyTorch takes every symbolic size to be at least 2.
+            if not symbolic or value < 2:
+                self._conditions.append(sympy.Eq(symbol(name), value))
+                continue
+            theirs = self._shapes.create_symbol(value, ConstantSource(name), DimDynamic.DYNAMIC)
+            self._sizes[name] = self._shapes.create_symintnode(theirs, hint=value)
+            self._ours[theirs] = symbol(name)
+            self._conditions.append(symbol(name) >= 2)
+
+    def trace(self) -> Path:
+        fake = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        with _quietly(), _recording_gradients(), enable_python_dispatcher(), fake:
+            like_real = LikeReal(guess=False)
+            path = self._attempt(like_real)
+            if like_real.guesses > 0:
+                path = self._either(path, self._attempt(LikeReal(guess=True)))
+        for guard in self._shapes.guards:
+            self._conditions.append(self._translate(guard.expr))
+        return replace(path, conditions=tuple(dict.fromkeys(self._conditions)))
+
+    def _attempt(self, like_real: LikeReal) -> Path:
+        call = self._call
+        with standing_in(call.layer, self._fake_weight) as weights:
+            meter = Meter(weights)
+            try:
+                inputs, target = (
+                    list(map(self._fake, each.types)) for each in (call.inputs, call.target)
+                )
+                with like_real, meter.counting():
+                    result = call.run(inputs, target)
+            except Error:
+                raise
+            except Exception as error:
+                return Path(self._point, (), error=error)
+            outputs = self._read(result, meter)
+        return Path(self._point, (), outputs, meter.usage().map(self._bound))
+
+    def _either(self, first: Path, second: Path) -> Path:
+        """A branch that raises is a check on the data. Branches that return must agree."""
+        if first.outputs and second.outputs and first.outputs != second.outputs:
+            raise fault(
+                "shape-mismatch",
+                f"depending on its data, the layer returns {first.outputs} or {second.outputs}",
+                "return the same types from every branch",
+                self._call.layer.location,
+            )
+        return second if second.outputs else first
+
+    def _fake_weight(self, like: torch.Tensor) -> torch.Tensor:
+        # A scalar on the host may meet tensors on any device.
+        device = like.device if like.dim() == 0 and like.is_cpu else self._call.device
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+
+    def _fake(self, given: TensorType) -> torch.Tensor:
+        shape = [evaluate(size, self._sizes) for size in given.sizes]
+        tensor = torch.empty(shape, dtype=given.dtype, device=self._call.device)
+        # Not a leaf, which the layer could not write to.
+        return tensor.requires_grad_().clone() if given.requires_grad else tensor
+
+    def _read(self, result: Any, meter: Meter) -> Values:
+        layer = self._call.layer
+        root = "loss" if layer.loss_fn else "output"
+        layout, tensors = flatten(result, f"the {root} of layer `{layer.name}`")
+        types = []
+        for name, tensor in zip(layout.names(root), tensors, strict=True):
+            check_sendable(tensor, f"`{name}` of layer `{layer.name}`")
+            meter.hold(tensor)
+            sizes = tuple(self._output_size(name, size) for size in tensor.shape)
+            types.append(TensorType(name, tensor.dtype, sizes, tensor.requires_grad))
+        return Values(layout, tuple(types))
+
+    def _output_size(self, name: str, size: Any) -> Expr:
+        expr = size_expression(size)
+        if not expr.free_symbols <= self._ours.keys():
+            raise bad_input(
+                f"a size of `{name}` depends on the data, so the next rank cannot know it",
+                "pad it to a fixed size, or join this layer with those that undo the selection",
+                self._call.layer.location,
+            )
+        return self._translate(expr)
+
+    def _translate(self, expr: Expr) -> Expr:
+        """Where a model cannot express it, the path holds only for these very sizes."""
+        ours = expr.xreplace(self._ours)
+        if is_expressible(ours):
+            return ours
+        values = {each: sympy.Integer(self._point[each.name]) for each in ours.free_symbols}
+        self._conditions += [sympy.Eq(name, value) for name, value in values.items()]
+        return sympy.Integer(ours.xreplace(values)) if isinstance(ours, sympy.Expr) else sympy.true
+
+    def _bound(self, amount: Expr) -> Expr:
+        """For costs, a size that depends on the data counts as its limit, or else as all tokens."""
+        values = dict(self._ours)
+        for unknown in amount.free_symbols - values.keys():
+            limit = self._shapes.var_to_range[unknown].upper
+            tokens = product(tuple(map(symbol, self._point)))
+            values[unknown] = limit if limit.is_Integer and limit < 1 << 31 else tokens
+        return self._translate(amount.xreplace(values))
+
+
+def same_structure(first: Values, second: Values) -> bool:
+    """Whether only the sizes differ."""
+
+    def structure(values: Values) -> tuple[Any, ...]:
+        return values.layout, [(t.dtype, len(t.sizes), t.requires_grad) for t in values.types]
+
+    return structure(first) == structure(second)
+
+
+def concrete_shapes(values: Values, point: Mapping[str, int]) -> list[list[int]]:
+    return [[evaluate(size, point) for size in each.sizes] for each in values.types]
