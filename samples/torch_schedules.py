@@ -107,9 +107,8 @@ def main() -> None:
     results = run_orders(arguments.orders) if arguments.orders else run_built_in(arguments.folder)
     for path, error in results:
         if dist.get_rank() == 0:
-            print(
-                f"{path.name:<36} {'right' if error < 1e-4 else 'WRONG'} gradients, error {error:.0e}"
-            )
+            verdict = "right" if error < 1e-4 else "WRONG"
+            print(f"{path.name:<36} {verdict} gradients, error {error:.0e}")
     dist.destroy_process_group()
 
 

@@ -28,6 +28,24 @@ std::vector<Issued> IssuedBy(const v1::RankProgram& program) {
   return list;
 }
 
+RankMemory MemoryOf(const Pipeline& pipeline, int rank, const v1::Program& program) {
+  std::vector<int64_t> slot_bytes;
+  for (const uint64_t bytes : program.ranks(rank).slot_bytes()) {
+    slot_bytes.push_back(Saturate(bytes));
+  }
+  return MeasureRank(pipeline, rank, IssuedBy(program.ranks(rank)), slot_bytes);
+}
+
+void AddPeaks(const Pipeline& pipeline, const v1::Program& program, Simulation& simulation) {
+  for (int index = 0; index < pipeline.ranks; ++index) {
+    const RankMemory memory = MemoryOf(pipeline, index, program);
+    Simulation::Rank& rank = simulation.ranks[index];
+    rank.parameter_bytes = memory.parameters;
+    rank.peak_activation_bytes = std::max(rank.peak_activation_bytes, memory.peak_activations);
+    rank.peak_bytes = std::max(rank.peak_bytes, memory.peak);
+  }
+}
+
 Simulation::Rank Follow(const Pipeline& pipeline, const v1::RankProgram& program,
                         const std::vector<Timing::Slot>& slots, bool with_events) {
   Simulation::Rank rank;
@@ -97,15 +115,13 @@ Simulation Simulate(const v1::Plan& plan, bool with_events) {
     const v1::RankProgram& program = plan.train().ranks(index);
     Simulation::Rank& rank =
         simulation.ranks.emplace_back(Follow(pipeline, program, timing->slots[index], with_events));
-    std::vector<int64_t> slot_bytes;
-    for (const uint64_t bytes : program.slot_bytes()) slot_bytes.push_back(Saturate(bytes));
-    const RankMemory memory =
-        MeasureRank(pipeline, index, lists.emplace_back(IssuedBy(program)), slot_bytes);
-    rank.parameter_bytes = memory.parameters;
-    rank.peak_activation_bytes = memory.peak_activations;
-    rank.peak_bytes = memory.peak;
+    lists.push_back(IssuedBy(program));
     simulation.span = std::max(simulation.span, rank.span);
     simulation.busy = std::max(simulation.busy, rank.busy);
+  }
+  AddPeaks(pipeline, plan.train(), simulation);
+  if (job->eval) {
+    AddPeaks(Boundaries(*job, Phase::kEval).PipelineOf(LayoutOf(plan)), plan.eval(), simulation);
   }
   simulation.issued_time = IssuedTime(pipeline, lists);
   return simulation;

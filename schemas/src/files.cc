@@ -8,6 +8,7 @@
 #include <map>
 
 #include "binary_format.h"
+#include "ppc/schemas/action.h"
 #include "ppc/schemas/file_io.h"
 #include "ppc/schemas/limits.h"
 #include "ppc/schemas/text.h"
@@ -58,6 +59,8 @@ class Input {
     Parse(message, UnknownFields::kSkip);
     return message;
   }
+
+  bool IsScheduleCsv() const { return LooksLikeScheduleCsv(content_); }
 
   void RefuseIfNewer(uint32_t version) const {
     if (version <= kFormatVersion) return;
@@ -174,6 +177,10 @@ ModelFile ParseModel(std::string content, const std::string& name) {
     if (input.Skim<v1::Plan>().format() == kPlanFormat) {
       input.Fail("is a plan, not a model", "give the model; to check a plan, use `ppc verify`");
     }
+    if (input.IsScheduleCsv()) {
+      input.Fail("is a schedule, not a model",
+                 "check it with `ppc verify`, or use it with `ppc compile MODEL --schedule FILE`");
+    }
     input.RefuseIfNewer(input.Skim<v1::Model>().version());
     input.Throw(std::move(*fault));
   }
@@ -287,10 +294,16 @@ SourceMap ModelSourceOf(const PlanFile& file) {
   for (const v1::ModelSource::Place& place : record.places()) {
     (*places)[place.path()] = {static_cast<int>(place.line()), static_cast<int>(place.column())};
   }
-  return SourceMap(record.file(), [places](std::string_view path) {
-    const auto found = places->find(path);
-    return found == places->end() ? SourceMap::Position{} : found->second;
-  });
+  // Only the name was kept. If that file lies beside the plan, CI can show the place in it.
+  const std::filesystem::path beside =
+      std::filesystem::path(file.source.file())
+          .replace_filename(std::filesystem::path(record.file()).filename());
+  std::error_code absent;
+  return SourceMap(is_regular_file(beside, absent) ? beside.string() : record.file(),
+                   [places](std::string_view path) {
+                     const auto found = places->find(path);
+                     return found == places->end() ? SourceMap::Position{} : found->second;
+                   });
 }
 
 }  // namespace ppc

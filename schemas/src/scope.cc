@@ -43,6 +43,12 @@ std::string_view ScopeRule(Scope scope) {
          "and BY_RANK symbols";
 }
 
+int IndexDepth(const Expr& expr) {
+  int depth = 0;
+  for (const Expr& operand : expr.operands()) depth = std::max(depth, IndexDepth(operand));
+  return depth + (expr.kind() == Expr::Kind::kOnRank ? 1 : 0);
+}
+
 // Returns whether this use of a name is sound.
 bool CheckName(const Expr& use, const std::string& text, Scope scope, const Job& job,
                const Location& where, Diagnostics& out) {
@@ -64,6 +70,10 @@ bool CheckName(const Expr& use, const std::string& text, Scope scope, const Job&
   if (use.kind() == Expr::Kind::kOnRank &&
       (symbol == nullptr || symbol->varies != Varies::kByRank)) {
     return report("cannot take an index", "only a BY_RANK symbol has a value for each rank");
+  }
+  if (IndexDepth(use) > limits::kIndexDepth) {
+    return report(fmt::format("nests indices deeper than the limit of {}", limits::kIndexDepth),
+                  "declare a symbol for the inner value");
   }
   return true;
 }

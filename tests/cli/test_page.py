@@ -17,7 +17,8 @@ pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
 HELPERS = """
 const canvas = document.getElementById("timeline"), frame = canvas.getBoundingClientRect();
 const at = (x, y) => ({ clientX: frame.left + x, clientY: frame.top + y });
-const middleOf = (rank, box) => [xOf((ranks[rank].start[box] + ranks[rank].end[box]) / 2), TOP + rank * rowHeight + 3];
+const middleOf = (rank, box) =>
+  [xOf((ranks[rank].start[box] + ranks[rank].end[box]) / 2), TOP + rank * rowHeight + 3];
 const tipAt = (x, y) => {
   canvas.dispatchEvent(new PointerEvent("pointermove", at(x, y)));
   return document.getElementById("tip").textContent;
@@ -50,10 +51,12 @@ def test_llama_405b_can_be_zoomed_and_read(ppc, samples):
         ppc,
         samples / "models/llama3-405b.txtpb",
         """const [x, y] = middleOf(3, 100), before = view.to - view.from;
-        for (let i = 0; i < 3; i++) canvas.dispatchEvent(new WheelEvent("wheel", { deltaY: -400, ...at(x, y) }));
+        const wheel = { deltaY: -400, ...at(x, y) };
+        for (let i = 0; i < 3; i++) canvas.dispatchEvent(new WheelEvent("wheel", wheel));
         draw();
-        return { zoom: before / (view.to - view.from), drift: middleOf(3, 100)[0] - x, pixel: pixelAt(x - 12, y),
-                 tip: tipAt(x, y), stage: ranks[3].stage[100], memory: !document.getElementById("memory-section").hidden };""",
+        return { zoom: before / (view.to - view.from), drift: middleOf(3, 100)[0] - x,
+                 pixel: pixelAt(x - 12, y), tip: tipAt(x, y), stage: ranks[3].stage[100],
+                 memory: !document.getElementById("memory-section").hidden };""",
     )
     assert answer["zoom"] > 15 and abs(answer["drift"]) < 25 and answer["pixel"][3] == 255
     assert f"of stage {answer['stage']}," in answer["tip"] and "layers: block" in answer["tip"]
@@ -79,7 +82,8 @@ def test_the_deadlock_of_a_plan_is_drawn_in_place(ppc):
         ppc,
         ppc.write("plan.json", json.dumps(plan)),
         """const [x] = middleOf(0, 2);
-        return { edge: pixelAt(x + 8, TOP), tip: tipAt(x, TOP + 5), faults: document.getElementById("faults").textContent };""",
+        return { edge: pixelAt(x + 8, TOP), tip: tipAt(x, TOP + 5),
+                 faults: document.getElementById("faults").textContent };""",
     )
     assert answer["edge"] == [0xC6, 0x28, 0x28, 255]
     assert answer["tip"].startswith("gradient receive of stage 0, microbatch 0")

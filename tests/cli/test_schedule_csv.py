@@ -65,6 +65,9 @@ def test_faults_of_a_schedule(ppc):
     assert codes(ppc, "0UNSHARD,0F0,0B0,0REDUCE_GRAD,0RESHARD") == []
     assert codes(ppc, "0UNSHARD,0F0,0B0,0RESHARD") == ["bad-dataflow"]
     assert codes(ppc, "0F0,0SEND_F0,0B0,0REDUCE_GRAD") == ["bad-dataflow"]
+    assert codes(ppc, "0F0,0F1,0B0,0B1\n1F0,1F1,1B0,1B1") == []
+    assert codes(ppc, "0F0,(0F1;0B0)OVERLAP_F_B,0B1\n1F0,1F1,1B0,1B1") == ["deadlock"]
+    assert codes(ppc, "(0F0;0B0)OVERLAP_F_B") == ["bad-dataflow"]
     assert codes(ppc, CLEAN, "--world-size", 6) == []
     assert codes(ppc, CLEAN, "--world-size", 3) == ["world-size-mismatch"]
 
@@ -114,3 +117,15 @@ def test_github_annotations_keep_text_as_text(ppc):
     (line,) = ppc.run("verify", "a,b:c.csv", "--format", "github", status=2).stdout.splitlines()
     assert line.startswith("::error file=a%2Cb%3Ac.csv,line=1,col=9,title=bad-input::")
     assert "`100%25`%0A" in line
+
+
+def test_a_schedule_in_the_wrong_place_is_named(ppc):
+    assert "is a schedule" in ppc.run("compile", ppc.write("s.csv", CLEAN), status=2).stderr
+    model = ppc.write("model.txtpb", chain())
+    assert "kind: ZB_V" in ppc.run("compile", model, "--schedule", "zb_v", status=2).stderr
+
+
+def test_a_binary_plan_points_at_the_model_beside_it(ppc):
+    ppc.write("sub/model.txtpb", chain().replace("F32", "F16", 2))
+    ppc.run("compile", "sub/model.txtpb", "--no-verify", "-o", "sub/plan.pb")
+    assert ppc.errors("verify", "sub/plan.pb")[0]["locations"][0]["file"] == "sub/model.txtpb"

@@ -58,3 +58,10 @@ def test_perfetto_holds_the_simulated_timeline(ppc):
     assert max(event["ts"] + event["dur"] for event in compute) == step_time
     begun, ended = ({event["id"] for event in events if event["ph"] == ph} for ph in "be")
     assert begun == ended and len(begun) == 4 * 4
+
+
+def test_compare_counts_the_memory_of_evaluation(ppc):
+    text = chain(rest="eval_set {} schedule { activation_limit_bytes: 999 }")
+    model = ppc.write("model.txtpb", text.replace("micro: 2", "micro: 2 eval_micro: 20"))
+    rows = {row["schedule"]: row for row in ppc.json("simulate", model, "--compare")["schedules"]}
+    assert not rows["ONE_F_ONE_B"]["fits"] and rows["ZB_V"]["fits"]

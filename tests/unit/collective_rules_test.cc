@@ -148,6 +148,14 @@ TEST_SUITE("collectives") {
           "collective-mismatch");
   }
 
+  TEST_CASE("indexed reads cannot blow a query up") {
+    CHECK(With("tensor { dtype: U8 shape: 'n[n[n[n[0] % 8] % 8] % 8]' }") == "ok");
+    CHECK(With("tensor { dtype: U8 shape: 'n[n[n[n[n[0] % 8] % 8] % 8] % 8]' }") == "bad-input");
+    std::string sum = "0";
+    for (int i = 0; i < 60; ++i) sum += fmt::format(" + n[(rank + {}) % 8]", i);
+    CHECK(With("tensor { dtype: U8 shape: '" + sum + "' }") == "undecided");
+  }
+
   TEST_CASE("symbolic verdicts agree with brute force on random clusters") {
     Dice dice(2);
     std::multiset<std::string> verdicts;

@@ -154,6 +154,28 @@ TEST_SUITE("declarations") {
     CHECK(with("'n <= b'") == "bad-input");
   }
 
+  TEST_CASE("a contradiction is found among many ranks, and between the two scopes") {
+    const auto with = [](const std::string& assumptions) {
+      return Codes(Check(Shapes("b", "b",
+                                R"(cluster { nodes: 8 devices_per_node: 8 } batch { micro: 4 }
+        symbols { name: "n" max: 99 varies: BY_RANK } symbols { name: "k" max: 99 } assume: [)" +
+                                    assumptions + "]")));
+    };
+    CHECK(with("'n == rank'") == "ok");
+    CHECK(with("'n == rank', 'node != 6'") == "bad-input");
+    CHECK(with("'b * k <= 40', 'k >= 9 + step'") == "ok");
+    CHECK(with("'b * k <= 40', 'k >= 10 + step'") == "bad-input");
+  }
+
+  TEST_CASE("a dataset that is dropped whole draws a warning") {
+    CHECK(Check(Shapes("b", "b", kTwoRanks + "train_set { samples: 1 last_batch: DROP }"))
+              .all()
+              .size() == 1);
+    CHECK(Check(Shapes("b", "b", kTwoRanks + "train_set { samples: 2 last_batch: DROP }"))
+              .all()
+              .empty());
+  }
+
   TEST_CASE("each name has its scope") {
     const std::string symbols =
         kLength + kTwoRanks + "symbols { name: 'n' min: 1 max: 4 varies: BY_RANK }";

@@ -156,6 +156,20 @@ TEST_SUITE("search") {
     }
   }
 
+  TEST_CASE("AUTO finds the one cut whose messages fit") {
+    ModelFile file =
+        ParseModel(Chain(std::vector<LayerCost>(12),
+                         Setup(2, 4, "memory_bytes: 100000") + "schedule { kind: AUTO }"));
+    for (int i = 1; i < 12; ++i) {
+      const char* width = i == 2 ? "64" : "1000000";
+      file.model.mutable_layers(i - 1)->mutable_outputs(0)->set_shape(1, width);
+      file.model.mutable_layers(i)->mutable_inputs(0)->set_shape(1, width);
+    }
+    const PlanFile compiled = CompileOrThrow(file);
+    CHECK(compiled.plan->stages(0).layer_count() == 2);
+    CHECK(Codes(Verify(compiled).diagnostics) == "ok");
+  }
+
   TEST_CASE("AUTO keeps what the model fixes") {
     Dice dice(10);
     const PlanFile file = PlanOf(Chain(

@@ -12,6 +12,13 @@ namespace ppc::tools {
 namespace {
 
 ScheduleTable ReadComputeOrder(const std::string& path) {
+  std::string name = path;
+  for (char& c : name) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
+  if (v1::Schedule::Kind kind{};
+      v1::Schedule::Kind_Parse(name, &kind) && !std::filesystem::exists(path)) {
+    throw Error(Code::kBadInput, "--schedule takes a CSV file, not the name of a schedule",
+                fmt::format("write schedule {{ kind: {} }} in the model", name));
+  }
   ScheduleTable table = ParseScheduleCsv(ReadFile(path, limits::kScheduleFileBytes), path);
   Findings findings = VerifyComputeOrder(table, Runtime::kPpc);
   if (!findings.diagnostics.ok()) throw Error(std::move(findings.diagnostics));

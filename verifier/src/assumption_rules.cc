@@ -146,24 +146,54 @@ std::optional<int64_t> FindUnservedRank(const Job& job, const RankQuery& ranks,
   return std::nullopt;
 }
 
+bool RequireOnRanks(const ProofContext& context, const RankQuery& ranks, Values& example) {
+  // The BY_STEP symbols must also suit the assumptions about a microbatch.
+  const Query of_microbatch =
+      context.MicrobatchQuery({context.job.sizes.micro, context.job.sizes.micro});
+  Query query = ranks.With(AllOf(of_microbatch.conditions));
+  for (const Query::Variable& variable : of_microbatch.variables) {
+    if (std::ranges::count(query.variables, variable.name, &Query::Variable::name) == 0) {
+      query.variables.push_back(variable);
+    }
+  }
+  const std::optional<bool> possible = CanHold(context, query, example);
+  if (possible == false) {
+    ReportAll(context, &Assumption::for_collectives,
+              "the assumptions can never hold on every rank");
+  }
+  return possible == true;
+}
+
+// For ranks that each need values of their own, as under `n == rank`.
+void CheckEachRankAlone(const ProofContext& context) {
+  constexpr int64_t kMostRanks = 4096;
+  if (context.job.sizes.world() > kMostRanks) {
+    context.out
+        .Error(Code::kUndecided, "too many ranks to show that the assumptions can hold on each")
+        .At(context.source.Find("assume", "assumptions"))
+        .Help("write a value that follows from the position as an expression, not as a symbol");
+    return;
+  }
+  for (int64_t rank = 0; rank < context.job.sizes.world(); ++rank) {
+    RankQuery alone(context.job, limits::kSteps);
+    alone.Assume(alone.RankNumbered(rank));
+    if (Values example; !RequireOnRanks(context, alone, example)) return;
+  }
+}
+
 // Solves for the first and last rank, then adds each rank that the solution does not serve.
-// Past a few dozen, the ranks simply need different values; the executor checks them anyway.
 void CheckRankAssumptions(const ProofContext& context) {
-  constexpr size_t kMostRanks = 40;
+  constexpr size_t kMostTogether = 40;
   const Job& job = context.job;
   RankQuery ranks(job, limits::kSteps);
   std::vector<int64_t> solved = {0};
   ranks.Assume(ranks.RankNumbered(0));
-  for (std::optional<int64_t> next = job.sizes.world() - 1; next && solved.size() < kMostRanks;) {
+  for (std::optional<int64_t> next = job.sizes.world() - 1; next;) {
+    if (solved.size() == kMostTogether) return CheckEachRankAlone(context);
     solved.push_back(*next);
     ranks.Assume(ranks.RankNumbered(*next));
     Values example;
-    const std::optional<bool> possible = CanHold(context, ranks.With(1), example);
-    if (possible == false) {
-      ReportAll(context, &Assumption::for_collectives,
-                "the assumptions can never hold on every rank");
-    }
-    if (possible != true) return;
+    if (!RequireOnRanks(context, ranks, example)) return;
     next = FindUnservedRank(job, ranks, example, solved);
   }
 }

@@ -42,7 +42,8 @@ class CollectiveCheck {
   }
 
   void Run() {
-    if (!CheckValues()) return;
+    const int64_t errors = context_.out.error_count();
+    if (!CheckValues() || context_.out.error_count() > errors) return;
     CheckParticipation();
     if (spec_.root) CheckRoot();
     if (spec_.tensor) CheckShape();

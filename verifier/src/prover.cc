@@ -212,6 +212,7 @@ Prover::Prover(uint32_t work_limit) : work_limit_(std::max(1U, work_limit)) {}
 Prover::~Prover() = default;
 
 Answer Prover::Solve(const Query& query) {
+  if (!query.complete) return {Answer::Kind::kUnknown};
   // Variables that no condition mentions would only multiply the work.
   const std::set<std::string> used = AllOf(query.conditions).Names();
   Query narrow = query;

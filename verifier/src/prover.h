@@ -26,6 +26,7 @@ struct Query {
   std::vector<Variable> variables;
   // Each must be defined and true. They use plain names only, not name[e].
   std::vector<Expr> conditions;
+  bool complete = true;  // false if it grew too large to build, and so cannot be answered
 };
 
 using Values = std::map<std::string, int64_t>;

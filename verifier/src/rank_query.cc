@@ -78,6 +78,10 @@ Expr RankQuery::On(const Expr& expr, const SymbolicRank& rank) {
 }
 
 Expr RankQuery::Read(const SymbolSpec& symbol, const Expr& rank) {
+  // The conditions grow with the square of the readings, before the solver's limit applies.
+  constexpr size_t kMostConditions = 3000;
+  query_.complete = query_.conditions.size() < kMostConditions;
+  if (!query_.complete) return 0;
   for (const Reading& reading : readings_) {
     if (reading.symbol == symbol.name && reading.rank.SameAs(rank)) return reading.value;
   }
@@ -109,7 +113,7 @@ Expr RankQuery::ReadIndexed(const SymbolSpec& symbol, const Expr& index) {
 
 void RankQuery::Assume(const SymbolicRank& rank) {
   for (const Assumption& assumption : job_.assumptions) {
-    if (!assumption.for_collectives) continue;
+    if (!assumption.for_collectives || !query_.complete) continue;
     Expr condition = On(assumption.condition, rank);
     query_.conditions.push_back(std::move(condition));
   }

@@ -185,6 +185,19 @@ class PlanCheck {
   MemoryPeak peak_;
 };
 
+void WarnIfNoData(const Job& job, const SourceMap& source, Diagnostics& out) {
+  for (const Phase phase : job.phases()) {
+    const Feed& feed = job.feed(phase);
+    if (feed.samples == 0 || feed.Microbatches(0) > 0) continue;
+    const std::string field = phase == Phase::kTrain ? "train_set" : "eval_set";
+    out.Warning(Code::kBatchMismatch,
+                fmt::format("{} gives no microbatch: a replica's {} are all dropped", field,
+                            Count(feed.Share(0), "sample")))
+        .At(source.Find(field, field))
+        .Help("use a smaller microbatch, or set last_batch to KEEP or PAD");
+  }
+}
+
 // For a plan that was built in memory; a file has passed this on being read.
 bool CheckHeader(const PlanFile& file, Diagnostics& out) {
   const v1::Plan* plan = file.plan.get();
@@ -232,6 +245,7 @@ Verdict Verify(PlanFile file, const VerifyOptions& options) {
     return verdict;
   }
   const Semantics semantics = options.semantics.value_or(Semantics::kStrict);
+  WarnIfNoData(*job, model_source, out);
   Summarize(*file.plan, *job, semantics, check.peak(), verdict);
   if (semantics == Semantics::kStrict) {
     verdict.plan = VerifiedPlan(std::move(file.plan), std::move(*job), check.TakeTypes());

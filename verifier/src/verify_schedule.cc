@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "action_lowering.h"
 #include "deadlock_rules.h"
@@ -112,17 +113,22 @@ class ScheduleCheck {
   // With the kindest transport there can be: every tensor is there as soon as it is computed.
   void CheckComputeOnly(Runtime runtime, bool cross_check) {
     for (int rank = 0; rank < std::ssize(table_.rows); ++rank) {
+      std::vector<int32_t> unsent;
       for (int32_t index = 0; index < std::ssize(table_.rows[rank]); ++index) {
         const Action& action = table_.rows[rank][index];
-        if (action.is_message() || !timeline_.Record(rank, index, action) || !action.is_compute()) {
+        if (!action.is_message() && timeline_.Record(rank, index, action) && action.is_compute()) {
+          if (const auto recv = ReceiveFeeding(action, layout_)) Lower(*recv, index);
+          Lower(action, index);
+          unsent.push_back(index);
+        }
+        // PyTorch sends a fused pair's results only after both of its halves.
+        if (runtime == Runtime::kTorch && FusedWithNext(rank, index)) {
+          CheckPair(rank, index);
           continue;
         }
-        if (const auto recv = ReceiveFeeding(action, layout_)) Lower(*recv, index);
-        Lower(action, index);
-        const Action send{action.kind == ActionKind::kForward ? ActionKind::kSendActivation
-                                                              : ActionKind::kSendGradient,
-                          action.stage, action.microbatch};
-        if (action.kind != ActionKind::kBackwardWeight && layout_.Needs(send)) Lower(send, index);
+        for (const int32_t done : std::exchange(unsent, {})) {
+          LowerSendAfter(table_.rows[rank][done], done);
+        }
       }
       program_.EndRank();
     }
@@ -140,6 +146,37 @@ class ScheduleCheck {
  private:
   void Lower(const Action& action, int32_t index) {
     lowering_.Add(action, action.is_message() ? layout_.rank[action.other_stage()] : 0, index);
+  }
+
+  void LowerSendAfter(const Action& compute, int32_t index) {
+    const Action send{compute.kind == ActionKind::kForward ? ActionKind::kSendActivation
+                                                           : ActionKind::kSendGradient,
+                      compute.stage, compute.microbatch};
+    if (compute.kind != ActionKind::kBackwardWeight && layout_.Needs(send)) Lower(send, index);
+  }
+
+  bool FusedWithNext(int rank, size_t index) const {
+    if (table_.cells.empty() || index + 1 == table_.cells[rank].size()) return false;
+    return table_.cells[rank][index].number == table_.cells[rank][index + 1].number;
+  }
+
+  // PyTorch places a pair only once the inputs of both halves are there.
+  void CheckPair(int rank, size_t index) {
+    const Action& first = table_.rows[rank][index];
+    const Action& second = table_.rows[rank][index + 1];
+    const auto step = [&](const Action& action) {
+      return action.kind == ActionKind::kForward ? action.stage
+                                                 : 2 * table_.stages - 1 - action.stage;
+    };
+    if (first.microbatch != second.microbatch || step(second) != step(first) + 1 ||
+        first.kind == ActionKind::kBackwardWeight || second.kind == ActionKind::kBackwardWeight) {
+      return;
+    }
+    findings_.diagnostics
+        .Error(Code::kBadDataflow, fmt::format("rank {} fuses {} with {}, which needs its result",
+                                               rank, Describe(first), Describe(second)))
+        .At(table_.Locate(rank, index))
+        .Help("write the two as separate cells");
   }
 
   Matching MatchByLabel() const {

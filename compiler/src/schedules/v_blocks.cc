@@ -80,8 +80,8 @@ class Player {
     std::deque<Action>& owed = ranks_[rank].owed;
     const int live = LiveAt(rank, -1);
     std::array<int, 4> parts = {0, 1, 2, 3};
-    std::ranges::stable_sort(parts, {},
-                             [&](int part) { return Due(rank, part, done_[StepOf(rank, part)]); });
+    std::ranges::sort(parts, {},
+                      [&](int part) { return Due(rank, part, done_[StepOf(rank, part)]); });
     for (const int part : parts) {
       const int step = StepOf(rank, part);
       if (done_[step] == (step == 0 ? shape_.microbatches : before[step - 1])) continue;

@@ -5,6 +5,7 @@
 
 #include "partition.h"
 #include "ppc/schemas/limits.h"
+#include "schedules/schedules.h"
 #include "search/lower_bound.h"
 #include "search/order_search.h"
 
@@ -12,13 +13,13 @@ namespace ppc {
 namespace {
 
 // Lower is better. Comparing all ranks, worst first, lets a climb past several equally bad ones.
-using Score = std::function<std::vector<int64_t>(const Pipeline&)>;
+using Score = std::function<std::vector<int64_t>(const Layout&)>;
 
-// Moves single layers at random, and keeps each move that improves the score.
-Layout Climb(Boundaries& boundaries, Layout layout, const Score& score_ranks, int effort) {
+// Moves up to `stride` layers at random, and keeps each move that improves the score.
+Layout Climb(Layout layout, const Score& score_ranks, int effort, int stride = 1) {
   const int stages = static_cast<int>(layout.ranks.size());
   const auto evaluate = [&](const Layout& each, int& worst_rank) {
-    std::vector<int64_t> scores = score_ranks(boundaries.PipelineOf(each));
+    std::vector<int64_t> scores = score_ranks(each);
     worst_rank = static_cast<int>(std::ranges::max_element(scores) - scores.begin());
     std::ranges::sort(scores, std::greater());
     return scores;
@@ -27,13 +28,15 @@ Layout Climb(Boundaries& boundaries, Layout layout, const Score& score_ranks, in
   int worst_rank = 0;
   std::vector<int64_t> best = evaluate(layout, worst_rank);
   Random random(stages);
-  const int64_t trials = std::min(20 * stages, 40'000 / stages) * int64_t{effort};
+  const int64_t trials = std::min(20 * stages * stride, 40'000 / stages) * int64_t{effort};
   for (int64_t trial = 0; trial < trials; ++trial) {
     int from = random.Between(0, stages - 1);
     while (trial % 2 == 0 && layout.ranks[from] != worst_rank) from = (from + 1) % stages;
     const int to = random.Between(0, stages - 1);
     if (from == to || layout.layer_counts[from] == 1) continue;
-    Layout moved = MoveLayer(layout, from, to);
+    Layout moved = MoveLayers(
+        layout, from, to,
+        stride == 1 ? 1 : random.Between(1, std::min(stride, layout.layer_counts[from] - 1)));
     int moved_worst = 0;
     std::vector<int64_t> scores = evaluate(moved, moved_worst);
     if (scores < best) {
@@ -55,12 +58,17 @@ std::vector<int64_t> LayerBytes(const Job& job) {
   return bytes;
 }
 
-// How far each rank is over its limit with one microbatch in flight.
-std::vector<int64_t> Shortfalls(const Job& job, const Pipeline& pipeline) {
-  std::vector<int64_t> shortfalls = ActivationLimits(job, pipeline);
-  for (int64_t& each : shortfalls) each = -each;
-  for (const PipelineStage& stage : pipeline.stages) {
-    shortfalls[stage.rank] += stage.work.activation_bytes;
+// How far each rank is over its limits with one microbatch in flight, buffers included.
+std::vector<int64_t> Shortfalls(const Job& job, Pipeline pipeline, Phase phase) {
+  pipeline.microbatches = std::min(pipeline.microbatches, 5);  // By then no buffer is added.
+  std::vector<int64_t> shortfalls;
+  for (const RankMemory& rank : MeasureOrder(
+           pipeline, phase == Phase::kTrain ? SerialOrder(pipeline) : EvaluationOrder(pipeline),
+           phase)) {
+    shortfalls.push_back(std::max(job.memory_bytes > 0 ? rank.peak - job.memory_bytes : INT64_MIN,
+                                  job.activation_limit_bytes > 0
+                                      ? rank.peak_activations - job.activation_limit_bytes
+                                      : INT64_MIN));
   }
   return shortfalls;
 }
@@ -81,9 +89,9 @@ bool AddSplits(std::vector<int>& counts, int layers, int stages, size_t most,
 
 }  // namespace
 
-Layout MoveLayer(Layout layout, int from, int to) {
-  --layout.layer_counts[from];
-  ++layout.layer_counts[to];
+Layout MoveLayers(Layout layout, int from, int to, int count) {
+  layout.layer_counts[from] -= count;
+  layout.layer_counts[to] += count;
   return layout;
 }
 
@@ -94,8 +102,8 @@ std::vector<Arrangement> Arrangements(const Job& job, const LayoutRequest& reque
                                  limits::kStageMicrobatches / job.sizes.accumulation}) /
                        ranks;
   const int64_t most =
-      request.chunks.value_or(ranks == 1 ? 1 : std::min<int64_t>(room, most_chunks));
-  std::vector<Arrangement> all;
+      request.chunks.value_or(ranks == 1 && !job.eval ? 1 : std::min<int64_t>(room, most_chunks));
+  std::vector<Arrangement> all;  // On one rank, more stages change nothing but evaluation's peak.
   for (int chunks = request.chunks.value_or(1); chunks <= most; ++chunks) {
     if (chunks == 2 && request.placement != Placement::kLooped) {
       all.push_back({Placement::kVee, chunks});
@@ -118,22 +126,47 @@ std::vector<Layout> PromisingLayouts(Boundaries& boundaries, const LayoutRequest
   const auto add = [&](Layout layout) {
     if (std::ranges::count(layouts, layout) == 0) layouts.push_back(std::move(layout));
   };
-  const Score bounds = [&](const Pipeline& pipeline) {
+  const Score busy = [&](const Layout& layout) {
+    return boundaries.PipelineOf(layout).BusyTimes();
+  };
+  const Score bounds = [&](const Layout& layout) {
+    const Pipeline pipeline = boundaries.PipelineOf(layout);
     return RankBounds(Chain(pipeline), ActivationLimits(job, pipeline));
   };
   add(place(BalancedSplit(LayerTimes(job), ranks * arrangement.chunks)));
   // What counts is the slowest rank, not the slowest stage, and the room that each has.
-  const Layout even_ranks = Climb(boundaries, layouts[0], &Pipeline::BusyTimes, effort);
+  const Layout even_ranks = Climb(layouts[0], busy, effort);
   add(even_ranks);
-  add(Climb(boundaries, even_ranks, bounds, effort));
+  add(Climb(even_ranks, bounds, effort));
   if (job.memory_bytes > 0 || job.activation_limit_bytes > 0) {
-    const Layout even_bytes = place(BalancedSplit(LayerBytes(job), ranks * arrangement.chunks));
-    add(even_bytes);
-    add(Climb(
-        boundaries, even_bytes, [&](const Pipeline& pipeline) { return Shortfalls(job, pipeline); },
-        effort));
+    add(place(BalancedSplit(LayerBytes(job), ranks * arrangement.chunks)));
   }
   return layouts;
+}
+
+Layout LeanestLayout(Boundaries& train, Boundaries& eval, const LayoutRequest& request,
+                     Arrangement arrangement, int effort) {
+  const Job& job = train.job();
+  const Score score = [&](const Layout& layout) {
+    std::vector<int64_t> worst = Shortfalls(job, train.PipelineOf(layout), Phase::kTrain);
+    if (job.eval) {
+      std::ranges::transform(worst, Shortfalls(job, eval.PipelineOf(layout), Phase::kEval),
+                             worst.begin(), [](int64_t x, int64_t y) { return std::max(x, y); });
+    }
+    return worst;
+  };
+  const int ranks = static_cast<int>(job.sizes.pp);
+  const int stages = ranks * arrangement.chunks;
+  if (const auto all = AllLayouts(job, request, arrangement, size_t{20'000} * effort / stages)) {
+    std::vector<int64_t> worst(all->size());
+    std::ranges::transform(*all, worst.begin(),
+                           [&](const Layout& each) { return std::ranges::max(score(each)); });
+    return (*all)[std::ranges::min_element(worst) - worst.begin()];
+  }
+  // Long strides, since a cut may have to cross several wide activations to reach a narrow one.
+  constexpr int kStride = 8;
+  return Climb(Place(BalancedSplit(LayerBytes(job), stages), ranks, arrangement.placement), score,
+               effort, kStride);
 }
 
 std::optional<std::vector<Layout>> AllLayouts(const Job& job, const LayoutRequest& request,

@@ -22,11 +22,15 @@ std::vector<Arrangement> Arrangements(const Job& job, const LayoutRequest& reque
 std::vector<Layout> PromisingLayouts(Boundaries& boundaries, const LayoutRequest& request,
                                      Arrangement arrangement, int effort);
 
+// The split that needs the least memory: of all, or of those that a climb meets if there are many.
+Layout LeanestLayout(Boundaries& train, Boundaries& eval, const LayoutRequest& request,
+                     Arrangement arrangement, int effort);
+
 // Every split; nothing if there are more than `most`.
 std::optional<std::vector<Layout>> AllLayouts(const Job& job, const LayoutRequest& request,
                                               Arrangement arrangement, size_t most);
 
-// Takes a layer from one stage and gives one to another; those in between shift along.
-Layout MoveLayer(Layout layout, int from, int to);
+// Takes layers from one stage and gives as many to another; those in between shift along.
+Layout MoveLayers(Layout layout, int from, int to, int count = 1);
 
 }  // namespace ppc

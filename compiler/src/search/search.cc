@@ -74,6 +74,11 @@ class AutoSearch {
         draft_.options.exact ? AllOptions() : PromisingOptions();
     if (!options) return false;
     Survey(*options);
+    if (finalists_.empty() && !draft_.options.exact) {
+      const std::vector<Option> leanest = LeanestOptions();
+      Survey(leanest);
+      options->insert(options->end(), leanest.begin(), leanest.end());
+    }
     if (finalists_.empty()) return ReportNothingFits(*options);
     Refine();
     if (draft_.request.layer_counts.empty() && !draft_.options.exact) ShiftLayers();
@@ -105,6 +110,16 @@ class AutoSearch {
       for (Layout& layout : PromisingLayouts(boundaries_, draft_.request, arrangement, effort_)) {
         options.push_back({std::move(layout), arrangement.placement, options.size() == first});
       }
+    }
+    return options;
+  }
+
+  std::vector<Option> LeanestOptions() {
+    std::vector<Option> options;
+    for (const Arrangement arrangement : Arrangements(job_, draft_.request, kMostChunks)) {
+      options.push_back(
+          {LeanestLayout(boundaries_, eval_boundaries_, draft_.request, arrangement, effort_),
+           arrangement.placement});
     }
     return options;
   }
@@ -213,7 +228,7 @@ class AutoSearch {
       const int to = random.Between(0, stages - 1);
       if (from == to || best.layout().layer_counts[from] == 1) continue;
       std::unique_ptr<OrderSearch> moved =
-          Start(MoveLayer(best.layout(), from, to), best.placement());
+          Start(MoveLayers(best.layout(), from, to), best.placement());
       if (moved->lower_bound() >= best.step_time()) continue;
       moved->Offer(best.order());
       if (moved->step_time() < best.step_time() && Fits(job_, EvalMemory(moved->layout()))) {
@@ -273,7 +288,8 @@ class AutoSearch {
     for (const Need& need : least) {
       if (need.excess() == 0) continue;
       Fail(Code::kOutOfMemory,
-           fmt::format("no schedule fits in {}: even one microbatch at a time needs {}",
+           fmt::format("no schedule was found that fits in {}: the leanest, one microbatch at a "
+                       "time, needs {}",
                        ByteSize(need.limit), ByteSize(need.bytes)),
            need.field)
           .With({{"needed_bytes", need.bytes}, {"limit_bytes", need.limit}})

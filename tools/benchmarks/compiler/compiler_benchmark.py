@@ -1,4 +1,4 @@
-"""Measures the compiler, the verifier and the search, and prints the tables of docs/benchmarks.md."""
+"""Measures the compiler, the verifier and the search: the tables of docs/benchmarks.md."""
 
 import argparse
 import csv
