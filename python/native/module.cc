@@ -52,10 +52,9 @@ std::string Render(const py::iterable& records) {
   return RenderText(diagnostics);
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
 void Translate(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const Error& error) {
     RaiseInPython(error);
   }
