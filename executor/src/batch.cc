@@ -91,12 +91,14 @@ std::vector<Microbatch> CutBatch(const Job& job, Phase phase, const Fields& batc
   return microbatches;
 }
 
-void WeighByTokens(std::span<Microbatch> microbatches, const std::string& labels, int64_t ignored) {
+void WeighByTokens(const Job& job, std::span<Microbatch> microbatches, const std::string& labels,
+                   int64_t ignored) {
+  const int rows = std::max(0, RowDimension(job.data[DataIndex(job, labels)]));
   for (Microbatch& microbatch : microbatches) {
     const auto found = microbatch.data.find(labels);
     if (found == microbatch.data.end()) continue;
     at::Tensor real = found->second;
-    if (microbatch.padding_rows > 0) real = real.slice(0, 0, -microbatch.padding_rows);
+    if (microbatch.padding_rows > 0) real = real.slice(rows, 0, -microbatch.padding_rows);
     microbatch.weight = real.ne(ignored).sum().item<double>();
   }
 }

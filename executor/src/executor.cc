@@ -33,6 +33,7 @@ class Executor::Impl {
   StepResult TrainStep(std::span<const Microbatch> microbatches, const StepOptions& options) {
     const Call call{Call::Kind::kTrain, next_step_++, &worker_.program(Phase::kTrain)};
     return Run(call, [&] {
+      worker_.slots->Use(Phase::kTrain);
       worker_.gradients->BeginStep();
       step_.emplace(worker_, prologue_, call, microbatches, options, NoLoss());
       StepResult result = step_->Run();
@@ -46,6 +47,7 @@ class Executor::Impl {
                     worker_.job().eval ? &worker_.program(Phase::kEval) : nullptr};
     return Run(call, [&] {
       CheckEvalSteps(/*at_end=*/false);
+      worker_.slots->Use(Phase::kEval);
       // Out of place, since the terms may have been made under another inference mode.
       eval_terms_ = eval_terms_.defined() ? eval_terms_.clone() : NoLoss();
       return step_.emplace(worker_, prologue_, call, microbatches, options, eval_terms_).Run();

@@ -183,8 +183,15 @@ Tensors Stage::RunLayer(const LocalLayer& layer, Tensors inputs, const StageCall
     CheckOutputs(layer, outputs, symbols);
     return outputs;
   };
-  if (microbatch.real_rows == microbatch.rows || !IsLoss(layer) || !TakesAnyRowCount(*job_, spec)) {
-    return run(microbatch.symbols);
+  if (microbatch.real_rows == microbatch.rows || !IsLoss(layer)) return run(microbatch.symbols);
+  if (!TakesAnyRowCount(*job_, spec)) {
+    if (layer.code.handles_padding) return run(microbatch.symbols);
+    throw Error(Code::kBadInput,
+                fmt::format("the padding of microbatch {} would enter the loss, since not every "
+                            "tensor that {} takes has a size `b` to cut",
+                            microbatch.index, Name(layer)),
+                "leave out the rows from call.real_rows on and set Layer::handles_padding, or set "
+                "last_batch to DROP");
   }
   // Padding must stay out of the mean.
   for (size_t i = 0; i < inputs.size(); ++i) {

@@ -62,8 +62,15 @@ Slots::Slots(const v1::Plan& plan, int pp_rank, at::Device device) {
       offsets.push_back(SaturatingAdd(offsets.back(), Aligned(static_cast<int64_t>(bytes))));
     }
   }
-  arena_ = at::empty({std::max(offsets_[0].back(), offsets_[1].back())},
-                     at::dtype(at::kByte).device(device));
+  arena_ = at::empty({offsets_[0].back()}, at::dtype(at::kByte).device(device));
+}
+
+void Slots::Use(Phase phase) {
+  const int64_t bytes = offsets_[static_cast<int>(phase)].back();
+  if (arena_.numel() == bytes) return;
+  const at::TensorOptions options = arena_.options();
+  arena_.reset();
+  arena_ = at::empty({bytes}, options);
 }
 
 Tensors Slots::View(Phase phase, int slot, const Tuple& types, const Symbols& symbols) const {
@@ -165,7 +172,11 @@ void Worker::Warn(const std::string& text) const {
 }
 
 void Worker::Synchronize() {
-  watchdog.Guard([&] { transport->Synchronize(); });
+  watchdog.Guard([&] {
+    transport->Synchronize();
+    // An aborted NCCL kernel passes on stale data, so a peer's abort can look like success here.
+    if (watchdog.StopSignal()()) throw std::runtime_error("the job is stopping");
+  });
 }
 
 at::Tensor Worker::AllReduceNow(RankGroup& group, const at::Tensor& values, Reduction reduction) {

@@ -25,6 +25,9 @@ class Slots {
  public:
   Slots(const v1::Plan& plan, int pp_rank, at::Device device);
 
+  // Holds only this phase's slots, since that is what the memory proof counts.
+  void Use(Phase phase);
+
   const at::Tensor& arena() const { return arena_; }
   // Tensors of these types in the slot's memory. To autograd they are unrelated.
   Tensors View(Phase phase, int slot, const Tuple& types, const Symbols& symbols) const;

@@ -182,7 +182,7 @@ class PythonExecutor {
 
   // The executor gets only a handle, so that it can be destroyed without the GIL.
   Layer Adopt(py::object code) {
-    Layer layer;
+    Layer layer{.handles_padding = true};  // The Python side cuts it, or refuses.
     for (const py::handle each : code.attr("parameters")) {
       layer.parameters.push_back({each.attr("name").cast<std::string>(),
                                   Unwrap(each.attr("tensor")),

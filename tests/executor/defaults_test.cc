@@ -55,7 +55,9 @@ TEST_CASE("the loss is weighted by tokens, over padded and uneven microbatches a
     batches[0][0].data["labels"].narrow(1, 1, 4).fill_(kIgnored);
     batches[0][1].data["labels"].fill_(kIgnored);  // Its mean is 0 / 0.
     batches[1][0].data["labels"][2].fill_(kIgnored);
-    for (std::vector<Microbatch>& replica : batches) WeighByTokens(replica, "labels");
+    for (std::vector<Microbatch>& replica : batches) {
+      WeighByTokens(trial.executor().plan().job(), replica, "labels");
+    }
     trial.ExpectStepMatches(batches);
 
     trial.executor().EvalStep(trial.Share(batches));
@@ -74,6 +76,27 @@ TEST_CASE("the rows that pad a last microbatch weigh nothing") {
     Expect(result.weight == 7);
     ExpectClose(result.loss, trial.ReferenceStep({{whole}}), 1e-5, "the loss");
     trial.ExpectReferenceGradients();
+  });
+}
+
+TEST_CASE("padding is left out of the token count wherever the rows lie") {
+  const Job job{.data = {{"labels", Dtype::kI64, {5, Expr::Name("b")}}}};
+  std::vector<Microbatch> microbatches(1);
+  microbatches[0].data["labels"] = RandomMicrobatch(5, 3, 1).data.at("labels").fill_(1);
+  microbatches[0].padding_rows = 2;
+  WeighByTokens(job, microbatches, "labels");
+  CHECK(microbatches[0].weight == 5);
+}
+
+TEST_CASE("training holds only its own receive buffers, as the memory proof counts them") {
+  OnAllRanks({.eval_micro = 64}, [](Trial& trial) {
+    const Batches batches = RandomBatches({{3, 3}});
+    const int64_t in_training = trial.executor().receive_buffer_bytes();
+    trial.executor().EvalStep(trial.Share(batches));
+    Expect(trial.executor().receive_buffer_bytes() != in_training);
+    trial.executor().FinishEval();
+    trial.ExpectStepMatches(batches);
+    Expect(trial.executor().receive_buffer_bytes() == in_training);
   });
 }
 
@@ -111,7 +134,7 @@ TEST_CASE("the length changes with each microbatch, and evaluation has its own b
   OnAllRanks({.pp = 3, .eval_micro = 7}, [](Trial& trial) {
     Batches batches{{RandomMicrobatch(3, 8, 1), RandomMicrobatch(3, 1, 2),
                      RandomMicrobatch(2, 6, 3), RandomMicrobatch(3, 3, 4)}};
-    WeighByTokens(batches[0], "labels");
+    WeighByTokens(trial.executor().plan().job(), batches[0], "labels");
     trial.ExpectStepMatches(batches);
 
     batches = {{RandomMicrobatch(7, 8, 5), RandomMicrobatch(7, 2, 6), RandomMicrobatch(7, 8, 7),
@@ -189,8 +212,9 @@ TEST_CASE("fp16 trains under a loss scale, and all ranks share the overflow deci
     Expect(trial.executor().ClipGradients(0.1, 1024).overflow);
     Expect(gradient.equal(before), "gradients were scaled after an overflow");
 
-    for (const at::Tensor& parameter : trial.executor().parameters())
+    for (const at::Tensor& parameter : trial.executor().parameters()) {
       parameter.mutable_grad().reset();
+    }
     trial.Train(batches, {.loss_scale = 1e9});
     Expect(trial.executor().ClipGradients(1, 1e9).overflow);
   });

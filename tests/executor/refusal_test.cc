@@ -93,6 +93,15 @@ TEST_CASE("replicas must agree on a step's symbols and options") {
                 train([](int) { return StepOptions{.total_weight = 12}; }));
 }
 
+TEST_CASE("padding that cannot be cut from the loss is refused") {
+  const auto fix_rows = [](v1::Plan& plan) {
+    plan.mutable_model()->mutable_layers()->rbegin()->mutable_inputs(0)->set_shape(0, "3");
+  };
+  ExpectDataRefused({.train_set = "last_batch: PAD", .edit_plan = fix_rows},
+                    "the padding of microbatch 3 would enter the loss",
+                    [](int, std::vector<Microbatch>& share) { share[3].padding_rows = 1; });
+}
+
 TEST_CASE("ranks that make different calls are told so") {
   ExpectRefused({}, "ranks disagree on whether to train (1) or evaluate (0)", [](Trial& trial) {
     trial.rank() == 0 ? trial.executor().TrainStep({}) : trial.executor().EvalStep({});
@@ -166,8 +175,9 @@ TEST_CASE("parameters that would go unreduced are refused") {
                      });
   ExpectStartRefused({.dp = 2}, "parameter 1 of stage 0 differs: rank 1 has f32[8, 16] in bucket 0",
                      [](int rank, int index, Layer& layer) {
-                       if (rank == 1 && index == 1)
+                       if (rank == 1 && index == 1) {
                          std::swap(layer.parameters[0], layer.parameters[1]);
+                       }
                      });
   at::Tensor shared;
   ExpectStartRefused({.schedule = "ZB_V"}, "but no one tie covers both",
@@ -209,8 +219,9 @@ TEST_CASE("an exception keeps its type on its rank, and a failed step changes no
   const Design design{.dp = 2, .edit_layer = [](int index, Layer& layer, at::Device) {
                         if (index != 6) return;
                         Then(layer, [](const LayerCall& call, Tensors&) {
-                          if (call.step == 2 && call.real_rows == 1)
+                          if (call.step == 2 && call.real_rows == 1) {
                             throw Trouble("no such expert");
+                          }
                         });
                       }};
   OnAllRanks(design, [&](Trial& trial) {

@@ -33,9 +33,9 @@ struct Microbatch {
 // phase's dataset declares.
 std::vector<Microbatch> CutBatch(const Job& job, Phase phase, const Fields& batch);
 
-// Weighs each microbatch that has the field `labels` by its elements other than `ignored`. The
-// field's first dimension must count the rows if any are padding.
-void WeighByTokens(std::span<Microbatch> microbatches, const std::string& labels,
+// Weighs each microbatch that has the field `labels` by its elements other than `ignored`,
+// leaving out rows that are padding.
+void WeighByTokens(const Job& job, std::span<Microbatch> microbatches, const std::string& labels,
                    int64_t ignored = -100);
 
 }  // namespace ppc

@@ -126,7 +126,7 @@ class Executor {
   const VerifiedPlan& plan() const;
   const Position& position() const;
   Tensors parameters() const;            // this rank's, each once
-  int64_t receive_buffer_bytes() const;  // all that is ever allocated for messages
+  int64_t receive_buffer_bytes() const;  // for the phase that ran last
 
  private:
   class Impl;

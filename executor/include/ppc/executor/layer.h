@@ -44,6 +44,8 @@ struct Layer {
   // Returns the declared outputs. The last layer's is the loss: a mean over the microbatch.
   std::function<Tensors(const LayerCall&)> forward;
   std::vector<Parameter> parameters;
+  // For a loss layer that cannot be given fewer rows: it leaves out those from `real_rows` on.
+  bool handles_padding = false;
 };
 
 // Called once for each layer on this rank, in order. `index` is its place among all the model's
