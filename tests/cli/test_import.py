@@ -168,8 +168,41 @@ def test_the_precision_hides_no_mismatch(ppc):
     assert ppc.errors("compile", "out.json")[0]["code"] == "dtype-mismatch"
 
 
-def test_a_short_last_batch_on_deepspeed(ppc):
-    files = {"hf_config": LLAMA, "deepspeed": {KEYS[1]: 8, KEYS[2]: 4}}
+@pytest.mark.parametrize(
+    "base, words, resolved",
+    [
+        ("global: 64 micro: 4 accumulation: 4", ("--micro-batch", 2), (64, 2, 8)),
+        ("global: 64 micro: 4 accumulation: 4", ("--global-batch", 128), (128, 4, 8)),
+        ("micro: 4 accumulation: 4", ("--micro-batch", 2), (32, 2, 4)),
+        ("global: 64 accumulation: 4", ("--global-batch", 32), (32, 2, 4)),
+        ("global: 64 micro: 4", ("--megatron", "run --micro-batch-size 2"), (8, 2, 1)),
+    ],
+)
+def test_one_batch_size_on_a_base_model(ppc, base, words, resolved):
+    report = run(ppc, *words, model=f"{LAYERS} batch {{ {base} }}")
+    assert batch_of(report) == resolved
+    assert any("the base model's batch" in line for line in report["assumed"])
+
+
+@pytest.mark.parametrize("words", [("--seq-len", 8), ("--dynamic-shape",), ("--tensor", 2)])
+def test_options_that_leave_declared_layers_alone_are_listed(ppc, words):
+    (line,) = run(ppc, *words, model=LAYERS + "batch { micro: 2 }")["not_modelled"]
+    assert words[0] in line
+
+
+def test_a_length_that_varies_on_deepspeed(ppc):
+    model = LAYERS.replace('"4"', '"2 * s"')
+    model += 'symbols { name: "s" min: 1 max: 8 varies: BY_MICROBATCH }'
+    files = {"model": model, "deepspeed": {KEYS[1]: 2, "dataloader_drop_last": True}}
+    assert "varies by microbatch" in said(run(ppc, "--stages", 2, **files))
+    assert ppc.errors("compile", "out.json")[0]["code"] == "shape-mismatch"
+    assert run(ppc, "--stages", 2, "--dynamic-shape", **files)["diagnostics"] == []
+    ppc.json("compile", "out.json")
+
+
+@pytest.mark.parametrize("layers", [{"hf_config": LLAMA}, {"model": LAYERS}])
+def test_a_short_last_batch_on_deepspeed(ppc, layers):
+    files = {**layers, "deepspeed": {KEYS[1]: 8, KEYS[2]: 4}}
     words = ("--nodes", 1, "--devices", 2, "--stages", 2, "--samples", 100)
     assert "4 rows into a buffer for 8, at step 4" in said(run(ppc, *words, **files))
     (error,) = ppc.errors("compile", "out.json")

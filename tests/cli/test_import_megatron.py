@@ -85,8 +85,13 @@ def script(ppc, text, *words, status=0):
         "run $A --global-batch-size 64",
         "pip install --upgrade x\n"
         "run --micro-batch-size 8 --micro-batch-size 2 --global-batch-size 64",
+        "M=2\nM=8 python prep.py\nM=4 run --micro-batch-size $M --global-batch-size 64",
+        "f() { echo; }\n(cd x && ls)\nfor ((i=0; i<2; i++)); do ls; done\nls && ls\nM=2\n"
+        "((M == 2)) && ls\nrun --micro-batch-size $M --global-batch-size 64",
+        "if x; then run --micro-batch-size 2 --global-batch-size 64 --lr 1\n"
+        "else run --micro-batch-size 2 --global-batch-size 64; fi",
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_scripts(ppc, text):
     assert batch_of(script(ppc, text)) == (64, 2, 8)
@@ -104,6 +109,18 @@ def test_scripts(ppc, text):
         "case $1 in\n a) M=4;;\n *) M=8;;\nesac",
         "for M in 1 2; do",
         "M=$((1 / 0))",
+        "small() { M=4; }\nbig() { M=8; }\nsmall",
+        "function big {\n M=8\n}\nM=4\nbig",
+        "M=4\n[ -f x ] && { echo big; M=8; }",
+        "M=4\n[ -f x ] && # large\n\n  M=8",
+        "M=4\n( M=8; echo hi )",
+        "M=4\nlet M=M*2",
+        "M=4\n((M *= 2))",
+        "M=4\n((++M))",
+        "M=4\n: $((M += 1))",
+        'M=4\neval "M=8"',
+        "M=4\nprintf -v M 8",
+        "M=(4)\nM[0]=8",
     ],
 )
 def test_what_takes_running_the_script_is_named(ppc, start, monkeypatch):
@@ -126,8 +143,20 @@ def test_what_takes_running_the_script_is_named(ppc, start, monkeypatch):
         ("A=xxxxxxxx\n" + "A=$A$A\n" * 40, "expand"),
         ("A=" + "${B:-" * 1000, "nested"),
         ("echo hello", "no flags"),
+        (
+            f"if x; then\nrun --micro-batch-size 1 {PP} 2\nelse\nrun --micro-batch-size 1\nfi",
+            "missing from the command on line 4",
+        ),
+        ("convert --tensor-model-parallel-size 4\nrun --micro-batch-size 1", "missing from"),
+        (f"run --micro-batch-size 1\nexit\nrun --micro-batch-size 1 {PP} 2", "missing from"),
+        (f"run --micro-batch-size 1 \\\n# --fp16 \\\n {PP} 2", "a command of its own"),
+        (
+            "#SBATCH --ntasks-per-node=1\n#SBATCH --gres=gpu:8\nsrun run --micro-batch-size 1",
+            "--devices-per-node",
+        ),
+        ("#SBATCH -N 2 -n 5\nsrun run --micro-batch-size 1", "evenly"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_bad_scripts(ppc, text, words):
     assert words in said(script(ppc, text, status=2))
@@ -157,6 +186,43 @@ def test_slurm_directives(ppc):
     text = "#SBATCH --nodes=3\n#SBATCH --gres=gpu:a100:2\n"
     text += "run --nnodes $SLURM_NNODES --micro-batch-size 1"
     assert script(ppc, text)["written"]["cluster"] == {"nodes": 3, "devices_per_node": 2}
+
+
+@pytest.mark.parametrize(
+    "directive, launcher, nodes, devices",
+    [
+        ("--nodes=4  # was --nodes=8", "srun python", 4, 8),
+        ("-N 4", "srun python", 4, 8),
+        ("-J name --exclusive -N4", "torchrun --nnodes $SLURM_NNODES", 4, 8),
+        ("--nodes=4 --ntasks-per-node=4", "srun python", 4, 4),
+        ("--nodes=4 --ntasks=8", "srun python", 4, 2),
+        ("--nodes=4", "srun --label -N 2 python", 2, 8),
+        ("--nodes=4", "srun -p gpu --nodes=2 --ntasks-per-node 2 python", 2, 2),
+        ("--nodes=4", "srun python train.py -N 2", 4, 8),
+        ("--nodes=4\nls\n#SBATCH --nodes=2", "srun python", 4, 8),
+        ("--nodes=4 --ntasks-per-node=1", "srun torchrun --nproc_per_node 2", 4, 2),
+        ("--time=1", "torchrun --standalone --nproc_per_node 2", 1, 2),
+    ],
+)
+def test_the_cluster_of_a_launcher(ppc, directive, launcher, nodes, devices):
+    text = f"#SBATCH --gres=gpu:8\n#SBATCH {directive}\n{launcher} train.py --micro-batch-size 1"
+    assert script(ppc, text)["written"]["cluster"] == {"nodes": nodes, "devices_per_node": devices}
+
+
+@pytest.mark.parametrize(
+    "start, flags, listed",
+    [
+        ("source ./site.sh", "", "source ./site.sh"),
+        (". site.sh", "", ". site.sh"),
+        ('eval "$(settings)"', "", "eval"),
+        ("M=1\nf() { echo $M; }\nM=2", "", "$M"),
+        ("", "--deepspeed_config ds.json", "--deepspeed_config"),
+        ("", "--deepspeed-activation-checkpointing", "--deepspeed-activation-checkpointing"),
+    ],
+)
+def test_what_is_not_followed_is_listed(ppc, start, flags, listed):
+    (line,) = script(ppc, f"{start}\nrun --micro-batch-size 1 {flags}")["not_modelled"]
+    assert listed in line
 
 
 def test_two_files_must_agree(ppc):

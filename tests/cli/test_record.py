@@ -163,6 +163,40 @@ def test_torchrun(ppc, samples, monkeypatch):
     assert only_error(ppc, "my trace")["code"] == "deadlock"
 
 
+# PyTorch is slow to import, so each case is a child, whose status the parent ignores.
+ENDINGS = """
+import os, sys, torch, torch.distributed as dist
+for case in range(5):
+    if os.fork() == 0:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        torch.futures.wait_all([dist.all_reduce(torch.ones(1), async_op=True).get_future()])
+        try:
+            os._exit(3) if case == 0 else sys.exit(0 if case == 1 else 3)
+        except SystemExit:
+            if case < 3:
+                raise
+        finally:
+            dist.destroy_process_group()
+        if case == 3:
+            sys.exit()
+        break
+    os.wait()
+"""
+
+
+@needs_torch
+def test_exit_statuses_and_lists_of_futures(ppc, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    ppc.run("record", "--timeout", 100, "--", sys.executable, ppc.write("job.py", ENDINGS))
+    for case, failed in enumerate([True, False, True, False, False]):
+        log = ppc.folder / "trace" / f"rank-0-of-1{f'.run-{case + 1}' if case else ''}.jsonl"
+        ppc.write(f"{case}/rank-0-of-1.jsonl", log.read_text())
+        if failed:
+            assert only_error(ppc, case)["message"] == "rank 0 raised SystemExit: 3"
+        else:
+            assert "no wait was seen" not in " ".join(ppc.json("verify", case)["assumed"])
+
+
 # A child that starts a grandchild in a session of its own, as torchrun does. Both ignore SIGTERM
 # if asked to.
 FAMILY = """

@@ -223,6 +223,42 @@ def test_one_lost_call_is_never_passed(ppc, seed):
     assert job.codes() != []
 
 
+def test_relying_on_concurrent_streams_is_stated_and_warned_of(ppc):
+    job = Job(ppc)
+    for rank in job.ranks:
+        rank.group("1", [0, 1])
+        for post in [rank.post("barrier", group=group) for group in (rank.rank, 1 - rank.rank)]:
+            rank.wait(post)
+    job.save()
+    report = ppc.json("verify", "trace")
+    assert any("really run concurrently" in line for line in report["assumed"])
+    (warning,) = report["diagnostics"]
+    assert (warning["severity"], warning["code"]) == ("warning", "deadlock")
+    assert job.codes("--semantics", "strict") == ["deadlock"]
+    assert job.codes("--semantics", "posted") == []
+
+
+def test_background_waits_are_said_to_be_left_out(ppc):
+    job = Job(ppc)
+    for rank in job.ranks:
+        rank.add("wait", id=rank.post("barrier"), site=1, background=True)
+    job.save()
+    assert "2 waits on background threads" in " ".join(ppc.json("verify", "trace")["assumed"])
+
+
+def test_a_cycle_on_background_threads_is_not_blamed_on_the_network(ppc):
+    job = Job(ppc)
+    for rank in job.ranks:
+        rank.group("1", [0, 1])
+        for group in (rank.rank, 1 - rank.rank):
+            post = rank.post("barrier", group=group)
+            rank.add("wait", id=post, site=1, background=True)
+            rank.add("done", id=post, error="RuntimeError: Timed out")
+    (error,) = job.errors()
+    assert "4 waits on background threads" in " ".join(error["notes"])
+    assert "probably a deadlock" in error["help"]
+
+
 def test_a_gap_is_never_passed(ppc):
     job = Job(ppc)
     job.ranks[1].add("gap", why="a new operator")

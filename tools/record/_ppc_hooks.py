@@ -11,6 +11,7 @@ passes a trace with a gap.
 from __future__ import annotations
 
 import atexit
+import builtins
 import contextlib
 import functools
 import os
@@ -18,6 +19,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from _ppc_calls import OPERATORS, describe_call, tensors_in
@@ -38,6 +40,23 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
         return around(original, *args, **kwargs)
 
     setattr(owner, name, hooked)
+
+
+def _failure(status: Any) -> SystemExit | None:
+    """What to log for an exit status, if it is not success."""
+    if status is None or (isinstance(status, int) and status == 0):
+        return None
+    handled = sys.exc_info()[1]
+    if isinstance(handled, Exception):
+        return SystemExit(f"{status}, after {describe(handled)}")
+    return SystemExit(status)
+
+
+def _returned(frame: FrameType) -> bool:
+    """Whether a finished frame ran to its end, and was not left by an exception."""
+    import opcode
+
+    return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
 
 
 class _ThreadState(threading.local):
@@ -66,6 +85,9 @@ class Recorder:
         self._filling: dict[int, int] = {}  # from a storage to its functional collective
         self._steps: Any = weakref.WeakKeyDictionary()  # of each optimizer
         self._step = 0
+        self._collected: Any = weakref.WeakKeyDictionary()  # from a Future to several posts
+        # The latest sys.exit, if it was a failure: with its site and the program's outermost frame.
+        self._exit: tuple[SystemExit, int, FrameType] | None = None
 
     @contextlib.contextmanager
     def _or_gap(self, what: str) -> Iterator[None]:
@@ -240,6 +262,7 @@ class Recorder:
         _wrap(self._c10d.Work, "wait", self._wait)
         _wrap(self._c10d.Work, "get_future", self._get_future)
         _wrap(self._torch._C.Future, "wait", self._wait)
+        _wrap(self._torch._C, "_collect_all", self._collect_all)
         _wrap(self._c10d.ProcessGroup, "_start_coalescing", self._start_coalescing)
         _wrap(self._c10d.ProcessGroup, "_end_coalescing", self._end_coalescing)
         optimizer = sys.modules.get("torch.optim.optimizer")
@@ -279,8 +302,17 @@ class Recorder:
 
     def _wait(self, wait: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
         self._thread.latest_work = None
-        with self._waiting(self._post_of.get(work), work):
+        with contextlib.ExitStack() as waits:
+            for post in self._collected.get(work) or [self._post_of.get(work)]:
+                waits.enter_context(self._waiting(post, work))
             return wait(work, *args, **kwargs)
+
+    def _collect_all(self, collect: Any, futures: Any) -> Any:
+        """torch.futures.wait_all and collect_all wait for one Future that stands for many."""
+        future = collect(futures)
+        with self._or_gap("a list of futures"):
+            self._collected[future] = [self._post_of.get(each) for each in futures]
+        return future
 
     def _get_future(self, get_future: Any, work: Any) -> Any:
         future = get_future(work)
@@ -315,8 +347,26 @@ class Recorder:
         hook(kind, error, traceback)
 
     def exit_at_once(self, leave: Any, status: int) -> None:
-        self.end()
+        if self._log is not None:
+            self._log.end(_failure(status), self._log.here())
         leave(status)
+
+    def note_exit(self, leave: Any, *args: Any, **kwargs: Any) -> None:
+        """Python tells atexit no status, and a launcher may hide it."""
+        if self._log is not None and threading.current_thread() is threading.main_thread():
+            with self._or_gap("an exit"):
+                failure = _failure(args[0] if args else kwargs.get("code"))
+                outermost = sys._getframe()
+                while outermost.f_back is not None:
+                    outermost = outermost.f_back
+                self._exit = None if failure is None else (failure, self._log.here(), outermost)
+        leave(*args, **kwargs)
+
+    def at_exit(self) -> None:
+        # If the program ran to its end, it caught the SystemExit.
+        if self._log is not None and self._exit is not None and not _returned(self._exit[2]):
+            self._log.end(*self._exit[:2])
+        self.end()
 
     def run_process(self, run: Any, process: Any) -> None:
         """A child of multiprocessing reaches neither sys.excepthook nor, if forked, atexit."""
@@ -337,8 +387,10 @@ def install(c10d: Any, folder: str) -> None:
     import multiprocessing.process
 
     recorder = Recorder(c10d, folder)
-    atexit.register(recorder.end)  # early, so that it runs after the script's own handlers
+    atexit.register(recorder.at_exit)  # early, so that it runs after the script's own handlers
     _wrap(os, "_exit", recorder.exit_at_once)
+    for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+        _wrap(owner, name, recorder.note_exit)
     _wrap(c10d, "_new_process_group_helper", recorder.new_group)
     _wrap(c10d, "batch_isend_irecv", recorder.batch)
     _wrap(multiprocessing.process.BaseProcess, "run", recorder.run_process)

@@ -112,11 +112,14 @@ class Log:
     def here(self) -> int:
         return self.site(stack_from(sys._getframe(1)))
 
-    def end(self, error: BaseException | None = None) -> None:
+    def end(self, error: BaseException | None = None, site: int | None = None) -> None:
+        """`site` is for an error that has no traceback."""
         if not self._open or os.getpid() != self._pid:
             return
         if error is None:
             self.write("end")
+        elif site is not None:
+            self.write("end", error=describe(error), site=site)
         else:
             stack, entry = [], error.__traceback__
             while entry is not None:

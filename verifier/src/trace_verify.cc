@@ -158,6 +158,59 @@ bool CheckGaps(const TracedRun& run, Diagnostics& out) {
   return false;
 }
 
+// A refused post is ignored too, but waits for no event. Event 0 is init_process_group.
+bool IsBackgroundWait(const TraceEvent& event) {
+  return event.kind == TraceEvent::Kind::kIgnored && event.post != 0;
+}
+
+int64_t CountBackgroundWaits(const TracedRun& run) {
+  int64_t waits = 0;
+  for (const RankLog& log : run.ranks) waits += std::ranges::count_if(log.events, IsBackgroundWait);
+  return waits;
+}
+
+// A log does not say which calls a background wait held up. So a cycle through one is no proof,
+// but it is the likely cause of a run that failed.
+void NoteBackgroundWaits(TracedRun run, Diagnostic& ending) {
+  ending.Note(fmt::format("the search for a deadlock left out {} on background threads",
+                          Count(CountBackgroundWaits(run), "wait")));
+  for (RankLog& log : run.ranks) {
+    for (TraceEvent& event : log.events) {
+      if (IsBackgroundWait(event)) event.kind = TraceEvent::Kind::kWait;
+    }
+  }
+  const TraceProgram lowered(run, Semantics::kPosted);
+  const Program& program = lowered.program();
+  const std::vector<Hop> hops = FindDeadlock(program, lowered.matching(), {Semantics::kPosted});
+  if (hops.empty()) return;
+  ending
+      .Note(
+          fmt::format("with them there is a cycle, in which rank {} is stuck at {}, until rank {} "
+                      "reaches {}",
+                      program.RankOf(hops[0].stuck), program.Describe(hops[0].stuck),
+                      program.RankOf(hops[0].awaited), program.Describe(hops[0].awaited)))
+      .Help("this is probably a deadlock: check the order of the calls on those threads");
+}
+
+void WarnIfStreamsMustOverlap(const TraceProgram& trace, Diagnostics& out) {
+  // The Gloo groups of a job on NCCL use no stream. Unmatched, their posts block nothing.
+  const auto on_gloo = [&](ItemId id) {
+    return trace.IsSupposed(id) || !trace.FollowsNccl(trace.CallOf(id).group);
+  };
+  Matching matching = trace.matching();
+  for (ItemId& partner : matching.partner) {
+    if (partner != kNoItem && on_gloo(partner)) partner = kNoItem;
+  }
+  std::erase_if(matching.collectives, [&](const auto& call) { return on_gloo(call[0]); });
+  Findings strict;
+  CheckDeadlock(trace.program(), matching, {Semantics::kStrict, Mapping::kEager}, false, strict);
+  for (Diagnostic warning : strict.diagnostics.all()) {
+    warning.severity = Severity::kWarning;
+    warning.message = "if streams do not run concurrently, " + warning.message;
+    out.Add(std::move(warning));
+  }
+}
+
 void Summarize(const TracedRun& run, Semantics semantics, Findings& findings) {
   int64_t messages = 0;
   int64_t collectives = 0;
@@ -182,6 +235,12 @@ void Summarize(const TracedRun& run, Semantics semantics, Findings& findings) {
                    Count(collectives, "collective")),
        fmt::format("{}no timing of these calls can deadlock, under the {} semantics", prefix,
                    SemanticsName(semantics))});
+  if (const int64_t waits = CountBackgroundWaits(run); waits > 0) {
+    findings.assumed.push_back(
+        fmt::format("{}no deadlock passes through the {} on background "
+                    "threads, which the search leaves out",
+                    prefix, Count(waits, "wait")));
+  }
   if (unwaited == 0) return;
   findings.assumed.push_back(fmt::format("{}nothing blocks on the {} for which no wait was seen",
                                          prefix, Count(unwaited, "call")));
@@ -204,7 +263,12 @@ Findings VerifyRun(const Trace& trace, const TracedRun& run, const VerifyOptions
       break;
   }
   if (out.error_count() == errors) {
-    if (auto ending = ExplainEnding(lowered, trace.timed_out)) out.Add(std::move(*ending));
+    if (auto ending = ExplainEnding(lowered, trace.timed_out)) {
+      if (CountBackgroundWaits(run) > 0) NoteBackgroundWaits(run, *ending);
+      out.Add(std::move(*ending));
+    } else if (semantics == Semantics::kStreams) {
+      WarnIfStreamsMustOverlap(lowered, out);
+    }
   } else {
     for (int rank = 0; rank < std::ssize(run.ranks); ++rank) {
       if (!CrashedByItself(run.ranks[rank]) || taint.HasRank(rank)) continue;
@@ -242,6 +306,11 @@ Findings VerifyTrace(const Trace& trace, const VerifyOptions& options) {
                            "may make other calls",
                            "ranks communicate and wait for each other only through "
                            "torch.distributed's process groups"});
+  if (options.semantics.value_or(Semantics::kStreams) == Semantics::kStreams) {
+    findings.assumed.emplace_back(
+        "a rank's streams really run concurrently, which CUDA does not promise; --semantics "
+        "strict does not rely on it");
+  }
   return findings;
 }
 

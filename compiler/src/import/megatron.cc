@@ -22,7 +22,6 @@ constexpr std::string_view kHarmless[] = {"adam-",
                                           "data-impl",
                                           "data-path",
                                           "dataloader-type",
-                                          "deepspeed",
                                           "distributed-",
                                           "eod-mask",
                                           "exit-",
@@ -94,6 +93,8 @@ constexpr Consequence kConsequences[] = {
     {"eval-", "evaluation is not imported"},
     {"use-torch-fsdp2", "its sharding and its collectives are not in the plan"},
     {"use-megatron-fsdp", "its sharding and its collectives are not in the plan"},
+    {"deepspeed-config", "the file is not read; give it with --deepspeed"},
+    {"deepspeed", "ppc takes DeepSpeed's settings only from the config given with --deepspeed"},
     {"zero-stage", "give the DeepSpeed config with --deepspeed"},
 };
 
@@ -133,15 +134,50 @@ class MegatronJob {
     }
   }
 
-  void ReadCluster() {
-    Learn(facts_.nodes, {"nnodes", "num-nodes", "sbatch-nodes"});
-    Learn(facts_.devices_per_node, {"nproc-per-node", "num-gpus"});
-    for (const char* name : {"sbatch-gpus-per-node", "sbatch-gres"}) {  // such as gpu:a100:8
-      const std::string text = facts_.devices_per_node ? "" : flags_.Text(name).value_or("");
-      const int64_t devices = ParseInteger(text.substr(text.rfind(':') + 1)).value_or(0);
+  // The first of these flags that is there, or "".
+  std::string FirstOf(std::initializer_list<const char*> names) {
+    const auto* found =
+        std::ranges::find_if(names, [&](const char* name) { return flags_.Has(name); });
+    return found == names.end() ? "" : *found;
+  }
+
+  // Without a launcher, each task of Slurm is one rank.
+  void ReadSlurmDevices() {
+    const std::string gpus =
+        FirstOf({"srun-gpus-per-node", "srun-gres", "sbatch-gpus-per-node", "sbatch-gres"});
+    const std::string text = flags_.Text(gpus).value_or("");  // such as gpu:a100:8
+    const int64_t devices = ParseInteger(text.substr(text.rfind(':') + 1)).value_or(0);
+    const std::string name =
+        FirstOf({"srun-ntasks", "srun-ntasks-per-node", "sbatch-ntasks", "sbatch-ntasks-per-node"});
+    if (name.empty()) {
       if (devices > 0 && devices <= kLargestSize)
-        importer_.Learn(facts_.devices_per_node, devices, flags_.Where(name));
+        importer_.Learn(facts_.devices_per_node, devices, flags_.Where(gpus));
+      return;
     }
+    const int64_t tasks = Required(name.c_str());
+    const int64_t nodes = name.ends_with("per-node")
+                              ? 1
+                              : flags_.Integer(FirstOf({"srun-nodes", "sbatch-nodes"})).value_or(0);
+    if (nodes == 0 || tasks % nodes != 0) {
+      Refuse(flags_.Where(name), "the script does not spread Slurm's tasks evenly over its nodes",
+             "give --nodes and --devices-per-node");
+    }
+    if (tasks == nodes && devices != 1) {
+      Refuse(flags_.Where(name),
+             "Slurm starts one task on a node, and ppc cannot tell how many ranks that task starts",
+             "give --devices-per-node");
+    }
+    importer_.Learn(facts_.devices_per_node, tasks / nodes, flags_.Where(name));
+  }
+
+  void ReadCluster() {
+    if (!facts_.nodes.from_option && flags_.Has("standalone") && !flags_.Has("nnodes")) {
+      importer_.Learn(facts_.nodes, 1, flags_.Where("standalone"));
+    } else {
+      Learn(facts_.nodes, {"nnodes", "num-nodes", "srun-nodes", "sbatch-nodes"});
+    }
+    Learn(facts_.devices_per_node, {"nproc-per-node", "num-gpus"});
+    if (!facts_.devices_per_node) ReadSlurmDevices();
     Learn(facts_.pipeline, {"pipeline-model-parallel-size"});
     Learn(facts_.tensor, {"tensor-model-parallel-size"});
     Learn(facts_.context, {"context-parallel-size"});
@@ -256,6 +292,9 @@ class MegatronJob {
   void ListUnread() {
     std::vector<std::string> unknown;
     for (const std::string& name : flags_.Unread()) {
+      if (!importer_.request.deepspeed.empty() &&
+          (name == "deepspeed" || name == "deepspeed-config"))
+        continue;
       const auto* known = std::ranges::find_if(
           kConsequences, [&](const Consequence& each) { return name.starts_with(each.prefix); });
       if (known != std::end(kConsequences)) {

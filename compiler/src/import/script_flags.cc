@@ -54,6 +54,20 @@ std::string SpellAll(const Words& words) {
   return text;
 }
 
+bool IsOfSlurm(const std::string& name) {
+  return name.starts_with("sbatch-") || name.starts_with("srun-");
+}
+
+// The long name of an option of Slurm that sizes the job, or nothing.
+std::string SlurmSize(const std::string& word) {
+  if (word.starts_with("-N")) return "nodes";
+  if (word.starts_with("-n")) return "ntasks";
+  for (const char* name : {"nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "gres"}) {
+    if (word.substr(0, word.find('=')) == std::string("--") + name) return name;
+  }
+  return "";
+}
+
 }  // namespace
 
 ScriptFlags::ScriptFlags(const std::string& file_or_flags,
@@ -64,16 +78,28 @@ ScriptFlags::ScriptFlags(const std::string& file_or_flags,
       (file_or_flags.starts_with("--") || file_or_flags.find(" --") != std::string::npos);
   file_ = is_inline ? "--megatron" : file_or_flags;
   script_ = ReadShellScript(is_inline ? file_or_flags : ReadText(file_), file_, variables);
-  int trainings = 0;
+  std::vector<Words> bare;
   for (const Words& command : script_.commands) {
-    const Words words = SplitQuotedCommands(command);
-    if (words.empty() || !IsTraining(words)) continue;
-    // In a file of bare flags, all lines are one command.
-    AddCommand(words, IsFlag(words[0]) ? 0 : trainings + 1);
-    ++trainings;
+    Words words = SplitQuotedCommands(command);
+    if (words.empty() || Spell(words[0]) == "#SBATCH" || !IsTraining(words)) continue;
+    if (IsFlag(words[0])) {
+      bare.push_back(std::move(words));
+      continue;
+    }
+    training_lines_.push_back(words[0][0].line);
+    AddCommand(words, static_cast<int>(training_lines_.size()));
   }
+  if (!bare.empty() && !training_lines_.empty()) {
+    const ShellText& first = bare[0][0];
+    Refuse({file_, first[0].line, 1},
+           fmt::format("{} starts a command of its own, so the training never gets it",
+                       Quoted(Spell(first))),
+           "end the line before it with `\\`, and put no comment or blank line between them");
+  }
+  // In a file of bare flags, all lines are one command.
+  for (const Words& words : bare) AddCommand(words, 0);
   // A file that only sets variables, for another to use.
-  for (const Words& variable : trainings == 0 ? script_.unused : std::vector<Words>())
+  for (const Words& variable : flags_.empty() ? script_.unused : std::vector<Words>())
     AddCommand(SplitQuotedCommands(variable), 0);
   if (flags_.empty())
     Refuse(
@@ -86,32 +112,50 @@ ScriptFlags::ScriptFlags(const std::string& file_or_flags,
 
 void ScriptFlags::AddCommand(const Words& words, int command) {
   if (words.empty()) return;
-  const std::string prefix = Spell(words[0]) == "#SBATCH" ? "sbatch-" : "";
+  std::string slurm = Spell(words[0]) == "#SBATCH" ? "sbatch-" : "";
   for (size_t at = 0; at < words.size(); ++at) {
-    if (!IsFlag(words[at])) {
-      if (DoubtOf(words[at]) != 0 && words[at][0].c == '$' &&
-          Spell(words[at]).find('/') == std::string::npos)
-        strays_.push_back(words[at]);
+    const ShellText& word = words[at];
+    const std::string text = Spell(word);
+    const std::string size = slurm.empty() ? "" : SlurmSize(text);
+    if (!IsFlag(word) && size.empty()) {
+      if (DoubtOf(word) != 0 && word[0].c == '$' && text.find('/') == std::string::npos)
+        strays_.push_back(word);
+      // The options of srun end at the program, which is not the value of a short option.
+      if (text == "srun" || text.ends_with("/srun")) {
+        slurm = "srun-";
+      } else if (slurm == "srun-" && text[0] != '-' &&
+                 (words[at - 1].size() != 2 || words[at - 1][0].c != '-')) {
+        slurm.clear();
+      }
       continue;
     }
-    const auto equals = std::ranges::find(words[at], '=', &ShellChar::c);
-    Flag flag{.name = {words[at].begin(), equals}, .command = command};
-    if (equals != words[at].end()) {
-      flag.values.emplace_back(equals + 1, words[at].end());
-    } else if (at + 1 < words.size() && !IsFlag(words[at + 1])) {
+    const auto name_end =
+        IsFlag(word) ? std::ranges::find(word, '=', &ShellChar::c) : word.begin() + 2;
+    Flag flag{.name = {word.begin(), name_end}, .command = command};
+    if (name_end != word.end()) {
+      flag.values.emplace_back(name_end + (name_end->c == '=' ? 1 : 0), word.end());
+    } else if (at + 1 < words.size() && !IsFlag(words[at + 1]) &&
+               (slurm.empty() || words[at + 1][0].c != '-')) {
       flag.values.push_back(words[++at]);
     }
-    std::string name = prefix + Spell(flag.name).substr(2);
+    if (slurm == "sbatch-" && size.empty()) continue;
+    std::string name = size.empty() ? Spell(flag.name).substr(2) : slurm + size;
     std::ranges::replace(name, '_', '-');
-    // Within a command the last value wins, as in argparse.
-    if (const auto earlier = flags_.find(name); earlier != flags_.end()) {
-      const Flag& other = earlier->second;
-      const bool differs =
-          other.command != command && SpellAll(other.values) != SpellAll(flag.values);
-      flag.conflicting_line = differs ? other.name[0].line : other.conflicting_line;
-    }
-    flags_[name] = std::move(flag);
+    AddFlag(name, std::move(flag));
   }
+}
+
+// Within a command the last value wins, as in argparse.
+void ScriptFlags::AddFlag(const std::string& name, Flag flag) {
+  if (const auto earlier = flags_.find(name); earlier != flags_.end()) {
+    Flag& other = earlier->second;
+    const bool differs =
+        other.command != flag.command && SpellAll(other.values) != SpellAll(flag.values);
+    flag.conflicting_line = differs ? other.name[0].line : other.conflicting_line;
+    flag.commands = std::move(other.commands);
+  }
+  flag.commands.insert(flag.command);
+  flags_[name] = std::move(flag);
 }
 
 Location ScriptFlags::Where(const std::string& name) const {
@@ -130,6 +174,14 @@ const ScriptFlags::Flag* ScriptFlags::Certain(const std::string& name) {
     Refuse(where,
            fmt::format("{} has another value in the command on line {}", where.label,
                        flag.conflicting_line),
+           "keep only the command to check, or give its flags in a file of their own");
+  }
+  for (int command = 1; flag.command != 0 && command <= std::ssize(training_lines_); ++command) {
+    if (flag.commands.contains(command)) continue;
+    Refuse(where,
+           fmt::format("{} is missing from the command on line {}, and ppc cannot tell which "
+                       "command is the job",
+                       where.label, training_lines_[command - 1]),
            "keep only the command to check, or give its flags in a file of their own");
   }
   int doubt = DoubtOf(flag.name);
@@ -172,19 +224,21 @@ std::optional<int64_t> ScriptFlags::Integer(const std::string& name, int64_t lea
 std::vector<std::string> ScriptFlags::Unread() const {
   std::vector<std::string> names;
   for (const auto& [name, flag] : flags_) {
-    if (!flag.read && !name.starts_with("sbatch-")) names.push_back(name);
+    if (!flag.read && !IsOfSlurm(name)) names.push_back(name);
   }
   return names;
 }
 
 void ScriptFlags::ListDoubts(Importer& importer) const {
+  for (const Unfollowed& each : script_.unfollowed)
+    importer.NotModelled({file_, each.line, 1, each.label}, each.consequence);
   for (const ShellText& word : strays_) {
     importer.NotModelled({file_, word[0].line, 1, Quoted(Spell(word))},
                          "it may hold further flags, but " + script_.doubts[DoubtOf(word)].reason);
   }
   std::vector<std::string> left;
   for (const auto& [name, flag] : flags_) {
-    if (!flag.values.empty() && DoubtOf(flag.values[0]) != 0 && !name.starts_with("sbatch-"))
+    if (!flag.values.empty() && DoubtOf(flag.values[0]) != 0 && !IsOfSlurm(name))
       left.push_back(fmt::format("--{} {}", name, Spell(flag.values[0])));
   }
   if (!left.empty())

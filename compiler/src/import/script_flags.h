@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,7 +13,8 @@
 namespace ppc::importer {
 
 // Names are without the leading dashes, and with `-` for `_`. A call that needs a flag whose value
-// is not certain throws ppc::Error, and names the variable.
+// is not certain throws ppc::Error, and names the variable. Slurm's options start with `sbatch-`
+// or `srun-`.
 class ScriptFlags {
  public:
   // `file_or_flags` is a path, unless it starts with a dash or has a space and a flag.
@@ -35,18 +37,21 @@ class ScriptFlags {
     ShellText name;
     std::vector<ShellText> values;
     int command = 0;
+    std::set<int> commands;    // all that have it
     int conflicting_line = 0;  // where another command gives it another value
     bool read = false;
     bool needed = false;
   };
 
   void AddCommand(const std::vector<ShellText>& words, int command);
+  void AddFlag(const std::string& name, Flag flag);
   const Flag* Certain(const std::string& name);
 
   std::string file_;
   ShellScript script_;
   std::map<std::string, Flag> flags_;
-  std::vector<ShellText> strays_;  // words in doubt that may hold further flags
+  std::vector<int> training_lines_;  // of command 1, 2 and so on; 0 is for flags of no command
+  std::vector<ShellText> strays_;    // words in doubt that may hold further flags
 };
 
 }  // namespace ppc::importer

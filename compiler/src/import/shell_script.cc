@@ -31,6 +31,26 @@ ShellText SplitAtSpaces(ShellText text) {
   return text;
 }
 
+// The names that arithmetic, or else shell code, may assign to.
+std::vector<std::string> AssignedIn(std::string_view text, bool arithmetic) {
+  std::vector<std::string> names;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const size_t start = at;
+    while (at < text.size() && IsNameChar(text[at])) ++at;
+    if (at == start) continue;
+    const std::string_view before = Trimmed(text.substr(0, start));
+    const std::string_view after = Trimmed(text.substr(at));
+    const std::string_view rest =
+        after.substr(std::min(after.size(), after.find_first_not_of("+-*/%&|^<>")));
+    const bool steps = before.ends_with("++") || before.ends_with("--") ||
+                       after.starts_with("++") || after.starts_with("--");
+    if ((arithmetic && steps) || after.starts_with('[') ||
+        (rest.starts_with('=') && !rest.starts_with("==")))
+      names.emplace_back(text.substr(start, at - start));
+  }
+  return names;
+}
+
 class ScriptReader {
  public:
   ScriptReader(std::string text, const std::string& file,
@@ -48,6 +68,9 @@ class ScriptReader {
   }
 
  private:
+  enum class Block { kBranch, kSubshell, kFunction };
+  using Saved = std::map<std::string, std::optional<ShellText>>;
+
   bool AtEnd() const { return at_ >= text_.size(); }
   char Peek() const { return AtEnd() ? '\0' : text_[at_]; }
   bool Sees(std::string_view word) const {
@@ -115,7 +138,8 @@ class ScriptReader {
 
   void Append(ShellText& text, const ShellText& more) {
     constexpr size_t kMostCopied = 8'000'000;
-    if ((copied_ += more.size()) > kMostCopied) {
+    copied_ += more.size();
+    if (copied_ > kMostCopied) {
       Refuse({file_, line_, 1},
              fmt::format("the script's variables expand to more than {} characters",
                          Grouped(kMostCopied)),
@@ -128,21 +152,82 @@ class ScriptReader {
 
   void ReadCommand() {
     std::vector<ShellText> words;
+    Saved saved;
+    bool empty = true;
     while (SkipBlanks(), !AtEnd() && !SeesAny("\n;&|()")) {
       const std::string first = words.empty() ? "" : Spell(words[0]);
       if (Peek() == '#') {
         ReadComment();
-      } else if (SeesAny("<>")) {
+        continue;
+      }
+      empty = false;
+      begun_ = true;
+      if (SeesAny("<>")) {
         ReadRedirection();
-      } else if (!IsAmong(first, {"", "export", "local", "readonly", "declare"}) ||
-                 !ReadAssignment()) {
+      } else if (!IsAmong(first, {"", "export", "local", "readonly", "declare", "typeset"}) ||
+                 !ReadAssignment(words.empty() ? &saved : nullptr)) {
+        Restore(saved);  // Assignments before a command are for its environment alone.
         AppendWords(ReadWord(!words.empty() && Spell(words.back()).ends_with("layout")), words);
         if (words.size() == 1 && FollowKeyword(Spell(words[0]))) words.clear();
+        if (words.size() == 2 && first == "function") {
+          body_follows_ = true;
+          words.clear();
+        }
       }
     }
     Finish(std::move(words));
-    after_test_ = Take("&&") || Take("||");
-    if (!after_test_ && Next().c == '\n') SkipHereDocument();
+    if (!empty) after_test_ = false;  // The command after && may be on a later line.
+    ReadSeparator();
+  }
+
+  void Restore(Saved& saved) {
+    for (auto& [name, value] : saved) {
+      if (value) {
+        variables_[name] = std::move(*value);
+      } else {
+        variables_.erase(name);
+      }
+    }
+    saved.clear();
+  }
+
+  void ReadSeparator() {
+    if (Take("&&") || Take("||")) {
+      after_test_ = true;
+    } else if (Take("((")) {
+      std::string formula;
+      const int start_line = line_;
+      for (int level = 2; level > 0; formula += Next().c) {
+        RequireMore(start_line, "the `((`");
+        level += Peek() == '(' ? 1 : Peek() == ')' ? -1 : 0;
+      }
+      for (const std::string& name : AssignedIn(formula, true)) Distrust(name, "`((...))`");
+      after_test_ = false;
+    } else if (Take("(")) {
+      SkipBlanks();
+      if (Take(")")) {
+        body_follows_ = true;
+      } else {
+        Open(Block::kSubshell);
+      }
+    } else if (Take(")")) {  // It may also end a pattern of `case`.
+      if (!blocks_.empty() && blocks_.back() == Block::kSubshell) Close();
+      after_test_ = false;
+    } else if (Next().c == '\n') {
+      SkipHereDocument();
+    }
+  }
+
+  void Open(Block block) {
+    blocks_.push_back(body_follows_ && block != Block::kSubshell ? Block::kFunction : block);
+    functions_ += blocks_.back() == Block::kFunction ? 1 : 0;
+    body_follows_ = false;
+  }
+
+  void Close() {
+    if (blocks_.empty()) return;
+    functions_ -= blocks_.back() == Block::kFunction ? 1 : 0;
+    blocks_.pop_back();
   }
 
   void SkipBlanks() {
@@ -150,8 +235,8 @@ class ScriptReader {
   }
 
   bool FollowKeyword(const std::string& word) {
-    if (IsAmong(word, {"if", "case", "for", "while", "until"})) ++branches_;
-    if (IsAmong(word, {"fi", "esac", "done"})) branches_ = std::max(0, branches_ - 1);
+    if (IsAmong(word, {"if", "case", "for", "while", "until", "{"})) Open(Block::kBranch);
+    if (IsAmong(word, {"fi", "esac", "done", "}"})) Close();
     return IsAmong(word, {"if", "while", "until", "then", "elif", "else", "do", "fi", "esac",
                           "done", "{", "}"});
   }
@@ -168,23 +253,49 @@ class ScriptReader {
                                                                          variable, name)));
       }
     }
+    NoteHiddenAssignments(words);
     if (!IsAmong(name, {"echo", "printf", "for", "case", "[", "[[", "test"}))
       script_.commands.push_back(std::move(words));
   }
 
-  // Slurm's directives are kept as the command `#SBATCH`.
+  void NoteHiddenAssignments(const std::vector<ShellText>& words) {
+    const std::string name = Spell(words[0]);
+    if (!IsAmong(name, {"source", ".", "let", "eval", "printf"})) return;
+    std::string text;
+    bool unknown = false;
+    for (size_t i = 1; i < words.size(); ++i) {
+      text += " " + Spell(words[i]);
+      unknown |= i == 1 && DoubtOf(words[i]) != 0;
+    }
+    if (name == "printf") {
+      if (words.size() > 2 && Spell(words[1]) == "-v") Distrust(Spell(words[2]), "`printf`");
+    } else if (name == "source" || name == ".") {
+      script_.unfollowed.push_back(
+          {line_, Quoted(name + text), "the file is not read, and may set any variable (--set)"});
+    } else {
+      for (const std::string& each : AssignedIn(text, name == "let")) Distrust(each, Quoted(name));
+      if (unknown)
+        script_.unfollowed.push_back(
+            {line_, Quoted(name), "what it runs is not known, and may set any variable (--set)"});
+    }
+  }
+
+  // Slurm's directives are kept as the command `#SBATCH`. It reads none after the first command.
   void ReadComment() {
-    const ShellText comment = Literal(TakeLine());
-    if (!Spell(comment).starts_with("#SBATCH ")) return;
+    const std::string comment = TakeLine();
+    if (begun_ || !(comment.starts_with("#SBATCH ") || comment.starts_with("#SBATCH\t"))) return;
     std::vector<ShellText>& words = script_.commands.emplace_back();
-    AppendWords(SplitAtSpaces(comment), words);
-    if (words.size() < 2) return;
-    const std::string option = Spell(words[1]);
-    ShellText nodes;
-    if (option.starts_with("--nodes=")) nodes.assign(words[1].begin() + 8, words[1].end());
-    if ((option == "--nodes" || option == "-N") && words.size() > 2) nodes = words[2];
-    if (nodes.empty()) return;
-    for (const char* name : {"SLURM_NNODES", "SLURM_JOB_NUM_NODES"}) Assign(name, nodes);
+    AppendWords(SplitAtSpaces(Literal(comment.substr(0, comment.find('#', 1)))), words);
+    for (size_t i = 1; i < words.size(); ++i) {
+      const std::string option = Spell(words[i]);
+      std::string nodes;
+      if (option.starts_with("--nodes=")) nodes = option.substr(8);
+      if (option.starts_with("-N")) nodes = option.substr(2);
+      if ((option == "--nodes" || option == "-N") && i + 1 < words.size())
+        nodes = Spell(words[i + 1]);
+      if (nodes.empty()) continue;
+      for (const char* name : {"SLURM_NNODES", "SLURM_JOB_NUM_NODES"}) Assign(name, Literal(nodes));
+    }
   }
 
   void ReadRedirection() {
@@ -204,13 +315,19 @@ class ScriptReader {
 
   // Variables
 
-  bool ReadAssignment() {
+  // `saved`, if given, keeps the value that is replaced.
+  bool ReadAssignment(Saved* saved) {
     const size_t start = at_;
     const std::string name = TakeName();
     const bool appends = Take("+=");
     if (name.empty() || (!appends && !Take("="))) {
+      if (!name.empty() && Peek() == '[') Distrust(name, "an assignment to one element");
       at_ = start;
       return false;
+    }
+    if (saved != nullptr) {
+      const auto old = variables_.find(name);
+      saved->try_emplace(name, old == variables_.end() ? std::optional<ShellText>() : old->second);
     }
     const ShellText value = Take("(") ? ReadArray() : ReadWord(false);
     ShellText whole = appends ? variables_[name] : ShellText();
@@ -236,13 +353,37 @@ class ScriptReader {
     return text;
   }
 
+  // Keeps a variable's text, so that the flags in it are refused and not lost.
+  void Distrust(const std::string& name, const std::string& cause) {
+    ShellText value;
+    if (variables_.contains(name)) Append(value, variables_[name]);
+    if (value.empty()) value = Literal("$" + name);
+    const int doubt =
+        AddDoubt(name, fmt::format("${} is changed by {}, on line {}", name, cause, line_));
+    for (ShellChar& each : value) each.doubt = doubt;
+    Assign(name, std::move(value));
+  }
+
+  // Why an assignment here may not be the one that counts, or nothing.
+  std::string WhyUncertain(const std::string& name) {
+    if (functions_ > 0) set_in_function_.try_emplace(name, line_);
+    if (const auto found = set_in_function_.find(name); found != set_in_function_.end())
+      return fmt::format("${} is set in a function, on line {}", name, found->second);
+    if (blocks_.empty() && !after_test_) return "";
+    const bool in_subshell = !blocks_.empty() && blocks_.back() == Block::kSubshell;
+    return fmt::format("${} is set {}, on line {}", name,
+                       in_subshell ? "in a subshell" : "under a condition", line_);
+  }
+
   // In a branch, what is added to a variable is in doubt, and so is what would be replaced.
   void Assign(const std::string& name, ShellText value) {
     if (given_.contains(name)) return;
     ShellText& old = variables_[name];
-    if (branches_ > 0 || after_test_) {
-      const int doubt =
-          AddDoubt(name, fmt::format("${} is set under a condition, on line {}", name, line_));
+    if (functions_ == 0 && read_in_function_.erase(name) > 0)
+      script_.unfollowed.push_back(
+          {line_, "`$" + name + "`", "a function above is read with its earlier value (--set)"});
+    if (const std::string why = WhyUncertain(name); !why.empty()) {
+      const int doubt = AddDoubt(name, why);
       size_t kept = Spell(value).find(Spell(old));
       const size_t certain =
           kept != std::string::npos && Spell(old).find("--") != std::string::npos ? old.size() : 0;
@@ -262,6 +403,7 @@ class ScriptReader {
   ShellText ValueOf(const std::string& name) {
     used_.insert(name);
     const auto found = variables_.find(name);
+    if (functions_ > 0 && found != variables_.end()) read_in_function_.insert(name);
     return found != variables_.end()
                ? found->second
                : Unknown(name, fmt::format("${} is not set in the script", name));
@@ -353,6 +495,7 @@ class ScriptReader {
 
   ShellText ReadArithmetic() {
     const int start_line = line_;
+    const size_t start = at_;
     ShellText formula;
     for (int level = 0; level > 0 || !Take("))");) {
       RequireMore(start_line, "the `$((`");
@@ -365,6 +508,8 @@ class ScriptReader {
         ReadPiece(formula, false);
       }
     }
+    for (const std::string& name : AssignedIn(text_.substr(start, at_ - start), true))
+      Distrust(name, "`$((...))`");
     if (DoubtOf(formula) != 0) return Literal("$((...))", DoubtOf(formula));
     if (const auto value = EvaluateArithmetic(Spell(formula)))
       return Literal(std::to_string(*value));
@@ -378,11 +523,16 @@ class ScriptReader {
   int line_ = 1;
   int depth_ = 0;
   size_t copied_ = 0;
-  int branches_ = 0;         // open `if`, `case` and loops
-  bool after_test_ = false;  // this command follows && or ||
+  std::vector<Block> blocks_;  // those that are open
+  int functions_ = 0;          // among them
+  bool body_follows_ = false;  // the next block is that of a function
+  bool begun_ = false;         // a command has been read
+  bool after_test_ = false;    // this command follows && or ||
   std::string here_document_end_;
   std::map<std::string, ShellText> variables_;
   std::set<std::string> used_;
+  std::map<std::string, int> set_in_function_;  // to the line; any later call may set it again
+  std::set<std::string> read_in_function_;
   ShellScript script_;
 };
 

@@ -37,11 +37,19 @@ struct Doubt {
   std::string reason;    // such as "$TP is not set in the script"
 };
 
+// A line that may change variables in a way that is not followed.
+struct Unfollowed {
+  int line = 0;
+  std::string label;
+  std::string consequence;
+};
+
 struct ShellScript {
   std::vector<std::vector<ShellText>> commands;  // the words of each
   std::vector<std::vector<ShellText>> unused;    // the words of each variable that nothing reads
   std::vector<Doubt> doubts = {{}};
   std::vector<std::string> defaulted;  // variables of the form ${NAME:-default} that took it
+  std::vector<Unfollowed> unfollowed;
 };
 
 // Reads a script as bash would, but runs nothing and ignores the environment. `given` variables

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <set>
 
@@ -12,6 +13,25 @@
 
 namespace ppc::importer {
 namespace {
+
+// Writes `value` for each use of a name in an expression. Returns whether there was one.
+bool Substitute(std::string& expression, const std::string& name, int64_t value) {
+  const auto in_name = [&](size_t at) {
+    return at < expression.size() &&
+           (std::isalnum(static_cast<unsigned char>(expression[at])) != 0 || expression[at] == '_');
+  };
+  bool found = false;
+  for (size_t at = 0; at < expression.size(); ++at) {
+    const size_t start = at;
+    while (in_name(at)) ++at;
+    if (at == start || expression.compare(start, at - start, name) != 0) continue;
+    const std::string number = std::to_string(value);
+    expression.replace(start, at - start, number);
+    at = start + number.size();
+    found = true;
+  }
+  return found;
+}
 
 class LayerWriter {
  public:
@@ -26,17 +46,20 @@ class LayerWriter {
     if (facts_.samples) model_.mutable_train_set()->set_samples(facts_.samples.value);
     if (facts_.last_batch) model_.mutable_train_set()->set_last_batch(*facts_.last_batch);
     const bool fixed_rows = CheckLastBatchOnDeepSpeed();
-    facts_.architecture ? Generate(fixed_rows) : AdaptBase();
+    facts_.architecture ? Generate(fixed_rows) : AdaptBase(fixed_rows);
     WritePartition();
   }
 
  private:
-  // DeepSpeed's pipeline sizes its receive buffers once, from the first microbatch. Returns whether
-  // a later one is known to be shorter.
+  // DeepSpeed's pipeline sizes its receive buffers once, from the first microbatch.
+  bool HasFixedBuffers() const {
+    return !request_.deepspeed.empty() && !request_.dynamic_shape && sizes_.pp > 1;
+  }
+
+  // Returns whether a later microbatch is known to be shorter than the buffers.
   bool CheckLastBatchOnDeepSpeed() {
     const v1::Dataset& data = model_.train_set();
-    if (request_.deepspeed.empty() || request_.dynamic_shape || sizes_.pp == 1 ||
-        sizes_.micro == 1 || data.last_batch() != v1::Dataset::KEEP)
+    if (!HasFixedBuffers() || sizes_.micro == 1 || data.last_batch() != v1::Dataset::KEEP)
       return false;
     const Feed feed{
         .samples = static_cast<int64_t>(std::min<uint64_t>(data.samples(), INT64_MAX / 2)),
@@ -124,10 +147,71 @@ class LayerWriter {
     return letters;
   }
 
-  void AdaptBase() {
+  // Any layer may start a stage, so each one's inputs get the size of the buffer.
+  bool FixInputs(const std::string& name, int64_t value) {
+    bool found = false;
+    for (v1::Layer& layer : *model_.mutable_layers()) {
+      for (v1::Tensor& tensor : *layer.mutable_inputs()) {
+        for (std::string& size : *tensor.mutable_shape()) found |= Substitute(size, name, value);
+      }
+    }
+    if (found)
+      importer_.Assume(fmt::format(
+          "each layer's inputs have `{}` fixed at {}, as in DeepSpeed's buffers (--dynamic-shape)",
+          name, value));
+    return found;
+  }
+
+  void CheckSymbolsOnDeepSpeed() {
+    for (const v1::Symbol& symbol : model_.symbols()) {
+      if (symbol.min() >= symbol.max()) continue;
+      if (symbol.varies() == v1::Symbol::BY_STEP) {
+        importer_.NotModelled(
+            {.file = request_.base->source.file(), .label = Quoted(symbol.name())},
+            "if it changes a shape between stages, DeepSpeed's pipeline needs "
+            "reset_activation_shape() before that step");
+      } else if (symbol.varies() == v1::Symbol::BY_MICROBATCH &&
+                 FixInputs(std::string(symbol.name()), symbol.max())) {
+        importer_.result.diagnostics
+            .Warning(Code::kShapeMismatch,
+                     fmt::format("{} varies by microbatch, but DeepSpeed sizes its buffers once",
+                                 Quoted(symbol.name())))
+            .At({request_.deepspeed})
+            .Help(
+                "pad to one size, or build the PipelineModule with dynamic_shape=True and give "
+                "--dynamic-shape");
+      }
+    }
+  }
+
+  // These shape generated layers, but declared ones say for themselves what they are.
+  void ListWhatLeavesBaseAlone() {
+    const auto list = [&](Location where, const char* consequence) {
+      if (where.file.empty()) where.file = "command line";
+      importer_.NotModelled(where, consequence);
+    };
+    if (facts_.sequence_length)
+      list(facts_.sequence_length.where, "the base model's layers keep their shapes and costs");
+    if (request_.dynamic_shape)
+      list({.label = "--dynamic-shape"},
+           "the base model's layers keep their shapes, so a fixed size stays fixed");
+    const v1::Cluster& base = request_.base->model.cluster();
+    for (const auto& [axis, before] :
+         {std::pair{&facts_.tensor, base.tensor()}, {&facts_.context, base.context()}}) {
+      if (*axis && axis->value != std::max<int64_t>(1, before))
+        list(axis->where,
+             "the base model's layers keep their costs, and shapes change only where they use "
+             "`tp` or `cp`");
+    }
+  }
+
+  void AdaptBase(bool fixed_rows) {
     if (model_.layers().empty())
       Refuse({}, "no input gives the model's layers",
              "add --hf-config, --megatron, or a --model that declares them");
+    if (fixed_rows) FixInputs("b", sizes_.micro);
+    if (HasFixedBuffers()) CheckSymbolsOnDeepSpeed();
+    ListWhatLeavesBaseAlone();
     ScaleCosts();
     if (facts_.dtype) Cast(static_cast<v1::DType>(facts_.dtype.value));
     if (request_.recompute) {

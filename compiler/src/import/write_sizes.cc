@@ -43,12 +43,38 @@ void WriteCluster(Importer& importer) {
     importer.Assume("there is one pipeline stage (--stages)");
 }
 
+// An option for one size changes that size, and leaves one of the base model's others. In a
+// framework's files, one size alone means one microbatch.
+void WriteLoneSize(Importer& importer, v1::Batch& batch) {
+  const Facts& facts = importer.facts;
+  const ImportRequest& request = importer.request;
+  const bool is_micro = static_cast<bool>(facts.micro_batch);
+  const uint64_t other = is_micro ? batch.global() : batch.micro();
+  const uint64_t accumulation = batch.accumulation();
+  const bool keeps = request.deepspeed.empty() && request.megatron.empty();
+  batch.set_global(is_micro && keeps ? other : facts.global_batch.value);
+  batch.set_micro(!is_micro && keeps ? other : facts.micro_batch.value);
+  batch.set_accumulation(keeps && other == 0 ? accumulation : 0);
+  if (other == 0 && accumulation == 0) return;
+  if (!keeps) {
+    return importer.Assume(fmt::format(
+        "a step has one microbatch, since only {} is given; the base model's batch is not used "
+        "(--accumulation)",
+        NameOf(is_micro ? kMicro : kGlobal, request)));
+  }
+  const BatchName& kept = other == 0 ? kAccumulation : is_micro ? kGlobal : kMicro;
+  importer.Assume(fmt::format("the base model's {} of {} holds ({})", kept.field,
+                              other == 0 ? accumulation : other, kept.option));
+}
+
 // The base model's sizes count only where the other inputs cannot settle the batch.
 void WriteStatedBatch(Importer& importer) {
   const Facts& facts = importer.facts;
   const ImportRequest& request = importer.request;
   v1::Batch& batch = *importer.result.model.mutable_batch();
-  if (facts.global_batch || facts.micro_batch) {
+  if (!facts.accumulation && !facts.global_batch != !facts.micro_batch) {
+    WriteLoneSize(importer, batch);
+  } else if (facts.global_batch || facts.micro_batch) {
     batch.set_global(facts.global_batch.value);
     batch.set_micro(facts.micro_batch.value);
     batch.set_accumulation(facts.accumulation.value);
