@@ -148,7 +148,7 @@ at::Tensor Epilogue::Contribution(const CollectiveCall& call) const {
   const at::TensorOptions on_device = at::device(worker_.options.device);
   if (!call.spec.tensor) return at::zeros({1}, on_device.dtype(at::kInt));
   const TensorType& type = *call.spec.tensor;
-  const at::Tensor own =
+  at::Tensor own =
       at::empty({call.shape.data(), call.shape.size()}, on_device.dtype(ScalarTypeOf(type.dtype)));
   if (call.root && call.root != worker_.rendezvous.rank) return own;
   const std::string what = fmt::format("the tensor for the collective {}", Quoted(call.spec.name));

@@ -122,6 +122,7 @@ Tensors Gradients::parameters() const {
 
 std::vector<GradientReduction*> Gradients::reductions() {
   std::vector<GradientReduction*> all;
+  all.reserve(stages_.size() + ties_.size());
   for (auto& [stage, reduction] : stages_) all.push_back(&reduction);
   for (auto& [tie, reduction] : ties_) all.push_back(&reduction);
   return all;

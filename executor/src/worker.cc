@@ -33,7 +33,7 @@ ExecutorOptions Checked(ExecutorOptions options) {
   return options;
 }
 
-const Rendezvous& Checked(const Rendezvous& rendezvous) {
+Rendezvous Checked(Rendezvous rendezvous) {
   if (!rendezvous.store || rendezvous.rank < 0 || rendezvous.rank >= rendezvous.world) {
     throw Error(Code::kBadInput,
                 fmt::format("the rendezvous has {} store, and rank {} in a world of {}",

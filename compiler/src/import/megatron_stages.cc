@@ -182,9 +182,10 @@ class Splitter {
              "choose a divisor of every rank's number of layers");
     }
     const int64_t chunks = chunk_layers ? shares[0] / divisor : divisor;
-    std::vector<std::string> stages;
-    for (int64_t stage = 0; stage < chunks * ranks_; ++stage)
-      stages.emplace_back(shares[stage % ranks_] / chunks, 't');
+    std::vector<std::string> stages(chunks * ranks_);
+    for (int64_t stage = 0; stage < chunks * ranks_; ++stage) {
+      stages[stage].assign(shares[stage % ranks_] / chunks, 't');
+    }
     if (flags_.Has(kCountEmbedding)) stages.front().pop_back();
     if (flags_.Has(kCountLoss)) stages.back().pop_back();
     stages.front().insert(0, "E");
