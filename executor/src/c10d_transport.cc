@@ -4,7 +4,6 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <condition_variable>
-#include <csignal>
 #include <future>
 #include <mutex>
 #include <stdexcept>
@@ -95,14 +94,6 @@ class GlooCollective : public Transfer {
   std::function<void()> then_;
   std::shared_ptr<bool> done_ = std::make_shared<bool>(false);
 };
-
-// Gloo's write to a dead peer would end this process, and with no word. A trainer's own handler
-// stays.
-void IgnoreBrokenPipes() {
-  struct sigaction present{};
-  sigaction(SIGPIPE, nullptr, &present);
-  if (present.sa_handler == SIG_DFL) std::signal(SIGPIPE, SIG_IGN);
-}
 
 auto StartGlooDevice() {
   const std::string interfaces = ProcessEnvironment("GLOO_SOCKET_IFNAME").value_or("");
@@ -306,7 +297,6 @@ std::unique_ptr<Transport> MakeC10dTransport(const TransportContext& context,
 std::unique_ptr<Transport> MakeGlooTransport(const TransportContext& context) {
   using Gloo = c10d::ProcessGroupGloo;
   if (!context.device.is_cpu()) throw std::invalid_argument("Gloo sends only from the CPU");
-  IgnoreBrokenPipes();
   // All communicators share one network device, and so one I/O thread.
   const auto device = StartGlooDevice();
   return MakeC10dTransport(

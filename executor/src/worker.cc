@@ -6,6 +6,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <fmt/format.h>
 
+#include <csignal>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "handshake.h"
@@ -19,6 +20,14 @@ namespace {
 constexpr int64_t kTotalsSize = 2 + static_cast<int>(Call::Kind::kTrace) + 1;
 
 int64_t Aligned(int64_t bytes) { return CeilDivide(bytes, kSlotAlignment) * kSlotAlignment; }
+
+// A write to a dead peer, by a transport or the store, must be an error and not the end of the
+// process. A handler of the trainer's own stays.
+void IgnoreBrokenPipes() {
+  struct sigaction present{};
+  sigaction(SIGPIPE, nullptr, &present);
+  if (present.sa_handler == SIG_DFL) std::signal(SIGPIPE, SIG_IGN);
+}
 
 ExecutorOptions Checked(ExecutorOptions options) {
   if (options.timeout.count() <= 0 || options.startup_timeout.count() <= 0 ||
@@ -116,6 +125,7 @@ void Worker::Start(const LayerFactory& make_layer) {
   const int rank = rendezvous.rank;
   const c10::intrusive_ptr<c10d::Store> store = rendezvous.store;
   rendezvous.store = WatchedStore(prefix, store, watchdog);
+  IgnoreBrokenPipes();
   CheckJob();
   Handshake handshake(rendezvous, watchdog);
   handshake.ComparePlans(plan.Digest());

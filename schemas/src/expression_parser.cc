@@ -98,10 +98,9 @@ class Parser {
 
   Expr ParseNumber(std::string_view word) {
     int64_t number = 0;
-    const char* last = word.data() + word.size();
-    const auto [end, status] = std::from_chars(word.data(), last, number);
+    const auto [end, status] = std::from_chars(word.begin(), word.end(), number);
     if (status != std::errc()) Fail(Quoted(word) + " does not fit in 64 bits");
-    if (end != last) Fail(Quoted(word) + " is not a whole number in plain digits");
+    if (end != word.end()) Fail(Quoted(word) + " is not a whole number in plain digits");
     at_ += word.size();
     return number;
   }

@@ -129,7 +129,8 @@ class Maximizer {
     constexpr int64_t kBudget = 1'000'000;  // expression nodes, over all boxes
     Consider(whole);
     for (int64_t spent = 0; !open_.empty() && open_.top().bound > reached_;) {
-      if ((spent += cost_per_box_) > kBudget) return open_.top().bound;
+      spent += cost_per_box_;
+      if (spent > kBudget) return open_.top().bound;
       Box box = open_.top().box;
       open_.pop();
       Split(box);

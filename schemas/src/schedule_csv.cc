@@ -36,7 +36,7 @@ std::optional<int32_t> TakeNumber(std::string_view& text) {
   const size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
   if (digits == 0) return std::nullopt;
   int32_t number = INT32_MAX;
-  std::from_chars(text.data(), text.data() + digits, number);
+  std::from_chars(text.begin(), text.begin() + digits, number);
   text.remove_prefix(digits);
   return number;
 }

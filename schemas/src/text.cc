@@ -52,7 +52,10 @@ std::string ByteSize(int64_t bytes) {
   if (bytes < 1024) return Count(bytes, "byte");
   double size = static_cast<double>(bytes) / 1024;
   std::string_view prefixes = "KMGTPE";
-  for (; size >= 1024; size /= 1024) prefixes.remove_prefix(1);
+  while (size >= 1024) {
+    size /= 1024;
+    prefixes.remove_prefix(1);
+  }
   return fmt::format("{:.2f} {}iB", size, prefixes.front());
 }
 

@@ -75,7 +75,7 @@ def test_a_plan_does_not_depend_on_the_folder(ppc):
 @pytest.mark.parametrize("command", ["compile", "verify", "simulate"])
 def test_files_that_are_not_there_or_hold_nothing(ppc, command):
     assert "No such file" in refusal(ppc, command, "missing.pb")["message"]
-    assert "directory" in refusal(ppc, command, ".")["message"]
+    assert "`.`" in refusal(ppc, command, ".")["message"]
     assert "is empty" in refusal(ppc, command, ppc.write("empty.pb", " \n"))["message"]
     assert (
         "damaged" in refusal(ppc, command, ppc.write("x.pb", b"\x89PNG\r\n\x1a\n\0\0"))["message"]

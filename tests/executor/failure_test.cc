@@ -142,8 +142,8 @@ TEST_CASE("a timeout report says what each rank had reached, and whom it waits f
       {2,
        spin,
        Cause::kTimeout,
-       {"rank 2 keeps the others waiting: it is in train step 2, at FORWARD of stage 1, "
-        "microbatch 1",
+       {("rank 2 keeps the others waiting: it is in train step 2, at FORWARD of stage 1, "
+         "microbatch 1"),
         "rank 0: in train step 2", "waiting for rank 2", "rank 1: in train step 2",
         "rank 3: in train step 2"},
        3s,

@@ -1,6 +1,5 @@
 #include "ranks.h"
 
-#include <doctest/doctest.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,6 +7,8 @@
 #include <cmath>
 #include <thread>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
+
+#include "precompiled.h"
 
 namespace ppc::test {
 namespace {

@@ -97,9 +97,10 @@ TEST_CASE("padding that cannot be cut from the loss is refused") {
   const auto fix_rows = [](v1::Plan& plan) {
     plan.mutable_model()->mutable_layers()->rbegin()->mutable_inputs(0)->set_shape(0, "3");
   };
-  ExpectDataRefused({.train_set = "last_batch: PAD", .edit_plan = fix_rows},
-                    "the padding of microbatch 3 would enter the loss",
-                    [](int, std::vector<Microbatch>& share) { share[3].padding_rows = 1; });
+  ExpectDataRefused(
+      {.train_set = "last_batch: PAD", .eval_set = "last_batch: PAD", .edit_plan = fix_rows},
+      "the padding of microbatch 3 would enter the loss",
+      [](int, std::vector<Microbatch>& share) { share[3].padding_rows = 1; });
 }
 
 TEST_CASE("ranks that make different calls are told so") {

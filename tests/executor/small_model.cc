@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "ppc/compiler/compile.h"
+#include "precompiled.h"
 
 namespace ppc::test {
 namespace {

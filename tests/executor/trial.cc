@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "precompiled.h"
+
 namespace ppc::test {
 namespace {
 

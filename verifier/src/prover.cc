@@ -169,7 +169,8 @@ class RangeSearch {
   }
 
   Answer Run() {
-    if ((budget_ -= cost_per_box_) < 0) return {Answer::Kind::kUnknown};
+    budget_ -= cost_per_box_;
+    if (budget_ < 0) return {Answer::Kind::kUnknown};
     if (Bound(condition_, box_).NeverTrue()) return {Answer::Kind::kImpossible};
     const auto open = std::ranges::find_if(query_.variables, [&](const Query::Variable& variable) {
       return box_[variable.name].min < box_[variable.name].max;
