@@ -32,9 +32,9 @@ class CollectiveCheck {
     if (call_.root) return Of(*call_.root);
     Tensors parts;
     for (const int member : call_.ranks) parts.push_back(Of(member));
-    const at::Tensor all = at::stack(parts);
+    at::Tensor all = at::stack(parts);
     if (call_.spec.kind == CollectiveKind::kAllGather) return all;
-    const at::Tensor sum = all.sum(0).to(all.dtype());
+    at::Tensor sum = all.sum(0).to(all.dtype());
     if (call_.spec.kind == CollectiveKind::kAllReduce) return sum;
     const int64_t size = CeilDivide(sum.numel(), all.size(0));
     const int64_t index = std::ranges::find(call_.ranks, rank) - call_.ranks.begin();

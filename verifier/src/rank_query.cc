@@ -96,7 +96,7 @@ Expr RankQuery::Read(const SymbolSpec& symbol, const Expr& rank) {
 
 Expr RankQuery::ReadIndexed(const SymbolSpec& symbol, const Expr& index) {
   const Expr in_world = And(LessEqual(0, index), Less(index, job_.sizes.world()));
-  const Expr undefined = Expr(1) / 0;
+  Expr undefined = Expr(1) / 0;
   if (in_world.is_number() && in_world.number() == 0) return undefined;
   auto known =
       std::ranges::find_if(indices_, [&](const auto& each) { return each.first.SameAs(index); });

@@ -64,8 +64,8 @@ void Summarize(const v1::Plan& plan, const Job& job, Semantics semantics, const 
                   Grouped(CountSends(plan.train()))),
       fmt::format("no timing can deadlock in training{}, under the {} semantics",
                   job.eval ? " or evaluation" : "", SemanticsName(semantics)),
-      "each microbatch is computed once, reductions follow the last gradient, and no buffer is "
-      "overwritten in use"};
+      std::string("each microbatch is computed once, reductions follow the last gradient, and no "
+                  "buffer is overwritten in use")};
   if (job.memory_bytes > 0) {
     proved.push_back(
         fmt::format("the peak of {} fits in {}", ByteSize(peak.total), ByteSize(job.memory_bytes)));

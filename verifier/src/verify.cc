@@ -130,7 +130,7 @@ class PlanCheck {
  private:
   void ReadTypes() {
     for (int i = 0; i < file_.plan->types_size(); ++i) {
-      const Location where{.file = file_.source.file(), .label = fmt::format("type {}", i)};
+      Location where{.file = file_.source.file(), .label = fmt::format("type {}", i)};
       Tuple& tuple = types_.emplace_back();
       for (const v1::Tensor& member : file_.plan->types(i).members()) {
         if (auto type = AnalyzeTensor(member, context_.job, where, out_)) {
