@@ -19,12 +19,19 @@ dependencies:
   # Executor. Without the build string the solver may fall back to an old PyTorch.
   - python=3.12
   - pytorch=2.13.0=cpu_mkl*
-  # Python tests and tools
+  # The Python package
+  - pybind11=3.0.4
+  - scikit-build-core=1.1.1
+  - pip
+  # Python tests, samples and tools
+  - transformers=5.17.0
+  - safetensors=0.8.0
   - numpy=2.5
   - protobuf=7.35.1
   - pytest=9.1
   # Linters
   - clang-format=22.1.0
   - clang-tools=22.1.0
+  - clang-22=22.1.0 # clang-tidy needs its built-in headers
   - ruff=0.16.9
   - mypy=1.20.0
