@@ -1,4 +1,4 @@
-"""Prints the seconds that PyTorch takes to build and simulate an interleaved schedule.
+"""Prints the CPU seconds that PyTorch takes to build and simulate an interleaved schedule.
 
 usage: time_torch_schedule.py RANKS STAGES_PER_RANK MICROBATCHES
 """
@@ -20,11 +20,17 @@ def main() -> None:
         pipelining.PipelineStage(torch.nn.Identity(), chunk * ranks, chunks * ranks, cpu)
         for chunk in range(chunks)
     ]
-    start = time.perf_counter()
-    pipelining.ScheduleInterleaved1F1B(
+    start = time.process_time()
+    schedule = pipelining.ScheduleInterleaved1F1B(
         stages, microbatches, torch.nn.functional.mse_loss
-    )._simulate()
-    print(time.perf_counter() - start)
+    )
+    constructing = time.process_time() - start
+    # The simulator refuses the cells that have no microbatch, such as UNSHARD.
+    for actions in schedule.pipeline_order_with_comms.values():
+        actions[:] = [action for action in actions if action.microbatch_index is not None]
+    start = time.process_time()
+    schedule._simulate()
+    print(constructing + time.process_time() - start)
 
 
 if __name__ == "__main__":
