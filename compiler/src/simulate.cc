@@ -52,8 +52,8 @@ Simulation::Rank Follow(const Pipeline& pipeline, const v1::RankProgram& program
   int64_t held = 0;
   auto slot = slots.begin();
   int64_t first_start = -1;
-  for (int op = 0; op < program.ops_size(); ++op) {
-    const std::optional<Action> action = ActionOf(program.ops(op));
+  for (const v1::Op& op : program.ops()) {
+    const std::optional<Action> action = ActionOf(op);
     if (!action || !action->is_compute()) continue;
     const int64_t end = slot++->end;
     const int64_t start = end - pipeline.Duration(*action);
@@ -61,13 +61,13 @@ Simulation::Rank Follow(const Pipeline& pipeline, const v1::RankProgram& program
     rank.busy += end - start;
     rank.span = end - first_start;
     held += pipeline.HeldChange(*action);
-    if (with_events) rank.compute.push_back({*action, op, start, end, held});
+    if (with_events) rank.compute.push_back({*action, start, end, held});
     const std::optional<Action> send = pipeline.SendAfter(*action);
     if (!send) continue;
     ++rank.messages_sent;
     rank.bytes_sent = SaturatingAdd(
         rank.bytes_sent, pipeline.stages[send->stage].sent_bytes[send->carries_gradient() ? 1 : 0]);
-    if (with_events) rank.sends.push_back({*send, op, end, end + pipeline.Delay(*send)});
+    if (with_events) rank.sends.push_back({*send, end, end + pipeline.Delay(*send)});
   }
   return rank;
 }

@@ -16,7 +16,6 @@ namespace ppc {
 struct Simulation {
   struct Event {
     Action action;
-    int32_t op = 0;  // its index in the rank's list
     int64_t start = 0;
     int64_t end = 0;
     int64_t held_bytes = 0;  // for compute: the rank's activations after it
