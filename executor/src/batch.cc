@@ -11,7 +11,6 @@
 namespace ppc {
 
 using runtime::DataIndex;
-using runtime::LookupIn;
 using runtime::RefuseTensor;
 using runtime::RowDimension;
 

@@ -14,7 +14,7 @@ at::ScalarType ScalarTypeOf(Dtype dtype) {
 }
 
 std::vector<int64_t> ShapeOf(const TensorType& type, const Symbols& symbols) {
-  const Lookup values = runtime::LookupIn(symbols);
+  const Lookup values = LookupIn(symbols);
   std::vector<int64_t> shape;
   shape.reserve(type.shape.size());
   for (const Expr& size : type.shape) {

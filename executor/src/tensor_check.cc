@@ -18,14 +18,6 @@ std::string ScalarTypeName(at::ScalarType type) {
 
 }  // namespace
 
-Lookup LookupIn(const Symbols& symbols) {
-  return [&symbols](const std::string& name, std::optional<int64_t>) -> std::optional<int64_t> {
-    const auto found = symbols.find(name);
-    if (found == symbols.end()) return std::nullopt;
-    return found->second;
-  };
-}
-
 std::string DescribeTensor(const at::Tensor& tensor) {
   if (!tensor.defined()) return "undefined";
   return fmt::format("{}{}[{}]", tensor.layout() == at::kStrided ? "" : "sparse ",

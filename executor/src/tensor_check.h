@@ -11,9 +11,6 @@
 
 namespace ppc::runtime {
 
-// The result refers to `symbols`.
-Lookup LookupIn(const Symbols& symbols);
-
 // "f32[4, 16]".
 std::string DescribeTensor(const at::Tensor& tensor);
 

@@ -186,6 +186,13 @@ Expr AllOf(std::span<const Expr> conditions) { return Balanced(conditions, Kind:
 Expr AnyOf(std::span<const Expr> conditions) { return Balanced(conditions, Kind::kOr, 0); }
 Expr SumOf(std::span<const Expr> terms) { return Balanced(terms, Kind::kAdd, 0); }
 
+Lookup LookupIn(const std::map<std::string, int64_t>& values) {
+  return [&values](const std::string& name, std::optional<int64_t>) -> std::optional<int64_t> {
+    const auto found = values.find(name);
+    return found == values.end() ? std::nullopt : std::optional(found->second);
+  };
+}
+
 std::optional<int64_t> Evaluate(const Expr& expr, const Lookup& lookup) {
   if (expr.is_number()) return expr.number();
   if (expr.kind() == Kind::kName) return lookup ? lookup(expr.name(), std::nullopt) : std::nullopt;

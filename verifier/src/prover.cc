@@ -202,13 +202,6 @@ class RangeSearch {
 
 }  // namespace
 
-Lookup LookupIn(const Values& values) {
-  return [&values](const std::string& name, std::optional<int64_t>) -> std::optional<int64_t> {
-    const auto found = values.find(name);
-    return found == values.end() ? std::nullopt : std::optional(found->second);
-  };
-}
-
 Prover::Prover(uint32_t work_limit) : work_limit_(std::max(1U, work_limit)) {}
 Prover::~Prover() = default;
 

@@ -30,8 +30,6 @@ struct Query {
 };
 
 using Values = std::map<std::string, int64_t>;
-// The result refers to `values`.
-Lookup LookupIn(const Values& values);
 
 struct Answer {
   enum class Kind { kImpossible, kExample, kUnknown };

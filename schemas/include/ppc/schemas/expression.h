@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -100,6 +101,8 @@ std::optional<Expr> ParseExpression(std::string_view text, SyntaxError& error);
 // The value of a name, or of name[rank]. Nothing means that it has none.
 using Lookup =
     std::function<std::optional<int64_t>(const std::string& name, std::optional<int64_t> rank)>;
+// The result refers to `values`.
+Lookup LookupIn(const std::map<std::string, int64_t>& values);
 
 // Nothing where the expression overflows, divides by zero or uses a name with no value.
 // `&&`, `||` and `?:` evaluate only the operands that they need.
