@@ -40,6 +40,11 @@ class Descriptor {
   throw Error(std::move(diagnostics));
 }
 
+[[noreturn]] void FailToWrite(const std::filesystem::path& path, int failure) {
+  Fail(path, "write", std::strerror(failure),
+       "check that its folder exists, is writable and has room");
+}
+
 bool WriteAll(int descriptor, std::string_view content) {
   while (!content.empty()) {
     const ssize_t written = write(descriptor, content.data(), content.size());
@@ -155,9 +160,17 @@ void WriteFile(const std::filesystem::path& path, std::string_view content) {
     // Through a symbolic link, not over it.
     failure = Replace(exists(status) ? std::filesystem::canonical(path, ignored) : path, content);
   }
-  if (failure == 0) return;
-  Fail(path, "write", std::strerror(failure),
-       "check that its folder exists, is writable and has room");
+  if (failure != 0) FailToWrite(path, failure);
+}
+
+void RequireWritable(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const std::filesystem::file_status status = std::filesystem::status(path, ignored);
+  if (is_directory(status)) FailToWrite(path, EISDIR);
+  const std::filesystem::path target = exists(status) ? canonical(path, ignored) : path;
+  const std::filesystem::path changed =
+      exists(status) && !is_regular_file(status) ? path : target.parent_path() / ".";
+  if (access(changed.c_str(), W_OK) != 0) FailToWrite(path, errno);
 }
 
 bool NormalizeText(std::string& content) {

@@ -230,6 +230,13 @@ def test_the_trace_holds_every_operation_of_every_rank(plan, tmp_path):
     assert ends["1B0"] < ends["0B0"]
 
 
+def test_a_trace_that_cannot_be_written_is_refused_before_the_steps(plan, tmp_path):
+    trace = tmp_path / "missing" / "trace.json"
+    result = ppc("run", plan, "--nproc", 2, "--steps", 10_000_000, "--trace", trace)
+    assert result.returncode == 2
+    assert f"cannot write `{trace}`: No such file" in result.stderr
+
+
 def test_the_demo_catches_a_fault_and_trains(tmp_path):
     text = tmp_path / "my text.txt"
     text.write_text("The quick brown fox jumps over the lazy dog. " * 100)

@@ -74,6 +74,7 @@ void CompileCommand(CompileArguments arguments, Report& report) {
   const ModelFile model = ReadModel(arguments.model);
   EncodingFor(arguments.output);  // Refuse a bad name before the work.
   RefuseToOverwrite(arguments.model, arguments.output);
+  RequireWritable(arguments.output);
   if (arguments.compile.exact &&
       (model.model.schedule().kind() != v1::Schedule::AUTO || !arguments.schedule.empty())) {
     throw Error(Code::kBadInput, "--exact is for the search, but the schedule is not AUTO",

@@ -10,6 +10,7 @@
 #include <set>
 
 #include "ppc/schemas/arithmetic.h"
+#include "ppc/schemas/file_io.h"
 #include "ppc/schemas/text.h"
 #include "stand_in.h"
 #include "value_picker.h"
@@ -139,6 +140,7 @@ RehearsalResult Rehearse(const VerifiedPlan& plan, const Rendezvous& rendezvous,
   Rehearsal rehearsal(plan, rendezvous, options);
   RehearsalResult result;
   try {
+    if (trace_file && rendezvous.rank == 0) RequireWritable(*trace_file);
     for (int64_t step = 1; step <= steps; ++step) {
       const auto start = std::chrono::steady_clock::now();
       rehearsal.Train(step);

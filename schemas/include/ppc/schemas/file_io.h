@@ -14,6 +14,9 @@ std::string ReadFile(const std::filesystem::path& path, int64_t max_bytes);
 // Writes beside the file and renames, so that an existing file survives any failure.
 void WriteFile(const std::filesystem::path& path, std::string_view content);
 
+// Fails now, and not after long work, if WriteFile could not make this file. It writes nothing.
+void RequireWritable(const std::filesystem::path& path);
+
 // Turns text as editors save it into UTF-8 with "\n" line ends: it drops a byte-order mark and
 // converts UTF-16. Returns false, with `content` untouched, if it is not text.
 bool NormalizeText(std::string& content);
