@@ -73,8 +73,10 @@ class Executor::Impl {
             fmt::format("the largest norm is {} and the loss scale {}", max_norm, loss_scale),
             "both must be positive, and the scale finite");
       }
+      const auto arguments = static_cast<uint32_t>(
+          std::hash<std::string>()(fmt::format("{} {}", max_norm, loss_scale)));
       const auto [squares, overflows] =
-          SumOverWorld(Call::Kind::kNorm, worker_.gradients->NormTerms());
+          SumOverWorld(Call::Kind::kNorm, worker_.gradients->NormTerms(), arguments);
       const GradientNorm result{std::sqrt(squares) / loss_scale, overflows > 0};
       // With the same small term as PyTorch's clip_grad_norm_, so that training curves agree.
       const double factor = std::min(1.0, max_norm / (result.norm + 1e-6)) / loss_scale;
@@ -133,9 +135,10 @@ class Executor::Impl {
     return at::zeros({2}, at::dtype(at::kDouble).device(worker_.options.device));
   }
 
-  std::pair<double, double> SumOverWorld(Call::Kind kind, const at::Tensor& terms) {
+  std::pair<double, double> SumOverWorld(Call::Kind kind, const at::Tensor& terms,
+                                         uint32_t arguments = 0) {
     worker_.transport->Label(-1);
-    const Worker::Totals totals = worker_.StartTotals(kind, terms);
+    const Worker::Totals totals = worker_.StartTotals(kind, terms, arguments);
     totals.transfer->Wait();
     worker_.Synchronize();
     return worker_.ReadTotals(totals);

@@ -16,8 +16,8 @@
 namespace ppc::runtime {
 namespace {
 
-// The two terms, and then a count of the ranks in each kind of call.
-constexpr int64_t kTotalsSize = 2 + static_cast<int>(Call::Kind::kTrace) + 1;
+// Two terms, a count of callers for each kind of call, and the sum of the arguments' digests.
+constexpr int64_t kTotalsSize = 2 + static_cast<int>(Call::Kind::kTrace) + 1 + 1;
 
 int64_t Aligned(int64_t bytes) { return CeilDivide(bytes, kSlotAlignment) * kSlotAlignment; }
 
@@ -206,11 +206,12 @@ at::Tensor Worker::AllGatherNow(RankGroup& group, const at::Tensor& values) {
   return whole.cpu().view({group.size(), part.numel()});
 }
 
-Worker::Totals Worker::StartTotals(Call::Kind kind, const at::Tensor& terms) {
+Worker::Totals Worker::StartTotals(Call::Kind kind, const at::Tensor& terms, uint32_t arguments) {
   const at::Tensor values = terms.new_zeros({kTotalsSize});
   values.narrow(0, 0, 2).copy_(terms);
   values[2 + static_cast<int>(kind)].fill_(1);
-  return {kind, values, groups->totals().AllReduce(values, Reduction::kSum)};
+  if (arguments != 0) values[kTotalsSize - 1].fill_(static_cast<double>(arguments));
+  return {kind, arguments, values, groups->totals().AllReduce(values, Reduction::kSum)};
 }
 
 std::pair<double, double> Worker::ReadTotals(const Totals& totals) const {
@@ -222,6 +223,10 @@ std::pair<double, double> Worker::ReadTotals(const Totals& totals) const {
                 fmt::format("only {} of {} ranks made this call; the others made another", callers,
                             rendezvous.world),
                 "call TrainStep, ClipGradients and FinishEval in the same order on every rank");
+  }
+  if (sums[kTotalsSize - 1] != static_cast<double>(totals.arguments) * callers) {
+    throw Error(Code::kCollectiveMismatch, "the ranks made this call with different arguments",
+                "give every rank the same largest norm and loss scale");
   }
   return {sums[0], sums[1]};
 }

@@ -53,12 +53,14 @@ struct Worker {
   at::Tensor AllGatherNow(RankGroup& group, const at::Tensor& values);
 
   // Starts the sum of two doubles over the world that ends a call of this kind.
+  // `arguments` is a digest that must be the same on all ranks.
   struct Totals {
     Call::Kind kind;
+    uint32_t arguments;
     at::Tensor values;
     std::unique_ptr<Transfer> transfer;
   };
-  Totals StartTotals(Call::Kind kind, const at::Tensor& terms);
+  Totals StartTotals(Call::Kind kind, const at::Tensor& terms, uint32_t arguments = 0);
   // Call it after the wait, and Synchronize.
   std::pair<double, double> ReadTotals(const Totals& totals) const;
 

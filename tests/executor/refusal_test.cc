@@ -111,6 +111,10 @@ TEST_CASE("ranks that make different calls are told so") {
     trial.rank() == 0 ? (void)trial.executor().ClipGradients()
                       : (void)trial.executor().FinishEval();
   });
+  ExpectRefused({}, "made this call with different arguments",
+                [](Trial& trial) { trial.executor().ClipGradients(1.0 + trial.rank()); });
+  ExpectRefused({}, "made this call with different arguments",
+                [](Trial& trial) { trial.executor().ClipGradients(1.0, 1.0 + trial.rank()); });
 }
 
 TEST_CASE("what a layer really returns is checked against the plan") {
