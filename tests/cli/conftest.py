@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,12 @@ BIN = Path(os.environ.get("PPC_BIN", ROOT / "build" / "bin"))
 
 class Ppc:
     """Runs the built `ppc` in a scratch folder."""
+
+    # Two ranks, on loopback alone.
+    torchrun = (
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+    )
 
     def __init__(self, folder):
         self.folder = folder

@@ -140,15 +140,6 @@ def test_what_only_gloo_can_do(recorded, job, code):
 @needs_torch
 def test_torchrun(ppc, samples, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    launcher += [
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
     done = ppc.run(
         "record",
         "-o",
@@ -156,7 +147,7 @@ def test_torchrun(ppc, samples, monkeypatch):
         "--timeout",
         100,
         "--",
-        *launcher,
+        *ppc.torchrun,
         samples / "record" / "exchange.py",
     )
     assert "recorded 2 ranks; now run `ppc verify 'my trace'`" in done.stdout

@@ -62,18 +62,9 @@ def test_batch_resolution(ppc, monkeypatch):
 
 
 def record(ppc, samples, status):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    launcher += [
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
     script = Path(__file__).with_name("deepspeed_pipeline.py")
     ppc.run(
-        "record", "--timeout", 500, "--", *launcher, script, samples, status=status, timeout=600
+        "record", "--timeout", 500, "--", *ppc.torchrun, script, samples, status=status, timeout=600
     )
 
 
