@@ -15,6 +15,8 @@ ppc_library(compiler
   src/import/script_flags.cc
   src/import/shell_arithmetic.cc
   src/import/shell_script.cc
+  src/import/shell_variables.cc
+  src/import/shell_words.cc
   src/import/transformer.cc
   src/import/write_layers.cc
   src/import/write_sizes.cc

@@ -31,6 +31,20 @@ inline int DoubtOf(const ShellText& text) {
   return doubted == text.end() ? 0 : doubted->doubt;
 }
 
+inline void AppendWords(const ShellText& text, std::vector<ShellText>& words) {
+  bool in_word = false;
+  for (const ShellChar& each : text) {
+    if (!each.splits && !in_word) words.emplace_back();
+    in_word = !each.splits;
+    if (in_word) words.back().push_back(each);
+  }
+}
+
+inline ShellText SplitAtSpaces(ShellText text) {
+  for (ShellChar& each : text) each.splits = each.c == ' ' || each.c == '\t' || each.c == '\n';
+  return text;
+}
+
 // Why some text is not known without running the script.
 struct Doubt {
   std::string variable;  // empty for the output of a command
