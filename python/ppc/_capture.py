@@ -65,6 +65,7 @@ def capture(
         name=name,
         x=data.x,
         y=data.y,
+        example_rows=data.rows,
         dims=tuple(data.dims.values()),
         assumptions=tuple(map(to_text, reader.assumptions)),
         layers=tuple(captured),

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Unpack
@@ -49,6 +50,7 @@ class Model:
     name: str
     x: Values
     y: Values
+    example_rows: int
     dims: tuple[Dim, ...]
     assumptions: tuple[str, ...]
     layers: tuple[CapturedLayer, ...]
@@ -70,7 +72,7 @@ class Model:
         """Writes a .pb, .txtpb or .json file for the `ppc` command.
 
         The settings are those of `ppc.compile`, and add to those of its latest call on this model.
-        With none at all, the file has no cluster and no batch, and costs for a single row.
+        Without a batch size, the example counts as one microbatch.
         """
         given = _settings.checked(settings)
         inherited = dict(self._last_settings)
@@ -79,6 +81,16 @@ class Model:
                 inherited.pop(name, None)
         if given or inherited:
             given = _settings.with_cluster({**inherited, **given})
+        else:
+            warnings.warn(
+                f"{os.fspath(path)} has no cluster, which `ppc compile` needs: save it after "
+                "ppc.compile, or pass world_size=, pipeline=, micro= and accumulation= to save; "
+                "or add them later with `ppc import --model`",
+                stacklevel=2,
+            )
+        # Costs mean nothing without the rows that they are for: `ppc import` scales from these.
+        if not given.keys() & {"micro", "global_batch"}:
+            given["micro"] = self.example_rows
         _native.save_model(self._to_json(given), os.fspath(path))
 
     def __str__(self) -> str:

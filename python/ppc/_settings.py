@@ -121,7 +121,7 @@ def sections(given: dict[str, Any], has_limits: bool) -> dict[str, Any]:
     # Evaluation takes any row count, unless some layer does not. It then follows training.
     if has_limits and "eval_samples" not in given and "eval_last_batch" not in given:
         eval_set = train_set
-    return {
+    parts = {
         "cluster": _section(given, *cluster, "latency_us", "bytes_per_second"),
         "batch": _section(
             given, "micro", "accumulation", "eval_micro", **{"global": "global_batch"}
@@ -129,5 +129,6 @@ def sections(given: dict[str, Any], has_limits: bool) -> dict[str, Any]:
         "partition": _section(given, "stages_per_rank", "placement", "layers_per_stage"),
         "schedule": _section(given, "activation_limit_bytes", kind="schedule"),
         "train_set": train_set,
-        "eval_set": eval_set,
     }
+    # An empty eval_set still says that the job evaluates.
+    return {**{name: part for name, part in parts.items() if part}, "eval_set": eval_set}

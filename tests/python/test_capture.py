@@ -350,6 +350,20 @@ def test_a_saved_model_gives_the_command_the_same_plan(tmp_path, model, suffix):
     assert ppc.load_plan(tmp_path / f"own.{suffix}").digest == plan.digest
 
 
+def test_a_model_saved_without_settings_keeps_its_memory_figures(tmp_path):
+    model = capture(linear(), linear(), example=(X[:2], Y[:2]))
+    with pytest.warns(UserWarning, match="has no cluster"):
+        model.save(tmp_path / "model.pb")
+    sizes = "--nodes 1 --devices 2 --stages 2 --micro-batch 8 --accumulation 4".split()
+    for command in (
+        ["import", "--model", "model.pb", *sizes, "-o", "job.pb"],
+        ["compile", "job.pb"],
+    ):
+        subprocess.run([PPC, *command], cwd=tmp_path, check=True, timeout=60)
+    peaks = ppc.load_plan(tmp_path / "plan.pb").simulate().peak_bytes
+    assert peaks == pytest.approx(ppc.compile(model, **JOB).simulate().peak_bytes, rel=0.01)
+
+
 def test_the_command_finds_the_short_batch_in_a_saved_model(tmp_path):
     capture(linear(), asserts_eight).save(tmp_path / "model.pb", **JOB, samples=100)
     command = [PPC, "compile", "model.pb", "--format", "json"]
