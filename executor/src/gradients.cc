@@ -132,7 +132,8 @@ void Gradients::BeginStep() {
   for (const Entry& entry : entries_) {
     if (entry.parameter.tensor.requires_grad() && !entry.trainable) {
       RefuseParameter(entry.owner, "was frozen when the executor was made, and is not now",
-                      "make a new executor, so that the ranks agree on what they reduce");
+                      "make a new executor (in Python, capture again and make a new Pipeline), so "
+                      "that the ranks agree on what they reduce");
     }
   }
   for (Entry& entry : entries_) {

@@ -24,7 +24,8 @@ std::string Paint(std::string_view text, std::string_view style, bool colour) {
 
 std::string RenderLocation(const Location& location) {
   std::string text = location.file;
-  if (location.line > 0) text += fmt::format(":{}:{}", location.line, location.column);
+  if (location.line > 0) text += fmt::format(":{}", location.line);
+  if (location.line > 0 && location.column > 0) text += fmt::format(":{}", location.column);
   if (!text.empty() && !location.label.empty()) text += ", ";
   return Printable(text + location.label);
 }

@@ -234,6 +234,7 @@ Answer Prover::SolveWithZ3(const Query& query) {
   try {
     z3::solver solver(*context_, z3::solver::simple());
     solver.set("rlimit", work_limit_);
+    solver.set("ctrl_c", false);  // Z3 would replace the host program's handler.
     for (const auto& [name, range] : query.variables) {
       const z3::expr term = context_->int_const(name.c_str());
       solver.add(term >= context_->int_val(range.min) && term <= context_->int_val(range.max));
