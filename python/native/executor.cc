@@ -135,6 +135,12 @@ class PythonExecutor {
     return parts;
   }
 
+  bool Pads(bool training) const {
+    const Job& job = Open()->plan().job();
+    return (training || job.eval) &&
+           job.feed(training ? Phase::kTrain : Phase::kEval).last_batch == Feed::LastBatch::kPad;
+  }
+
   double TrainStep(const py::list& given, std::optional<double> total_weight, double loss_scale) {
     const std::vector<Microbatch> microbatches = UnwrapMicrobatches(given);
     const StepOptions options{.total_weight = total_weight, .loss_scale = loss_scale};
@@ -190,8 +196,8 @@ class PythonExecutor {
     }
     layer.forward = [forward = py::handle(code)](const LayerCall& call) {
       const py::gil_scoped_acquire gil;
-      return UnwrapAll(
-          forward(Wrap(call.inputs), Wrap(call.data), call.symbols.at("b"), call.real_rows));
+      return UnwrapAll(forward(Wrap(call.inputs), Wrap(call.data), call.symbols.at("b"),
+                               call.real_rows, call.microbatch, call.replay));
     };
     layers_.push_back(std::move(code));
     return layer;
@@ -219,6 +225,7 @@ void BindExecutor(py::module_& module) {
       .def(py::init<const Verdict&, py::handle, py::handle, const py::dict&>())
       .def("close", &PythonExecutor::Close)
       .def("cut", &PythonExecutor::Cut)
+      .def("pads", &PythonExecutor::Pads)
       .def("train_step", &PythonExecutor::TrainStep)
       .def("eval_step", &PythonExecutor::EvalStep)
       .def("finish_eval", &PythonExecutor::FinishEval)

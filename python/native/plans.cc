@@ -59,7 +59,7 @@ py::dict Summary(const Verdict& verdict) {
     const LayerSpec& layer = job.LayerOf(copy);
     py::list reads;
     for (const int field : layer.reads) reads.append(job.data[field].name);
-    layers.append(py::make_tuple(layer.name, NamesOf(layer.inputs), reads));
+    layers.append(py::make_tuple(layer.name, NamesOf(layer.inputs), reads, layer.recompute));
   }
   py::list ties;
   for (const TieSpec& tie : job.ties) {

@@ -14,7 +14,7 @@ import torch
 # The extension module must not even be loaded beside another PyTorch.
 ppc_launcher.check_torch(torch.__version__)
 
-from ppc._capture import capture  # noqa: E402
+from ppc._capture import capture, is_capturing  # noqa: E402
 from ppc._checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
 from ppc._costs import Cost  # noqa: E402
 from ppc._data import Dim  # noqa: E402
@@ -46,6 +46,7 @@ __all__ = [
     "Tie",
     "capture",
     "compile",
+    "is_capturing",
     "load_checkpoint",
     "load_plan",
     "save_checkpoint",

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from ppc import _native
-from ppc._errors import bad_input
+from ppc._errors import bad_input, warn
 from ppc._values import TENSOR, Layout, flatten
 
 MeanOver: TypeAlias = Literal["rows", "tokens"] | Callable[[Any], Any]
@@ -36,6 +36,7 @@ class Batcher:
         self._target_names = y.names("y")
         self._mean_over = mean_over
         self._ignore_index = ignore_index
+        self._has_trained = False
 
     def is_listed(self, x: Any, y: Any) -> bool:
         """A list is one of microbatches, unless it is a batch of the example's own form."""
@@ -50,12 +51,35 @@ class Batcher:
     ) -> list[Microbatch]:
         if self.is_listed(x, y):
             microbatches = [Microbatch(self._fields(*pair)) for pair in self._pairs(x, y)]
+            for each in microbatches if executor.pads(training) else ():
+                if len(parts := executor.cut(each.fields, training)) == 1:
+                    each.fields, each.padding_rows = parts[0]
         else:
-            parts = executor.cut(self._fields(x, y), training)
+            batch = self._fields(x, y)
+            parts = executor.cut(batch, training)
+            if not parts and any(each.dim() and len(each) for each in batch.values()):
+                warn('the batch is less than one microbatch, so last_batch="drop" left none of it')
             microbatches = [Microbatch(fields, padding) for fields, padding in parts]
         if self._mean_over != "rows":
             self._weigh(microbatches)
+        if training and microbatches and not self._has_trained:
+            self._has_trained = True
+            self._check_first_step(microbatches)
         return microbatches
+
+    def _check_first_step(self, microbatches: list[Microbatch]) -> None:
+        """Only the first, since this waits for the device."""
+        for name, tensor in microbatches[0].fields.items():
+            if tensor.requires_grad:
+                warn(f"`{name}` requires a gradient, but gets none; make its source a layer")
+        labels = [each.fields["y"] for each in microbatches if "y" in each.fields]
+        if self._mean_over == "rows" and any(
+            each.dtype == torch.int64 and (each == self._ignore_index).any() for each in labels
+        ):
+            warn(
+                f"y holds {self._ignore_index}, but the loss counts as a mean over rows; if "
+                'loss_fn ignores those labels, pass Pipeline mean_over="tokens"'
+            )
 
     def _pairs(self, x: Any, y: Any) -> list[tuple[Any, Any]]:
         if y is None and self._target_names and x and self._is_pair(x[0]):
@@ -105,6 +129,18 @@ class Batcher:
                 each.weight = float(self._mean_over(target))
             else:
                 each.weight = float((target != self._ignore_index).sum())
+
+
+def check_mean(loss_fn: Any, mean_over: MeanOver) -> None:
+    """The microbatches' losses are averaged, which is right only for the kind of mean stated."""
+    if getattr(loss_fn, "reduction", None) == "sum":
+        warn('loss_fn must return a mean, but its reduction is "sum"')
+    by_class = isinstance(loss_fn, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss)
+    if by_class and loss_fn.weight is not None and not callable(mean_over):
+        warn(
+            "with class weights, loss_fn divides by their sum; pass Pipeline "
+            "mean_over=lambda y: loss_fn.weight[y].sum()"
+        )
 
 
 def concatenate(outputs: list[Any]) -> Any:

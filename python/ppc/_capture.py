@@ -1,24 +1,34 @@
 """Turns PyTorch modules into a model that the compiler can read."""
 
+import functools
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
 
-from ppc import _profile
+from ppc import _evaluation, _profile
 from ppc._data import Data, Dynamic
 from ppc._distributed import choose_device
-from ppc._errors import bad_input
+from ppc._errors import bad_input, fault
 from ppc._expressions import ROWS, Domain, Expr, to_text
+from ppc._isolation import Surroundings
 from ppc._layers import Layer, Layers, LossFunction, fingerprint, read_layers, shared_parameters
 from ppc._model import CapturedLayer, Model, Tie
 from ppc._narrow import narrow
+from ppc._places import find_places
 from ppc._signature import Signature, read_signature
 from ppc._trace import Call
 from ppc._values import NOTHING, TENSOR, TensorType, Values, check_sendable
 
 _DEFAULT_MAX_ROWS = 64
+_CAPTURING = ContextVar("capturing", default=False)
+
+
+def is_capturing() -> bool:
+    """Whether `capture` is running the caller, on tensors with no data."""
+    return _CAPTURING.get()
 
 
 def capture(
@@ -54,10 +64,16 @@ def capture(
     if autocast not in (None, torch.float16, torch.bfloat16):
         raise bad_input(f"autocast is {autocast!r}", "give torch.bfloat16 or torch.float16")
 
-    reader = _Reader(data, where, autocast, max_rows)
-    for layer in given:
-        reader.read(layer)
-    captured = reader.declare()
+    reader = _Reader(given, data, where, autocast, max_rows)
+    token = _CAPTURING.set(True)
+    try:
+        for layer in given:
+            reader.read(layer)
+        captured = reader.declare()
+        _check_trainable(captured, given[-1])
+        _evaluation.warn_of_faults(reader.calls, reader.signatures, data, reader.domain, max_rows)
+    finally:
+        _CAPTURING.reset(token)
     if profile:
         costs = _profile.measure(reader.calls, data, reader.domain)
         captured = [replace(each, costs=cost) for each, cost in zip(captured, costs, strict=True)]
@@ -78,25 +94,45 @@ class _Reader:
     """Goes from layer to layer, with the sizes that all so far have accepted."""
 
     def __init__(
-        self, data: Data, device: torch.device, autocast: torch.dtype | None, max_rows: int
+        self,
+        layers: list[Layer],
+        data: Data,
+        device: torch.device,
+        autocast: torch.dtype | None,
+        max_rows: int,
     ) -> None:
         self.domain = data.domain()
         self.assumptions = data.assumptions
         self.calls: list[Call] = []
+        self._trainable = {
+            id(parameter): name
+            for layer in layers
+            for name, parameter in layer.named_parameters()
+            if parameter.requires_grad
+        }
         self._data = data
         self._device = device
         self._autocast = autocast
         self._max_rows = max_rows
-        self._signatures: list[Signature] = []
+        self.signatures: list[Signature] = []
         self._domains: list[Domain] = []  # before each layer
         self._known: dict[Any, Signature] = {}
 
     def read(self, layer: Layer) -> None:
-        inputs = self._signatures[-1].outputs if self._signatures else self._data.x
+        inputs = self.signatures[-1].outputs if self.signatures else self._data.x
         target = self._data.y if layer.loss_fn else NOTHING
-        call = Call(layer, inputs, target, False, self._device, self._autocast)
+        own = set(map(id, layer.parameters()))
+        surroundings = Surroundings(
+            {key: name for key, name in self._trainable.items() if key not in own},
+            tuple(store for each in self.signatures for store in each.stores),
+        )
+        places = functools.cache(lambda: find_places(layer))
+        call = Call(
+            layer, inputs, target, False, self._device, self._autocast, places, surroundings
+        )
         key = fingerprint(layer), inputs, self.domain
-        if key not in self._known:
+        # A layer that stores activations does so in places of its own.
+        if key not in self._known or self._known[key].stores:
             typical = self._data.typical_point()
             self._known[key] = read_signature(call, self.domain, typical, self._max_rows)
         signature = self._known[key]
@@ -105,17 +141,17 @@ class _Reader:
             self.assumptions.append(sympy.Le(ROWS, signature.row_limit))
             self.domain = self.domain.where(self.assumptions[-1])
         self.calls.append(replace(call, unpack=signature.unpack))
-        self._signatures.append(signature)
+        self.signatures.append(signature)
         self._domains.append(self.domain)
         self.domain = self.domain.where(signature.accepts)
 
     def declare(self) -> list[CapturedLayer]:
         layers = [self._describe(index) for index in range(len(self.calls))]
-        first = self._signatures[0].accepts
+        first = self.signatures[0].accepts
         if len(layers) == 1 and first is not sympy.true:
             self.assumptions.append(first)
         for index in range(1, len(layers)):
-            accepts = self._signatures[index].accepts
+            accepts = self.signatures[index].accepts
             if index > 1:
                 self._limit(layers, index, accepts, self._domains[index])
             else:  # The first layer has no inputs to carry its limits, so its outputs do.
@@ -142,7 +178,7 @@ class _Reader:
         layers[index] = replace(layers[index], inputs=received)
 
     def _describe(self, index: int) -> CapturedLayer:
-        call, signature = self.calls[index], self._signatures[index]
+        call, signature = self.calls[index], self.signatures[index]
         reads = (*(call.inputs.types if index == 0 else ()), *call.target.types)
         parameters = call.layer.parameters()
         return CapturedLayer(
@@ -157,6 +193,11 @@ class _Reader:
             refusals=signature.refusals,
             row_limit=signature.row_limit,
             costs=signature.cost,
+            writes_input=signature.writes_input,
+            has_batch_norm=any(
+                isinstance(each, torch.nn.modules.batchnorm._BatchNorm) and each.training
+                for each in call.layer.modules()
+            ),
         )
 
 
@@ -179,6 +220,16 @@ def _check_outputs(layer: Layer, outputs: Values) -> None:
         )
 
 
+def _check_trainable(layers: list[CapturedLayer], last: Layer) -> None:
+    if any(each.trainable_bytes for each in layers) and not layers[-1].outputs[0].requires_grad:
+        raise fault(
+            "gradient-mismatch",
+            "the loss does not depend on any trainable parameter, so nothing would train",
+            "look for detach(), argmax() or torch.no_grad() on the way to the loss",
+            last.location,
+        )
+
+
 def _read_ties(layers: list[Layer]) -> list[Tie]:
     ties = []
     for parameter, holders in shared_parameters(layers):
@@ -186,5 +237,5 @@ def _read_ties(layers: list[Layer]) -> list[Tie]:
         check_sendable(parameter, f"the tied parameter `{name}`")
         sizes = tuple(map(sympy.Integer, parameter.shape))
         names = tuple(layers[index].name for index in holders)
-        ties.append(Tie(names, TensorType(name, parameter.dtype, sizes, requires_grad=True)))
+        ties.append(Tie(names, TensorType(name, parameter.dtype, sizes, parameter.requires_grad)))
     return ties

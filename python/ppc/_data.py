@@ -57,6 +57,11 @@ class Data:
         self._sizes = {name: self._fixed_sizes(name) for name in self.tensors}
         self._example = {"b": self.rows}
         self.dims: dict[str, Dim] = {}
+        if not (
+            isinstance(dynamic, Mapping)
+            and all(isinstance(each, Mapping) for each in dynamic.values())
+        ):
+            raise bad_input(f"dynamic is {dynamic!r}", 'name the field and axis: {"x": {1: dim}}')
         for field, axes in dynamic.items():
             for axis, dim in axes.items():
                 self._mark(field, axis, dim)

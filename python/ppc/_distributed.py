@@ -1,6 +1,11 @@
 """What ppc takes from torch.distributed: the cluster, the store and the device."""
 
+import math
 import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ppc._errors import bad_input
+from ppc._errors import bad_input, fault
 from ppc._layers import Layer
 
 T = TypeVar("T")
@@ -38,15 +43,42 @@ def nodes_and_devices(world: int) -> tuple[int, int]:
     return (world // local, local) if local > 0 and world % local == 0 else (1, world)
 
 
-def _join(device: torch.device) -> bool:
+def _await_ranks(wait: Callable[[], object], device: torch.device, seconds: float) -> None:
+    """On a thread of its own, since torch.distributed's waits do not notice Ctrl-C."""
+    outcome: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                outcome.set_result(wait())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    deadline = time.monotonic() + seconds
+    # In short turns: Python may hear of a signal only when a wait ends.
+    while thread.is_alive() and time.monotonic() < deadline:
+        thread.join(0.1)
+    if not outcome.done():
+        raise fault(
+            "run-failed",
+            f"not all {world_size()} ranks arrived within {seconds:g} s",
+            "look at the other ranks' output, or raise startup_timeout",
+        )
+    outcome.result()
+
+
+def _join(device: torch.device, seconds: float = math.inf) -> bool:
     """Under a launcher, starts torch.distributed if the trainer has not. Says whether it runs."""
     if not dist.is_initialized() and _was_launched():
-        dist.init_process_group("gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl")
+        backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+        _await_ranks(lambda: dist.init_process_group(backend), device, seconds)
     return bool(dist.is_initialized())
 
 
-def rendezvous(planned_world: int, device: torch.device) -> Rendezvous:
-    if not _join(device):
+def rendezvous(planned_world: int, device: torch.device, seconds: float) -> Rendezvous:
+    if not _join(device, seconds):
         if planned_world == 1:
             return Rendezvous(dist.HashStore(), 0, 1, None)
         raise bad_input(
@@ -67,8 +99,7 @@ def gather(value: T, device: torch.device) -> list[T]:
     if not _join(device):
         return [value]
     values = [value] * dist.get_world_size()
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        dist.all_gather_object(values, value)
+    _await_ranks(lambda: dist.all_gather_object(values, value), device, math.inf)
     return values
 
 
@@ -79,7 +110,10 @@ def choose_device(asked: torch.device | str | None, layers: list[Layer]) -> torc
         uses_nccl = dist.is_initialized() and "nccl" in dist.get_backend_config()
         fallback = "cuda" if uses_nccl and torch.cuda.is_available() else "cpu"
         asked = next((each for each in devices if each.type not in ("cpu", "meta")), fallback)
-    device = torch.device(asked)
+    try:
+        device = torch.device(asked)
+    except (RuntimeError, TypeError):
+        raise bad_input(f"{asked!r} is not a device", "use `cpu` or `cuda`") from None
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda" or not torch.cuda.is_available():

@@ -1,5 +1,8 @@
 """The one exception type, and the diagnostics that it carries."""
 
+import inspect
+import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -55,6 +58,14 @@ def fault(code: str, message: str, remedy: str, *locations: Location) -> Error:
 
 def bad_input(message: str, remedy: str, *locations: Location) -> Error:
     return fault("bad-input", message, remedy, *locations)
+
+
+def warn(text: str) -> None:
+    """Points at the trainer's line, however deep in the package this is called."""
+    level, frame = 1, inspect.currentframe()
+    while frame and os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(text, stacklevel=level)
 
 
 def unknown_name(kind: str, name: object, known: Sequence[str]) -> Error:

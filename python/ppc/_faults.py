@@ -1,36 +1,15 @@
 """Says why a layer failed on what the previous one returned."""
 
 import inspect
-import traceback
 from dataclasses import replace
-from pathlib import Path as FilePath
 
 import torch
 
-from ppc._errors import Diagnostic, Error, Location
+from ppc._errors import Diagnostic, Error
 from ppc._expressions import describe
-from ppc._trace import Call, Path, trace_exactly
+from ppc._layers import own_frame
+from ppc._trace import Call, Path, needs_data, trace_exactly
 from ppc._values import DTYPE_NAMES, TENSOR, TensorType, Values
-
-_LIBRARIES = (str(FilePath(torch.__file__).parent) + "/", str(FilePath(__file__).parent) + "/")
-_DATA_DEPENDENT = (
-    "GuardOnDataDependentSymNode",
-    "DataDependentOutputException",
-    "DynamicOutputShapeException",
-    "UnsupportedOperatorException",
-)
-
-
-def _own_frame(error: Exception | None) -> traceback.FrameSummary | None:
-    frames = traceback.extract_tb(error.__traceback__ if error else None)
-    own = [each for each in frames if not each.filename.startswith((*_LIBRARIES, "<"))]
-    return own[-1] if own else None
-
-
-def place_of(call: Call, path: Path) -> Location:
-    frame = _own_frame(path.error)
-    place = call.layer.location
-    return Location(place.label, frame.filename, frame.lineno or 0) if frame else place
 
 
 def describe_error(path: Path) -> str:
@@ -40,7 +19,7 @@ def describe_error(path: Path) -> str:
 
 def is_about_arity(call: Call, path: Path) -> bool:
     """Unpacking a lone tensor takes its rows apart, which would pass for a fault of sizes."""
-    frame = _own_frame(path.error)
+    frame = own_frame(path.error)
     if isinstance(path.error, ValueError) and "values to unpack" in str(path.error) and frame:
         statement = frame.line or ""
         return ".shape" not in statement and ".size(" not in statement
@@ -90,16 +69,18 @@ def _working_dtype(call: Call, path: Path) -> str | None:
 
 
 def _classify(call: Call, path: Path) -> tuple[str, str]:
-    if type(path.error).__name__ in _DATA_DEPENDENT:
+    if needs_data(path.error):
         return "undecided", (
-            "capture has no data: keep Python numbers that come from tensors out of branches and "
-            "sizes, or put that code in a torch.library.custom_op with a fake implementation"
+            "capture has no data: under `if ppc.is_capturing():`, skip that code, or put in its "
+            "stead any that gives the same types"
         )
     if is_about_arity(call, path) or _works_on_first_member(call, path):
         takes = ", ".join(inspect.signature(call.layer.module.forward).parameters)
         return "arity-mismatch", f"make what is returned agree with forward({takes})"
     if remedy := _working_dtype(call, path):
         return "dtype-mismatch", remedy
+    if "dtype" in str(path.error):
+        return "dtype-mismatch", "cast one side; the cause above has the traceback"
     if isinstance(path.error, RuntimeError | AssertionError | ValueError | IndexError):
         return "shape-mismatch", "make the two agree; the cause above has the traceback"
     return "bad-input", "correct the layer; the cause above has the traceback"
@@ -108,10 +89,11 @@ def _classify(call: Call, path: Path) -> tuple[str, str]:
 def diagnose(call: Call, path: Path) -> Error:
     """For a layer that works for no sizes at all."""
     code, remedy = _classify(call, path)
-    subject = f"layer `{call.layer.name}`" + (" with the loss" if call.layer.loss_fn else "")
     from_data = all(each.name.startswith("x") for each in call.inputs.types)
     source = "the example's x is" if from_data else "the layer before it returns"
     notes = [describe_error(path)] + [f"y is {call.target}"] * bool(call.target.types)
-    message = f"{subject} fails on its input: {source} {call.inputs}"
-    where = (place_of(call, path),)
+    if call.inputs.layout.kind is dict:
+        notes.append(f"the input's keys are {', '.join(map(str, call.inputs.layout.keys))}")
+    message = f"{call.layer.title} fails on its input: {source} {call.inputs}"
+    where = (call.layer.location_of(path.error),)
     return Error([Diagnostic(code, message, remedy, where, tuple(notes), dict(path.point))])

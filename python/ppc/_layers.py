@@ -1,6 +1,8 @@
 """The user's modules as the layers of a model: their names, calls and shared parameters."""
 
 import inspect
+import os
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,10 +11,19 @@ import torch
 from torch import nn
 
 from ppc._errors import Location, bad_input
-from ppc._values import Layout
+from ppc._values import DTYPE_NAMES, Layout
 
 Layers: TypeAlias = Iterable[nn.Module]
 LossFunction: TypeAlias = Callable[[Any, Any], torch.Tensor]
+
+_LIBRARIES = (os.path.dirname(torch.__file__) + "/", os.path.dirname(__file__) + "/")
+
+
+def own_frame(error: BaseException | None) -> traceback.FrameSummary | None:
+    """The innermost line of the user's code that an exception went through."""
+    frames = traceback.extract_tb(error.__traceback__ if error else None)
+    own = [each for each in frames if not each.filename.startswith((*_LIBRARIES, "<"))]
+    return own[-1] if own else None
 
 
 def attach(root: nn.Module, path: str, member: nn.Module | nn.Parameter) -> None:
@@ -74,10 +85,18 @@ class Layer:
         return [each for module in self.modules() for each in module.buffers(recurse=False)]
 
     @property
+    def title(self) -> str:
+        return f"layer `{self.name}`" + (" with the loss" if self.loss_fn else "")
+
+    @property
     def location(self) -> Location:
         label = f"layer `{self.name}` ({type(self.module).__name__})"
         code = getattr(inspect.unwrap(self.module.forward), "__code__", None)
         return Location(label, code.co_filename, code.co_firstlineno) if code else Location(label)
+
+    def location_of(self, error: BaseException | None) -> Location:
+        frame, place = own_frame(error), self.location
+        return Location(place.label, frame.filename, frame.lineno or 0) if frame else place
 
     def ways_to_call(self, layout: Layout) -> list[bool]:
         """Whether to unpack a tuple or dict into arguments, the likelier answer first."""
@@ -102,8 +121,25 @@ class Layer:
         return self.module(**value) if isinstance(value, dict) else self.module(*value)
 
 
+def require_plain(whole: nn.Module, kind: Any, remedy: str) -> None:
+    """The pipeline calls the parts of a model, and never the model itself."""
+    overrides = type(whole).forward is not kind.forward or "forward" in vars(whole)
+    hooks = (whole._forward_pre_hooks, whole._forward_hooks)
+    if overrides or any((*hooks, whole._backward_pre_hooks, whole._backward_hooks)):
+        raise bad_input(
+            f"{type(whole).__name__} has {'a forward' if overrides else 'hooks'} of its own, "
+            "which the layers would leave out",
+            remedy,
+        )
+
+
 def read_layers(layers: Layers, loss_fn: LossFunction) -> list[Layer]:
     if isinstance(layers, nn.Sequential | nn.ModuleList):
+        require_plain(
+            layers,
+            nn.Sequential if isinstance(layers, nn.Sequential) else nn.ModuleList,
+            "move that code into a layer; or if it only chains them, pass list(layers)",
+        )
         named = list(layers._modules.items())  # named_children would skip a module's second use
     elif isinstance(layers, Iterable):
         named = [(str(index), module) for index, module in enumerate(layers)]
@@ -112,7 +148,7 @@ def read_layers(layers: Layers, loss_fn: LossFunction) -> list[Layer]:
             f"a {type(layers).__name__} is not a list of layers",
             "pass a list of nn.Module or an nn.Sequential; ppc.split cuts up a GPT-2 or Llama",
         )
-    if not named or not callable(loss_fn):
+    if not named or not callable(loss_fn) or isinstance(loss_fn, type):
         raise bad_input(
             "loss_fn is not a function" if named else "there are no layers",
             "pass the layers, and then loss_fn(output, y)",
@@ -120,6 +156,11 @@ def read_layers(layers: Layers, loss_fn: LossFunction) -> list[Layer]:
     for name, module in named:
         if not isinstance(module, nn.Module):
             raise bad_input(f"layer {name} is a {type(module).__name__}", "make it an nn.Module")
+        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+            raise bad_input(
+                f"layer {name} is lazy, and its sizes are not known yet",
+                "run the model once on a batch, or give the sizes",
+            )
     return [
         Layer(
             module.name if isinstance(module, Piece) else name,
@@ -131,7 +172,7 @@ def read_layers(layers: Layers, loss_fn: LossFunction) -> list[Layer]:
 
 
 def shared_parameters(layers: list[Layer]) -> list[tuple[nn.Parameter, tuple[int, ...]]]:
-    """Each trainable parameter that several layers hold, with their indices."""
+    """Each parameter that several layers hold, with their indices. A frozen one starts equal."""
     holders: dict[nn.Parameter, list[int]] = {}
     for index, layer in enumerate(layers):
         for parameter in layer.parameters():
@@ -139,7 +180,7 @@ def shared_parameters(layers: list[Layer]) -> list[tuple[nn.Parameter, tuple[int
     return [
         (parameter, tuple(indices))
         for parameter, indices in holders.items()
-        if len(indices) > 1 and parameter.requires_grad
+        if len(indices) > 1 and (parameter.requires_grad or parameter.dtype in DTYPE_NAMES)
     ]
 
 

@@ -1,13 +1,14 @@
 """Puts a rank's own layers on its device, and gives values to those on the meta device."""
 
 import itertools
+import math
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from ppc._distributed import own_random_state
-from ppc._errors import bad_input
+from ppc._errors import bad_input, warn
 from ppc._layers import Layer, Piece
 
 Initializer = Callable[[nn.Module], object]
@@ -81,6 +82,20 @@ def _initialize(
             _fill(layer, module, init)
         for tensor, value in tied.items():  # Its first layer decides, as it does across ranks.
             tensor.copy_(value)
+        for module in modules:
+            _zero_unset(layer, module, finished)
+
+
+def _zero_unset(layer: Layer, module: nn.Module, allocated: set[torch.Tensor]) -> None:
+    own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    for name, tensor in (each for each in own if each[1] in allocated):
+        unset = tensor.isnan()
+        if unset.numel() and unset.all():
+            warn(
+                f"`{name}` of a {type(module).__name__} in layer `{layer.name}` was on the meta "
+                "device and is now all zeros; set it in reset_parameters or init=, or load it"
+            )
+        tensor.masked_fill_(unset, 0)
 
 
 def _fill(layer: Layer, module: nn.Module, init: Initializer | None) -> None:
@@ -94,7 +109,7 @@ def _fill(layer: Layer, module: nn.Module, init: Initializer | None) -> None:
 
 def _allocate(tensor: torch.Tensor, device: torch.device) -> None:
     """In place, so that every module that shares the tensor still does."""
-    real = torch.zeros_like(tensor, device=device)
+    real = torch.full_like(tensor, math.nan if tensor.is_floating_point() else 0, device=device)
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)
     torch.utils.swap_tensors(tensor, real)

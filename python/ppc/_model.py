@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Unpack
@@ -13,7 +12,7 @@ import torch
 from ppc import _native, _settings
 from ppc._costs import Cost, CostModel
 from ppc._data import Dim
-from ppc._errors import bad_input, unknown_name
+from ppc._errors import bad_input, unknown_name, warn
 from ppc._settings import Settings
 from ppc._signature import Refusal
 from ppc._values import DTYPE_NAMES, Layout, TensorType, Values
@@ -35,6 +34,8 @@ class CapturedLayer:
     refusals: tuple[Refusal, ...] = field(repr=False)
     row_limit: int | None = field(repr=False)
     costs: CostModel = field(repr=False)
+    writes_input: bool = field(repr=False)
+    has_batch_norm: bool = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,10 @@ class Model:
         if given or inherited:
             given = _settings.with_cluster({**inherited, **given})
         else:
-            warnings.warn(
+            warn(
                 f"{os.fspath(path)} has no cluster, which `ppc compile` needs: save it after "
                 "ppc.compile, or pass world_size=, pipeline=, micro= and accumulation= to save; "
-                "or add them later with `ppc import --model`",
-                stacklevel=2,
+                "or add them later with `ppc import --model`"
             )
         # Costs mean nothing without the rows that they are for: `ppc import` scales from these.
         if not given.keys() & {"micro", "global_batch"}:

@@ -41,7 +41,9 @@ def _candidates(types: Types, accepts: Expr, domain: Domain) -> Iterator[tuple[T
             yield _with_size(types, member, axis, ROWS), types
 
     example = domain.find(accepts) or {}
-    axes.sort(key=lambda each: not each[2].free_symbols & accepts.free_symbols)
+    # Nearly every condition mentions the rows, since a single row takes a path of its own.
+    involved = accepts.free_symbols - {ROWS} or accepts.free_symbols
+    axes.sort(key=lambda each: not each[2].free_symbols & involved)
     for member, axis, size in axes[:1]:
         for other in (sympy.Integer(evaluate(size, example)), size + 1):
             yield types, _with_size(types, member, axis, Select(accepts, size, other))

@@ -3,7 +3,8 @@
 import math
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Self, overload
 
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from ppc import _distributed, _materialize, _native
-from ppc._batches import Batcher, MeanOver, concatenate
+from ppc._batches import Batcher, MeanOver, check_mean, concatenate
 from ppc._errors import bad_input
 from ppc._layers import Layer, Layers, LossFunction, attach, read_layers
 from ppc._plan import Plan
@@ -77,6 +78,7 @@ class Pipeline(nn.Module):
         }
         interfaces = read_interfaces(plan, given)
         self._batcher = Batcher(interfaces.layouts[0], interfaces.target, mean_over, ignore_index)
+        check_mean(loss_fn, mean_over)
         ties = match_ties(plan, given)
         runners: dict[int, Runner] = {}
 
@@ -88,10 +90,10 @@ class Pipeline(nn.Module):
                     i: given[i] for each in plan.stages if each.rank == rank for i in each.layers
                 }
                 _materialize.place(own, self.device, init)
-                runners.update({i: Runner(own[i], i, interfaces, ties) for i in own})
+                runners.update({i: Runner(plan, own[i], i, interfaces, ties) for i in own})
             return runners[index]
 
-        where = _distributed.rendezvous(plan.world_size, self.device)
+        where = _distributed.rendezvous(plan.world_size, self.device, startup_timeout)
         options["device"] = str(self.device)
         self._executor = _native.Executor(plan._proof, where, make_runner, options)
         # Also at exit, or ranks that are still in their last call would take this one for dead.
@@ -108,6 +110,9 @@ class Pipeline(nn.Module):
             for path, member in members:
                 if index in own or member in held:
                     attach(self, path, member)
+        self._foreign = tuple(
+            f"{path}." for i, layer in enumerate(layers) if i not in own for path in layer.members
+        )
         self._placeholder = [] if held else [nn.Parameter(torch.empty(0, device=self.device))]
 
     @property
@@ -119,6 +124,19 @@ class Pipeline(nn.Module):
         """This rank's. With none it gives an empty one, since optimizers refuse an empty list."""
         yield from super().parameters(recurse)
         yield from self._placeholder
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """It also takes the whole model's, and passes over the other ranks' layers."""
+        if assign:
+            raise bad_input("the pipeline holds on to its parameters", "load with assign=False")
+        own, kept = self.state_dict(), OrderedDict(state_dict)
+        for name in state_dict:
+            if name not in own and name.startswith(self._foreign):
+                del kept[name]
+        vars(kept).update(getattr(state_dict, "__dict__", {}))  # the modules' versions
+        return super().load_state_dict(kept, strict)
 
     def train_step(
         self, x: Any, y: Any = None, *, total_weight: float | None = None, loss_scale: float = 1.0

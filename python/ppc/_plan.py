@@ -1,12 +1,11 @@
 """Compiles and verifies a captured model, with the same libraries as the `ppc` command."""
 
 import os
-import warnings
 from dataclasses import dataclass, replace
 from typing import Unpack
 
 from ppc import _native, _settings
-from ppc._errors import Diagnostic, Error, bad_input
+from ppc._errors import Diagnostic, Error, bad_input, warn
 from ppc._expressions import evaluate
 from ppc._model import Model
 from ppc._settings import Settings
@@ -48,7 +47,7 @@ class Plan:
         self.proved: tuple[str, ...] = tuple(summary["proved"])
         self.assumed: tuple[str, ...] = tuple(summary["assumed"])
         for diagnostic in summary["warnings"]:
-            warnings.warn(str(diagnostic), stacklevel=3)
+            warn(str(diagnostic))
 
     def simulate(self) -> Simulation:
         nanoseconds, bubble, peak_bytes = self._proof.simulate()
@@ -81,6 +80,12 @@ def compile(model: Model, **settings: Unpack[Settings]) -> Plan:
         proof = _native.compile(model._to_json(given), model.name, given.get("effort", 1))
     except Error as error:
         raise Error(_with_cause(each, model) for each in error.diagnostics) from None
+    padded = [each.name for each in model.layers if each.has_batch_norm]
+    if padded and given.get("last_batch") == "pad":
+        warn(
+            f'with last_batch="pad", the padding enters the batch statistics of layer `{padded[0]}`'
+            '; use "drop", or "keep" with samples='
+        )
     return Plan(proof, model)
 
 
@@ -88,7 +93,8 @@ def load_plan(path: str | os.PathLike[str], model: Model | None = None) -> Plan:
     """Reads a plan and proves it again.
 
     A file does not say how a layer's tensors are wrapped, or whether it runs under autocast. Pass
-    the captured `model` if layers exchange more than plain tuples and dicts of tensors.
+    the captured `model` if layers exchange more than plain tuples and dicts of tensors, or write
+    to their inputs.
     """
     return Plan(_native.load_plan(os.fspath(path)), model)
 
@@ -100,6 +106,7 @@ def _with_cause(diagnostic: Diagnostic, model: Model) -> Diagnostic:
     if diagnostic.code != "shape-mismatch" or "b" not in diagnostic.witness:
         return diagnostic
     point = {**{dim.name: dim.largest for dim in model.dims}, **diagnostic.witness}
+    policies = '"drop"' if any(each.has_batch_norm for each in model.layers) else '"drop" or "pad"'
     labels = " ".join(each.label for each in diagnostic.locations)
     for layer in (each for each in model.layers if f"layer `{each.name}`" in labels):
         for refusal in (each for each in layer.refusals if evaluate(each.condition, point)):
@@ -111,7 +118,7 @@ def _with_cause(diagnostic: Diagnostic, model: Model) -> Diagnostic:
                     f"layer `{layer.name}` does not work then: {refusal.reason}",
                 ),
                 help="make the layer work for these sizes; or rule them out, with another micro, "
-                'last_batch="drop" or "pad", or a narrower ppc.Dim',
+                f"last_batch={policies}, or a narrower ppc.Dim",
             )
     return diagnostic
 

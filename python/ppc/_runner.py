@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from ppc._errors import bad_input, fault
+from ppc._isolation import cached_fake
 from ppc._layers import Layer, shared_parameters
 from ppc._plan import Plan
+from ppc._replay import Replayer
 from ppc._values import TENSOR, Layout, flatten, layout_from_names
 
 Tensors = list[torch.Tensor]
@@ -58,7 +61,7 @@ def match_ties(plan: Plan, layers: list[Layer]) -> dict[nn.Parameter, int]:
         del planned[index]
     for holders in planned.values():
         raise bad_input(
-            f"the plan ties a parameter of layers {list(holders)}, but they train none in common",
+            f"the plan ties a parameter of layers {list(holders)}, but they have none in common",
             "pass the layers as they were captured, or capture them again",
         )
     return ties
@@ -73,7 +76,12 @@ class Parameter:
 
 class Runner:
     def __init__(
-        self, layer: Layer, index: int, interfaces: Interfaces, ties: dict[nn.Parameter, int]
+        self,
+        plan: Plan,
+        layer: Layer,
+        index: int,
+        interfaces: Interfaces,
+        ties: dict[nn.Parameter, int],
     ) -> None:
         names = {tensor: name for name, tensor in layer.named_parameters()}
         self.parameters = [Parameter(name, each, ties.get(each)) for each, name in names.items()]
@@ -85,8 +93,36 @@ class Runner:
         self._returns = TENSOR if layer.loss_fn else interfaces.layouts[index + 1]
         self._target = interfaces.target
         self._target_start = len(self._layout.names("x")) if self._is_first else 0
+        recomputed = [each[3] for each in plan._summary["layers"]]
+        self._replayer = Replayer(layer) if recomputed[index] else None
+        self._writes_input = plan.model is not None and plan.model.layers[index].writes_input
+        self._any_recomputed = any(recomputed)
 
-    def __call__(self, inputs: Tensors, data: Tensors, rows: int, real_rows: int) -> Tensors:
+    def __call__(
+        self,
+        inputs: Tensors,
+        data: Tensors,
+        rows: int,
+        real_rows: int,
+        microbatch: int,
+        replay: bool,
+    ) -> Tensors:
+        if self._writes_input:
+            inputs, data = self._writable(inputs), self._writable(data)
+        if self._replayer is None or not torch.is_grad_enabled():
+            outputs = self._run(inputs, data, rows, real_rows)
+        else:
+            with (self._replayer.replay if replay else self._replayer.first_run)(microbatch):
+                outputs = self._run(inputs, data, rows, real_rows)
+        if FakeTensor in map(type, outputs):
+            cached_fake().refuse(self._layer)
+        return outputs
+
+    def _writable(self, tensors: Tensors) -> Tensors:
+        """Microbatches are views of one batch, and a replay needs its input as it was."""
+        return [t if t.requires_grad and not self._any_recomputed else t.clone() for t in tensors]
+
+    def _run(self, inputs: Tensors, data: Tensors, rows: int, real_rows: int) -> Tensors:
         given = data if self._is_first else inputs
         value = given[0] if self._layout is TENSOR else self._layout.build(given)
         output = self._layer.call(value, self._unpack)

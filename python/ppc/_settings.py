@@ -118,9 +118,9 @@ def sections(given: dict[str, Any], has_limits: bool) -> dict[str, Any]:
     cluster = ("nodes", "devices_per_node", "pipeline", "data", "memory_bytes")
     train_set = _section(given, "samples", "last_batch", "sharding")
     eval_set = _section(given, "sharding", samples="eval_samples", last_batch="eval_last_batch")
-    # Evaluation takes any row count, unless some layer does not. It then follows training.
+    # Evaluation must count every row, even if some layer takes only full microbatches.
     if has_limits and "eval_samples" not in given and "eval_last_batch" not in given:
-        eval_set = train_set
+        eval_set["last_batch"] = "PAD"
     parts = {
         "cluster": _section(given, *cluster, "latency_us", "bytes_per_second"),
         "batch": _section(

@@ -25,6 +25,7 @@ from ppc._expressions import (
     symbol,
     to_text,
 )
+from ppc._stand_ins import Store
 from ppc._trace import Call, Path, concrete_shapes, same_structure, trace
 from ppc._values import Values
 
@@ -49,6 +50,8 @@ class Signature:
     refusals: tuple[Refusal, ...]
     row_limit: int | None  # Larger microbatches were not looked at.
     cost: EstimatedCost
+    writes_input: bool
+    stores: tuple[Store, ...]
 
 
 def read_signature(call: Call, domain: Domain, typical: Point, max_rows: int) -> Signature:
@@ -88,7 +91,8 @@ def _give_up(call: Call, paths: list[Path]) -> list[Path]:
         "undecided",
         f"the layer took a path of its own for each of {len(paths)} sizes, such as "
         f"{describe(paths[-1].point)}, so not all can be tried",
-        "use x.shape[i] as it is, without len(), int() or range(); or narrow the ppc.Dim",
+        "keep x.shape[i] away from len(), int(), range(), math and torch.tensor; or narrow the "
+        "ppc.Dim; or under `if ppc.is_capturing():` use simpler code that gives the same types",
         call.layer.location,
     )
 
@@ -109,6 +113,8 @@ def _summarize(call: Call, paths: list[Path], domain: Domain, row_limit: int | N
     reasons = {
         index: _faults.describe_error(path) for index, path in enumerate(paths) if path.error
     }
+    if call.target.types:
+        reasons = {index: f"{text} (y is {call.target})" for index, text in reasons.items()}
     for index, outputs in returning.items():
         if not same_structure(outputs, returning[usual]):
             at = describe(paths[index].point)
@@ -118,14 +124,15 @@ def _summarize(call: Call, paths: list[Path], domain: Domain, row_limit: int | N
         good.remove(path)
         reasons[paths.index(path)] = "it broadcasts a single row to its fixed row count"
     refusals = tuple(
-        Refusal(paths[index].condition, reason, _faults.place_of(call, paths[index]))
+        Refusal(paths[index].condition, reason, call.layer.location_of(paths[index].error))
         for index, reason in reasons.items()
     )
     cost = EstimatedCost(tuple((p.condition, p.usage) for p in good if p.usage), call.device)
     outputs = _merge_outputs(call, good, domain)
-    return Signature(
-        call.unpack, outputs, _accepted(good, refusals, domain), refusals, row_limit, cost
-    )
+    accepts = _accepted(good, refusals, domain)
+    writes = any(path.writes_input for path in good)
+    stores = tuple(store for path in good for store in path.stores)
+    return Signature(call.unpack, outputs, accepts, refusals, row_limit, cost, writes, stores)
 
 
 def _broadcasts_of_one_row(good: list[Path], domain: Domain) -> list[Path]:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ppc._errors import bad_input
-from ppc._layers import Piece
+from ppc._layers import Piece, require_plain
 
 Passed = dict[str, Any]
 
@@ -29,17 +29,16 @@ def split(model: nn.Module) -> list[nn.Module]:
             f"ppc.split does not know how to cut a {type(model).__name__}",
             f"it takes {', '.join(_FAMILIES)}; give ppc.capture other models as a list of layers",
         )
-    if type(model).forward is not kinds[name].forward:
-        raise bad_input(
-            f"{type(model).__name__} has a forward of its own, which the layers would leave out",
-            f"split a plain {name}, and add your own layers to the list",
-        )
+    (embeddings, block, blocks, norm), base, head = _FAMILIES[name]
+    remedy = f"split a plain {name}, and add your own layers to the list"
+    require_plain(model, kinds[name], remedy)
+    inner = model.get_submodule(base.rstrip("."))
+    require_plain(inner, type(inner), remedy)
     if getattr(model, "is_gradient_checkpointing", False):
         raise bad_input(
             "the model has gradient checkpointing on, which the plan would not know of",
             "turn it off, and pass recompute=True to ppc.compile",
         )
-    (embeddings, block, blocks, norm), base, head = _FAMILIES[name]
     count = len(model.get_submodule(base + blocks))
     return [
         embeddings(model, base),

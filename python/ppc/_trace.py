@@ -1,8 +1,10 @@
 """Runs a layer once on fake tensors with symbolic sizes, and notes the path that it took."""
 
+import functools
+import inspect
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,13 +14,35 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from ppc import _isolation
 from ppc._costs import Meter, Usage, size_expression
 from ppc._errors import Error, bad_input, fault
-from ppc._expressions import Expr, Point, evaluate, is_expressible, product, symbol
+from ppc._expressions import ROWS, Expr, Point, evaluate, is_expressible, product, symbol
 from ppc._fake_ops import LikeReal
+from ppc._guesses import Guesser
 from ppc._layers import Layer
-from ppc._stand_ins import standing_in
+from ppc._places import Place
+from ppc._stand_ins import Store, standing_in
 from ppc._values import TensorType, Values, check_sendable, flatten
+
+_NEEDS_DATA = (
+    "GuardOnDataDependentSymNode",
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "UnsupportedOperatorException",
+)
+_SIGNS_OF_NEEDING_DATA = (
+    "tensor subclasses",
+    "SymFloat",
+    "got FakeTensor",
+    "data is not allocated",
+)
+
+
+def needs_data(error: Exception | None) -> bool:
+    """Whether the layer failed only because its tensors are fake."""
+    signs = (each in str(error) for each in _SIGNS_OF_NEEDING_DATA)
+    return type(error).__name__ in _NEEDS_DATA or any(signs)
 
 
 @dataclass(frozen=True)
@@ -31,6 +55,8 @@ class Call:
     unpack: bool
     device: torch.device
     autocast: torch.dtype | None
+    places: Callable[[], list[Place]]  # found only for the layers that run
+    surroundings: _isolation.Surroundings
 
     def run(self, inputs: list[torch.Tensor], target: list[torch.Tensor]) -> Any:
         with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
@@ -49,6 +75,9 @@ class Path:
     outputs: Values | None = None
     usage: Usage | None = None
     error: Exception | None = None
+    from_kernel: bool = False  # where the error arose
+    writes_input: bool = False
+    stores: tuple[Store, ...] = ()  # activations that it left where other layers could find them
 
     @property
     def condition(self) -> Expr:
@@ -86,15 +115,21 @@ def _recording_gradients() -> Iterator[None]:
         yield
 
 
+def _is_fault(path: Path) -> bool:
+    return path.from_kernel and not needs_data(path.error)
+
+
 class _Tracer:
     def __init__(self, call: Call, point: Point, symbolic: bool) -> None:
         # These take a second to import, which a trainer with a saved plan need not spend.
         from torch._dynamo.source import ConstantSource
-        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
 
         self._call = call
         self._point = point
-        self._shapes = ShapeEnv(duck_shape=False)
+        self._guesser = Guesser()
+        self._shapes = self._guesser.shape_environment()
+        self._mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
         self._sizes: dict[str, Any] = dict(point)
         self._ours: dict[Expr, Expr] = {}  # by PyTorch's symbols
         self._conditions: list[Expr] = []
@@ -109,43 +144,78 @@ class _Tracer:
             self._conditions.append(symbol(name) >= 2)
 
     def trace(self) -> Path:
-        fake = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
-        with _quietly(), _recording_gradients(), enable_python_dispatcher(), fake:
-            like_real = LikeReal(guess=False)
-            path = self._attempt(like_real)
-            if like_real.guesses > 0:
-                path = self._either(path, self._attempt(LikeReal(guess=True)))
+        with _quietly(), _recording_gradients(), enable_python_dispatcher():
+            path = self._passing_checks(guess=False)
+            if self._guesser.answers > 0:
+                path = self._either(path, self._passing_checks(guess=True))
         for guard in self._shapes.guards:
             self._conditions.append(self._translate(guard.expr))
         return replace(path, conditions=tuple(dict.fromkeys(self._conditions)))
 
-    def _attempt(self, like_real: LikeReal) -> Path:
-        call = self._call
-        with standing_in(call.layer, self._fake_weight) as weights:
-            meter = Meter(weights)
+    def _passing_checks(self, guess: bool) -> Path:
+        """Code that raises after a question about the data is a check, which good data passes."""
+        while True:
+            path = self._attempt(guess)
+            if path.error is None or _is_fault(path) or not self._guesser.avoid_last_answer():
+                return path
+
+    def _attempt(self, guess: bool) -> Path:
+        call, layer = self._call, self._call.layer
+        self._guesser.start(guess, inspect.currentframe())
+        check = functools.partial(_isolation.check_operand, call.surroundings, self._mode)
+        like_real = LikeReal(self._guesser, check)
+        parameters, planted = layer.parameters(), call.surroundings.stores
+        with self._mode, standing_in(layer, call.places(), self._fake_weight, planted) as weights:
+            meter = Meter(weights.tensors)
+            leaves = [list(map(self._fake, each.types)) for each in (call.inputs, call.target)]
+            # Not leaves, which the layer could not write to.
+            inputs, target = ([each.clone() for each in group] for group in leaves)
             try:
-                inputs, target = (
-                    list(map(self._fake, each.types)) for each in (call.inputs, call.target)
-                )
                 with like_real, meter.counting():
                     result = call.run(inputs, target)
+            except _isolation.Intrusion as intrusion:
+                intrusion.refuse(layer)
             except Error:
                 raise
             except Exception as error:
-                return Path(self._point, (), error=error)
-            outputs = self._read(result, meter)
-        return Path(self._point, (), outputs, meter.usage().map(self._bound))
+                return Path(self._point, (), error=error, from_kernel=error is like_real.failure)
+            outputs, tensors = self._read(result, meter)
+            known = [*leaves[0], *(weights.by_original.get(id(each), each) for each in parameters)]
+            _isolation.check_leaves(layer, tensors, known)
+        return Path(
+            self._point,
+            (),
+            outputs,
+            meter.usage().map(self._bound),
+            writes_input=any(each._version > 0 for each in inputs + target),
+            stores=_isolation.trapped(layer, weights.stores, self._is_activation),
+        )
+
+    def _is_activation(self, tensor: torch.Tensor) -> bool:
+        sizes = (size_expression(size).xreplace(self._ours) for size in tensor.shape)
+        return tensor.requires_grad or any(size.has(ROWS) for size in sizes)
 
     def _either(self, first: Path, second: Path) -> Path:
-        """A branch that raises is a check on the data. Branches that return must agree."""
-        if first.outputs and second.outputs and first.outputs != second.outputs:
+        """Branches that return must agree, and the one that does more work gives the costs."""
+        if faults := [each for each in (first, second) if _is_fault(each)]:
+            return faults[0]
+        if not (first.outputs and first.usage and second.outputs and second.usage):
+            return second if second.outputs else first
+        if first.outputs.without_gradients() != second.outputs.without_gradients():
             raise fault(
                 "shape-mismatch",
                 f"depending on its data, the layer returns {first.outputs} or {second.outputs}",
                 "return the same types from every branch",
                 self._call.layer.location,
             )
-        return second if second.outputs else first
+        pairs = zip(first.outputs.types, second.outputs.types, strict=True)
+        types = tuple(one if one.requires_grad else other for one, other in pairs)
+        return replace(
+            first if first.usage.operations > second.usage.operations else second,
+            outputs=replace(first.outputs, types=types),
+            writes_input=first.writes_input or second.writes_input,
+            stores=first.stores + second.stores,
+        )
 
     def _fake_weight(self, like: torch.Tensor) -> torch.Tensor:
         # A scalar on the host may meet tensors on any device.
@@ -155,10 +225,9 @@ class _Tracer:
     def _fake(self, given: TensorType) -> torch.Tensor:
         shape = [evaluate(size, self._sizes) for size in given.sizes]
         tensor = torch.empty(shape, dtype=given.dtype, device=self._call.device)
-        # Not a leaf, which the layer could not write to.
-        return tensor.requires_grad_().clone() if given.requires_grad else tensor
+        return tensor.requires_grad_(given.requires_grad)
 
-    def _read(self, result: Any, meter: Meter) -> Values:
+    def _read(self, result: Any, meter: Meter) -> tuple[Values, list[torch.Tensor]]:
         layer = self._call.layer
         root = "loss" if layer.loss_fn else "output"
         layout, tensors = flatten(result, f"the {root} of layer `{layer.name}`")
@@ -168,7 +237,7 @@ class _Tracer:
             meter.hold(tensor)
             sizes = tuple(self._output_size(name, size) for size in tensor.shape)
             types.append(TensorType(name, tensor.dtype, sizes, tensor.requires_grad))
-        return Values(layout, tuple(types))
+        return Values(layout, tuple(types)), tensors
 
     def _output_size(self, name: str, size: Any) -> Expr:
         expr = size_expression(size)

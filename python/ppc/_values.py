@@ -144,6 +144,10 @@ class Values:
     layout: Layout
     types: tuple[TensorType, ...]
 
+    def without_gradients(self) -> "Values":
+        types = (dataclasses.replace(each, requires_grad=False) for each in self.types)
+        return Values(self.layout, tuple(types))
+
     def __str__(self) -> str:
         text = ", ".join(map(str, self.types))
         return text if self.layout == TENSOR else f"({text})"

@@ -259,7 +259,114 @@ def test_branches_on_the_data():
     differs = Apply(lambda x: x if x.sum() > 0 else x[:, :4])
     assert "depending on its data" in str(error_of(capture, differs, linear()))
     assert "depends on the data" in str(error_of(capture, lambda x: x[x[:, 0] > 0], linear()))
-    assert error_of(capture, lambda x: x if x.sum().item() > 0 else -x).code == "undecided"
+    assert ppc.compile(capture(linear(), lambda x: x if x.sum().item() > 0 else -x), **JOB).proved
+    differs = Apply(lambda x: x if x.sum().item() > 0 else x[:, :4])
+    assert "depending on its data" in str(error_of(capture, differs, linear()))
+
+
+def test_checks_on_the_data_pass_whichever_way_they_are_written():
+    def checked(x):
+        assert not x.isnan().any()
+        assert x.abs().max() < 1e9
+        return torch.distributions.Normal(x, x.exp()).rsample()
+
+    assert ppc.compile(capture(linear(), checked), **JOB).proved
+
+
+def test_a_fault_in_a_branch_on_the_data_is_not_taken_for_a_check():
+    weight = torch.ones(16, 16, dtype=torch.float64)
+    error = error_of(capture, linear(), lambda x: x @ weight if (x > 0).any() else x)
+    assert error.code == "dtype-mismatch"
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList([linear(), linear()])
+
+    def forward(self, x):
+        output = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            (rows,) = torch.where(x.argmax(-1) % 2 == index)
+            if rows.numel() > 0:
+                output.index_add_(0, rows, expert(x[rows]))
+        return output
+
+
+def test_skipped_experts_and_a_loss_on_selected_elements():
+    model = capture(Experts(), linear(), loss_fn=lambda out, y: F.mse_loss(out[y > 0], y[y > 0]))
+    assert model.layers[0].outputs[0].requires_grad
+    assert model.costs(8)[0].backward_weight_us > 0
+    assert ppc.compile(model, **JOB).proved
+
+
+@pytest.mark.parametrize("log", [lambda x: f"{x.mean().item():.3f}", lambda x: x.detach().numpy()])
+def test_code_that_needs_data_can_step_aside(log):
+    error = error_of(capture, linear(), lambda x: (log(x), x)[1])
+    assert error.code == "undecided" and "ppc.is_capturing()" in str(error)
+    assert capture(linear(), lambda x: x if ppc.is_capturing() else (log(x), x)[1])
+    assert not ppc.is_capturing()
+
+
+def test_positions_past_the_end_of_their_table():
+    class Positions(nn.Embedding):
+        def forward(self, x):
+            return x + super().forward(torch.arange(x.shape[1]).unsqueeze(0))
+
+    assert ppc.compile(capture(Positions(128, 16), linear(), loss_fn=mean, **SEQUENCES), **JOB)
+    model = capture(Positions(100, 16), linear(), loss_fn=mean, **SEQUENCES)
+    error = error_of(ppc.compile, model, **JOB)
+    assert error.diagnostics[0].witness["s"] == 101 and "out of range" in str(error)
+    model = capture(linear(), lambda x: x + x[torch.arange(8)].mean(0))
+    assert error_of(ppc.compile, model, **JOB, samples=100).diagnostics[0].witness["b"] == 4
+
+
+@pytest.mark.parametrize(
+    "mixes",
+    [
+        lambda x: x.index_add(0, torch.arange(1), x[:1].half()),
+        lambda x: x.index_put((torch.arange(1),), x[:1].half()),
+        lambda x: x * F.nll_loss(x, x.argmax(1), torch.ones(16).double()),
+    ],
+)
+def test_dtypes_that_fake_kernels_let_through(mixes):
+    with pytest.raises(RuntimeError):
+        mixes(X)
+    assert error_of(capture, linear(), mixes).code == "dtype-mismatch"
+
+
+def test_a_loss_that_trains_nothing():
+    error = error_of(capture, linear(), loss_fn=lambda output, y: output.detach().mean())
+    assert error.code == "gradient-mismatch"
+
+
+@pytest.mark.parametrize(
+    ("in_eval", "text"), [(lambda x: (x, x), "it returns"), (lambda x: x.view(8, 16), "it raises")]
+)
+def test_a_layer_that_differs_in_eval_mode(in_eval, text):
+    layer = Apply(lambda x: x if layer.training else in_eval(x))
+    with pytest.warns(UserWarning, match=f"eval_step, because of layer `1`.*{text}"):
+        capture(linear(), layer, linear())
+    assert layer.training
+
+
+def test_code_around_the_layers_is_not_left_out_silently():
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    hooked = nn.Sequential(linear())
+    hooked.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert "a forward of" in str(error_of(ppc.capture, Residual(linear()), F.mse_loss, (X, Y)))
+    assert "hooks of" in str(error_of(ppc.capture, hooked, F.mse_loss, (X, Y)))
+
+
+def test_slips_in_the_arguments_of_capture():
+    assert "lazy" in str(error_of(capture, nn.LazyLinear(16)))
+    assert "field and axis" in str(error_of(capture, linear(), dynamic={"x": S}))
+    assert "not a device" in str(error_of(capture, linear(), device="gpu"))
+    error = error_of(capture, lambda tokens: tokens + 1, example=({"labels": X}, Y))
+    assert "keys are labels" in str(error) and ":0," not in str(error)
 
 
 class Caches(nn.Module):

@@ -58,6 +58,41 @@ def test_ctrl_c_ends_a_wait(tmp_path):
     assert other.culprit == 1 and "interrupted" in other.text
 
 
+def waits_for_a_late_rank(rank, where, done):
+    if where == "profile":
+        torch.distributed.init_process_group("gloo")
+    while rank == 1 and not done.exists():
+        time.sleep(0.01)
+    if rank == 1:
+        return
+    layers = blocks()
+    plan = ppc.compile(ppc.capture(layers, F.mse_loss, batch(1)), **JOB)
+    try:
+        if where != "timeout":
+            threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        if where == "profile":
+            ppc.capture(layers[:1], F.mse_loss, batch(1), profile=True)
+        ppc.Pipeline(plan, layers, F.mse_loss, startup_timeout=0.5 if where == "timeout" else 600)
+    finally:
+        done.touch()
+
+
+@pytest.mark.parametrize("where", ["start", "profile", "timeout"])
+def test_a_wait_for_a_late_rank_can_end(tmp_path, where):
+    own, _ = outcomes(2, waits_for_a_late_rank, where, tmp_path / "done")
+    assert "not all 2 ranks" in own.text if where == "timeout" else own.kind == "KeyboardInterrupt"
+
+
+def waits_after_compiling(rank):
+    pipeline([nn.BatchNorm1d(16)], pipeline=1, last_batch="drop")
+    threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    threading.Event().wait()
+
+
+def test_the_solver_leaves_ctrl_c_as_it_was():
+    assert outcomes(1, waits_after_compiling)[0].kind == "KeyboardInterrupt"
+
+
 def killed(rank):
     pipe = pipeline(blocks())
     pipe.train_step(*batch())

@@ -119,13 +119,20 @@ def test_a_70b_model_is_captured_without_memory():
         ppc.compile(model, pipeline=4, **job)
 
 
+def test_a_hook_on_the_whole_model_is_refused():
+    model = make("gpt2")
+    model.transformer.register_forward_pre_hook(lambda *_: None)
+    with pytest.raises(ppc.Error, match="GPT2Model has hooks of its own"):
+        ppc.split(model)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_model_on_meta_gets_its_own_initial_values(family):
     with torch.device("meta"):
         whole = make(family)
     layers, (x, y) = ppc.split(whole), batch()
     plan = ppc.compile(ppc.capture(layers, token_loss, (x, y)), world_size=1, micro=7)
-    pipe, reference = ppc.Pipeline(plan, layers, token_loss), make(family)
+    pipe, reference = ppc.Pipeline(plan, layers, token_loss, mean_over="tokens"), make(family)
     for ours, theirs in zip(whole.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.norm(), theirs.norm(), rtol=0.4, atol=0)
     reference.load_state_dict(pipe.state_dict())
