@@ -124,4 +124,4 @@ def _is_certain(condition: Any) -> bool:
     """False where it depends on the data. Otherwise it becomes a condition of the path."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
 
-    return guard_or_false(condition)
+    return bool(guard_or_false(condition))

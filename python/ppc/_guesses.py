@@ -68,7 +68,7 @@ class Guesser:
         guesser = self
 
         class Guessing(ShapeEnv):
-            def evaluate_expr(self, expr: Any, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+            def evaluate_expr(self, expr: Any, *arguments: Any, **keywords: Any) -> Any:
                 try:
                     return super().evaluate_expr(expr, *arguments, **keywords)
                 except GuardOnDataDependentSymNode:

@@ -461,7 +461,7 @@ def test_a_model_saved_without_settings_keeps_its_memory_figures(tmp_path):
     model = capture(linear(), linear(), example=(X[:2], Y[:2]))
     with pytest.warns(UserWarning, match="has no cluster"):
         model.save(tmp_path / "model.pb")
-    sizes = "--nodes 1 --devices 2 --stages 2 --micro-batch 8 --accumulation 4".split()
+    sizes = ["--nodes=1", "--devices=2", "--stages=2", "--micro-batch=8", "--accumulation=4"]
     for command in (
         ["import", "--model", "model.pb", *sizes, "-o", "job.pb"],
         ["compile", "job.pb"],
