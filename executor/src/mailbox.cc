@@ -8,7 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cstring>
+#include <algorithm>
 #include <random>
 #include <stdexcept>
 #include <thread>
@@ -16,18 +16,24 @@
 namespace ppc::runtime {
 namespace {
 
-constexpr uint32_t kCells = 32;
+// It must divide the counters' range. A container's /dev/shm often has only 64 MiB in all.
+constexpr uint32_t kRingBytes = uint32_t{2} << 20;
 constexpr size_t kCacheLine = 64;
+
+// A message is its size and then its bytes, up to the end of a cache line.
+uint32_t RoomFor(size_t bytes) {
+  return static_cast<uint32_t>((sizeof bytes + bytes + kCacheLine - 1) / kCacheLine * kCacheLine);
+}
 
 }  // namespace
 
 // std::atomic's own wait is private to a process, so these use the futex directly.
 struct alignas(kCacheLine) Mailbox::Counter {
-  std::atomic<uint32_t> value;  // wraps around
+  std::atomic<uint32_t> value;  // in bytes; it wraps around
   std::atomic<bool> has_sleeper;
 
-  void Advance() {
-    ++value;
+  void Advance(uint32_t bytes) {
+    value += bytes;
     if (has_sleeper) syscall(SYS_futex, &value, FUTEX_WAKE, 1, nullptr, nullptr, 0);
   }
 
@@ -43,10 +49,22 @@ struct alignas(kCacheLine) Mailbox::Counter {
 struct Mailbox::Ring {
   Counter written;
   Counter read;
-  struct alignas(kCacheLine) Cell {
-    size_t size;
-    char bytes[kMaxMessageBytes];
-  } cells[kCells];
+  char bytes[kRingBytes];
+
+  // Both move `at` past what they copy.
+  void Write(uint32_t& at, const void* from, size_t size) {
+    const size_t first = std::min<size_t>(size, kRingBytes - at % kRingBytes);
+    std::copy_n(static_cast<const char*>(from), first, bytes + at % kRingBytes);
+    std::copy_n(static_cast<const char*>(from) + first, size - first, bytes);
+    at += size;
+  }
+
+  void Read(uint32_t& at, void* to, size_t size) const {
+    const size_t first = std::min<size_t>(size, kRingBytes - at % kRingBytes);
+    std::copy_n(bytes + at % kRingBytes, first, static_cast<char*>(to));
+    std::copy_n(bytes, size - first, static_cast<char*>(to) + first);
+    at += size;
+  }
 };
 
 size_t BytesOf(std::span<const at::Tensor> tensors) {
@@ -103,36 +121,42 @@ void Mailbox::AwaitChange(Counter& counter, uint32_t from) const {
 }
 
 void Mailbox::Send(std::span<const at::Tensor> tensors) {
-  AwaitChange(ring_->read, static_cast<uint32_t>(done_ - kCells));
-  Ring::Cell& cell = ring_->cells[done_++ % kCells];
-  cell.size = 0;
-  for (const at::Tensor& tensor : tensors) {
-    std::memcpy(cell.bytes + cell.size, tensor.const_data_ptr(), tensor.nbytes());
-    cell.size += tensor.nbytes();
+  const size_t size = BytesOf(tensors);
+  uint32_t at = ring_->written.value;
+  for (uint32_t read = ring_->read.value; at - read + RoomFor(size) > kRingBytes;
+       read = ring_->read.value) {
+    AwaitChange(ring_->read, read);
   }
-  ring_->written.Advance();
+  ring_->Write(at, &size, sizeof size);
+  for (const at::Tensor& tensor : tensors) {
+    ring_->Write(at, tensor.const_data_ptr(), tensor.nbytes());
+  }
+  ring_->written.Advance(RoomFor(size));
 }
 
 uint64_t Mailbox::Expect(std::span<const at::Tensor> tensors) {
-  if (expected_.size() == kCells) Deliver(done_ + 1);
+  const uint32_t room = RoomFor(BytesOf(tensors));
+  while (expected_room_ + room > kRingBytes) Deliver(delivered_ + 1);
+  expected_room_ += room;
   expected_.emplace_back(tensors.begin(), tensors.end());
-  return done_ + expected_.size();
+  return delivered_ + expected_.size();
 }
 
 void Mailbox::Deliver(uint64_t number) {
-  for (; done_ < number; ++done_, expected_.pop_front()) {
-    AwaitChange(ring_->written, static_cast<uint32_t>(done_));
-    const Ring::Cell& cell = ring_->cells[done_ % kCells];
-    if (cell.size != BytesOf(expected_.front())) {
-      throw std::runtime_error(fmt::format("a message of {} bytes met a receive of {}", cell.size,
+  for (; delivered_ < number; ++delivered_, expected_.pop_front()) {
+    uint32_t at = ring_->read.value;
+    AwaitChange(ring_->written, at);
+    size_t size = 0;
+    ring_->Read(at, &size, sizeof size);
+    if (size != BytesOf(expected_.front())) {
+      throw std::runtime_error(fmt::format("a message of {} bytes met a receive of {}", size,
                                            BytesOf(expected_.front())));
     }
-    const char* next = cell.bytes;
     for (const at::Tensor& tensor : expected_.front()) {
-      std::memcpy(tensor.data_ptr(), next, tensor.nbytes());
-      next += tensor.nbytes();
+      ring_->Read(at, tensor.data_ptr(), tensor.nbytes());
     }
-    ring_->read.Advance();
+    expected_room_ -= RoomFor(size);
+    ring_->read.Advance(RoomFor(size));
   }
 }
 

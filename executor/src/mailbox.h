@@ -1,6 +1,6 @@
 // A one-way queue of small messages between two processes on one machine, in shared memory.
 //
-// No thread moves the data: a send copies into a ring of cells, and the receiver copies out when it
+// No thread moves the data: a send copies into a ring, and the receiver copies out when it
 // waits. A receive that would leave more than a ring's worth open first finishes the oldest. So a
 // send finds room once its own receive has been issued, which is all that the STRICT proof needs.
 #pragma once
@@ -20,7 +20,7 @@ namespace ppc::runtime {
 
 class Mailbox {
  public:
-  static constexpr size_t kMaxMessageBytes = size_t{32} << 10;
+  static constexpr size_t kMaxMessageBytes = size_t{1} << 20;
 
   struct Waiting {
     std::chrono::microseconds spin;    // before it sleeps
@@ -57,7 +57,8 @@ class Mailbox {
   std::string name_;  // empty unless it is this end's to remove
   Ring* ring_;
   Waiting waiting_;
-  uint64_t done_ = 0;  // messages sent or delivered
+  uint64_t delivered_ = 0;
+  uint32_t expected_room_ = 0;  // in the ring
   std::deque<std::vector<at::Tensor>> expected_;
 };
 

@@ -22,10 +22,10 @@ void OnTwoRanks(const std::function<void(Transport&, Communicator&)>& body) {
   }));
 }
 
-// Every seventh is too large for shared memory.
+// Of every seven, one fills much of a ring, and one is too large for shared memory.
 Tensors Message(int number) {
-  return {at::arange(number % 7 == 6 ? 50'000 : 1 + number, at::kInt) + number,
-          at::full({3}, number % 2, at::kBool)};
+  const int size = number % 7 == 6 ? 300'000 : number % 7 == 3 ? 200'000 : 1;
+  return {at::arange(size + number, at::kInt) + number, at::full({3}, number % 2, at::kBool)};
 }
 
 TEST_CASE("messages keep their order over both routes, with many more open than a ring holds") {
