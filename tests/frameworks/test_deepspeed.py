@@ -2,7 +2,6 @@
 
 import json
 import random
-import sys
 from pathlib import Path
 
 from deepspeed.runtime.config import DeepSpeedConfig
