@@ -13,8 +13,8 @@ from ppc._data import Data, Dynamic
 from ppc._distributed import choose_device
 from ppc._errors import bad_input, fault
 from ppc._expressions import ROWS, Domain, Expr, to_text
-from ppc._isolation import Surroundings
 from ppc._layers import Layer, Layers, LossFunction, fingerprint, read_layers, shared_parameters
+from ppc._leftovers import Kind, within
 from ppc._model import CapturedLayer, Model, Tie
 from ppc._narrow import narrow
 from ppc._places import find_places
@@ -122,17 +122,18 @@ class _Reader:
         inputs = self.signatures[-1].outputs if self.signatures else self._data.x
         target = self._data.y if layer.loss_fn else NOTHING
         own = set(map(id, layer.parameters()))
-        surroundings = Surroundings(
-            {key: name for key, name in self._trainable.items() if key not in own},
-            tuple(store for each in self.signatures for store in each.stores),
-        )
         places = functools.cache(lambda: find_places(layer))
+        foreign = {key: name for key, name in self._trainable.items() if key not in own}
+        earlier = [each for signature in self.signatures for each in signature.leftovers]
+        found = within(earlier, places()) if earlier else ()
         call = Call(
-            layer, inputs, target, False, self._device, self._autocast, places, surroundings
+            layer, inputs, target, False, self._device, self._autocast, places, foreign, found
         )
-        key = fingerprint(layer), inputs, self.domain
-        # A layer that stores activations does so in places of its own.
-        if key not in self._known or self._known[key].stores:
+        slots = frozenset((each.slot, each.kind) for each in found)
+        key = fingerprint(layer), inputs, self.domain, slots
+        # A layer that looks like another leaves its results in places of its own.
+        known = self._known.get(key)
+        if known is None or any(each.kind is not Kind.TABLE for each in known.leftovers):
             typical = self._data.typical_point()
             self._known[key] = read_signature(call, self.domain, typical, self._max_rows)
         signature = self._known[key]

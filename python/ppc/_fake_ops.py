@@ -78,18 +78,17 @@ def _lookups(operation: Any, arguments: Any) -> list[tuple[Any, int]]:
 class LikeReal(TorchDispatchMode):
     """`failure` is the latest exception of a kernel, as opposed to one of the layer's own code."""
 
-    def __init__(self, guesser: Guesser, check_operand: Callable[[torch.Tensor], None]) -> None:
+    def __init__(self, guesser: Guesser, check: Callable[[Any, list[torch.Tensor]], None]) -> None:
         super().__init__()
         self._guesser = guesser
-        self._check_operand = check_operand
+        self._check = check
         self._ends: dict[int, tuple[torch.Tensor, Any]] = {}  # of each arange, by id
         self.failure: Exception | None = None
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        for tensor in tensors_in((arguments, keywords)):
-            self._check_operand(tensor)
+        self._check(operation, tensors_in((arguments, keywords)))
         packet = operation.overloadpacket
         if _reads_a_truth_value(packet, arguments):
             return self._guesser.answer()

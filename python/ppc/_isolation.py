@@ -4,16 +4,22 @@ That works in one process. In a pipeline the other layer may be on another rank,
 another microbatch, and the loss would be wrong without a word.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+from ppc._costs import tensors_in
 from ppc._errors import bad_input
 from ppc._layers import Layer
-from ppc._stand_ins import Store, map_tensors
+from ppc._origins import MICROBATCH, Origins
+
+_PASS_IT_ON = (
+    "return it as a tensor beside the output, and have each layer between pass it on; if it is "
+    "only logged, store `value.detach().mean()`"
+)
 
 
 class Intrusion(BaseException):
@@ -31,16 +37,13 @@ def cached_fake() -> Intrusion:
     )
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """What the other layers hold."""
-
-    parameters: Mapping[int, str] = field(default_factory=dict)  # the trainable ones' names, by id
-    stores: tuple[Store, ...] = ()  # as `trapped` gives them
+def _left_by(origin: str) -> Intrusion:
+    what = f"a value that was left by {origin}, which may be on another rank"
+    return Intrusion(what, _PASS_IT_ON)
 
 
 class _Trap(torch.Tensor):
-    """Stands where an earlier layer left a tensor."""
+    """Stands where an earlier layer left an activation."""
 
     origin: str
 
@@ -48,51 +51,50 @@ class _Trap(torch.Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> NoReturn:
-        found: list[torch.Tensor] = []
-        map_tensors((args, kwargs), found.append)
-        origin = next((each.origin for each in found if type(each) is _Trap), "a layer")
+        traps = (each for each in tensors_in((args, kwargs)) if type(each) is _Trap)
+        raise _left_by(next((each.origin for each in traps), "a layer"))
+
+
+def make_trap(origin: str) -> torch.Tensor:
+    trap = torch.empty(0, device="cpu").as_subclass(_Trap)
+    trap.origin = origin
+    return trap
+
+
+def check_origins(layer: Layer, outputs: list[torch.Tensor], origins: Origins) -> None:
+    if foreign := origins.of(*outputs) - {MICROBATCH}:
+        _left_by(min(foreign)).refuse(layer)
+
+
+def check_operation(
+    foreign: Mapping[int, str], mode: FakeTensorMode, operation: Any, operands: list[torch.Tensor]
+) -> None:
+    """`foreign` has the names of the other layers' trainable parameters, by id."""
+    for tensor in operands:
+        if name := foreign.get(id(tensor)):
+            raise Intrusion(
+                f"`{name}`, which belongs to another layer",
+                "make it a parameter of this module too, which ties the two; for a penalty on all "
+                "weights, use the optimizer's weight_decay",
+            )
+        if isinstance(tensor, FakeTensor) and tensor.fake_mode is not mode:
+            raise cached_fake()
+    in_place = operation.overloadpacket.__name__.endswith("_")
+    to_outside = in_place and operands and not isinstance(operands[0], FakeTensor)
+    if to_outside and torch.is_grad_enabled() and any(each.requires_grad for each in operands[1:]):
         raise Intrusion(
-            f"a tensor that was left by {origin}, which may be on another rank",
-            "return that tensor beside the output, and have each layer between pass it on",
+            "a tensor outside its modules to collect values that carry a gradient", _PASS_IT_ON
         )
-
-
-def trapped(
-    layer: Layer, stores: Iterable[Store], is_activation: Callable[[torch.Tensor], bool]
-) -> tuple[Store, ...]:
-    """The stores that hold activations, with traps in their stead. Cached tables are harmless."""
-    kept = []
-    for store in stores:
-        contents = dict(store.contents)
-        for key, value in store.written.items():
-            held: list[torch.Tensor] = []
-            map_tensors(value, held.append)
-            if any(isinstance(each, FakeTensor) and is_activation(each) for each in held):
-                trap = torch.empty(0, device="cpu").as_subclass(_Trap)
-                name = key if isinstance(key, str) else store.place.name
-                trap.origin = f"layer `{layer.name}` in `{name}`"
-                contents[key] = map_tensors(value, lambda _, trap=trap: trap)  # type: ignore[misc]
-        if any(contents[key] is not store.contents[key] for key in store.written):
-            kept.append(replace(store, contents=contents))
-    return tuple(kept)
-
-
-def check_operand(surroundings: Surroundings, mode: FakeTensorMode, tensor: torch.Tensor) -> None:
-    if name := surroundings.parameters.get(id(tensor)):
-        raise Intrusion(
-            f"`{name}`, which belongs to another layer",
-            "make it a parameter of this module too, which ties the two; for a penalty on all "
-            "weights, use the optimizer's weight_decay",
-        )
-    if isinstance(tensor, FakeTensor) and tensor.fake_mode is not mode:
-        raise cached_fake()
 
 
 def check_leaves(
-    layer: Layer, outputs: list[torch.Tensor], known: Iterable[torch.Tensor | None]
+    layer: Layer,
+    outputs: list[torch.Tensor],
+    known: Iterable[torch.Tensor],
+    stand_ins: Iterable[torch.Tensor],
 ) -> None:
     """A gradient for any other tensor would reach no optimizer and no other replica."""
-    allowed = set(map(id, known))
+    allowed, lasting = set(map(id, known)), set(map(id, stand_ins))
     seen: set[Any] = {None}
     open_nodes: list[Any] = [each.grad_fn for each in outputs]
     while open_nodes:
@@ -101,11 +103,21 @@ def check_leaves(
             continue
         seen.add(node)
         open_nodes += [each for each, _ in node.next_functions]
-        if node.name().endswith("AccumulateGrad") and id(node.variable) not in allowed:
+        if not node.name().endswith("AccumulateGrad") or id(leaf := node.variable) in allowed:
+            continue
+        if isinstance(leaf, FakeTensor) and not (
+            id(leaf) in lasting or isinstance(leaf, nn.Parameter)
+        ):
             raise bad_input(
-                f"{layer.title} uses a trainable tensor of shape {list(node.variable.shape)} that "
-                "is not among its parameters",
-                "register it as a parameter or submodule, not in a plain list or a closure; or "
-                "freeze it with requires_grad_(False)",
+                f"{layer.title} makes a tensor of shape {list(leaf.shape)} that requires a "
+                "gradient, which no stage would own",
+                "make it without requires_grad=True: a sum can start from a plain zero",
                 layer.location,
             )
+        raise bad_input(
+            f"{layer.title} uses a trainable tensor of shape {list(leaf.shape)} that is not among "
+            "its parameters",
+            "register it as a parameter or submodule, not in a plain list or a closure; or freeze "
+            "it with requires_grad_(False)",
+            layer.location,
+        )

@@ -1,40 +1,54 @@
 """Finds where a layer's code can store things: attributes, containers, globals and caches."""
 
-import argparse
 import functools
 import gc
-import sys
-import threading
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from ppc import _generators
 from ppc._layers import Layer
+from ppc._objects import (
+    COLLECTIONS,
+    Contents,
+    differences,
+    in_library,
+    is_helper,
+    is_record,
+    members,
+)
 
-_ABSENT = object()
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "ppc"}
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local)
-_COLLECTIONS = (list, deque, set)
+_CONTAINERS = (dict, tuple, *COLLECTIONS)
+_PLAIN = {str, int, float, bool, type(None), torch.Tensor, nn.Parameter}
 _MEMOIZED = type(functools.cache(print))
+_SCRIPTED = torch.jit._script.OrderedDictWrapper
+_MACHINERY = vars(nn.Module()).keys() - {"_parameters", "_buffers"}
 # A loss function may be a method of the trainer, and so reach the whole dataset.
 _MOST_OBJECTS = 20_000
 _MOST_MEMBERS = 5_000
+_MOST_HELPERS = 1_000
 
-Contents = dict[Any, Any]
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Place:
-    """A dict, a class, a closure's cell, a list, deque or set, or a function under lru_cache."""
+    """A dict, class, closure's cell, list, deque, set, generator, or function under lru_cache."""
 
     holder: Any
     name: str  # of the variable or attribute that led to it
-    own: bool  # part of the layer's modules
+    own: bool  # part of the layer's modules, or of their helper objects
+    takes_results: bool = False  # A run on fake tensors left some here, so a real run would too.
+
+    @property
+    def holds_values(self) -> bool:
+        """Whether the layer's tensors may be among its entries."""
+        if isinstance(self.holder, _CONTAINERS):
+            return len(self.holder) <= _MOST_MEMBERS
+        return isinstance(self.holder, _SCRIPTED)
 
     def read(self) -> Contents:
         if isinstance(self.holder, dict):
@@ -45,13 +59,23 @@ class Place:
             return dict.fromkeys([self.name], *held) if (held := _inside(self.holder)) else {}
         if isinstance(self.holder, _MEMOIZED):
             return dict(enumerate(members(_inside(self.holder))))
-        return dict(enumerate(self.holder))
+        if isinstance(self.holder, _generators.KINDS):
+            return {"state": _generators.state_of(self.holder)}
+        return dict(
+            self.holder.items() if type(self.holder) is _SCRIPTED else enumerate(self.holder)
+        )
 
     def write(self, contents: Contents) -> None:
         """A memoized function can only be emptied."""
-        holder, present = self.holder, self.read()
+        holder = self.holder
+        if isinstance(holder, _generators.KINDS):
+            _generators.set_state(holder, contents["state"])
+            return
+        present = self.read()
         changed, added = differences(present, contents), present.keys() - contents.keys()
-        if isinstance(holder, dict):
+        if not (changed or added):
+            return
+        if isinstance(holder, dict | _SCRIPTED):
             for key in added:
                 del holder[key]
             for key, value in changed.items():
@@ -70,23 +94,6 @@ class Place:
             (holder.update if isinstance(holder, set) else holder.extend)(contents.values())
 
 
-def differences(before: Contents, after: Contents) -> Contents:
-    """The entries that are new or were replaced."""
-    return {key: value for key, value in after.items() if before.get(key, _ABSENT) is not value}
-
-
-def members(values: Iterable[Any], depth: int = 4) -> Iterator[Any]:
-    """The values, with containers and plain objects taken apart."""
-    for value in values:
-        inside = _members_of(value)
-        if inside is None and _is_record(value):
-            inside = list(vars(value).values())
-        if inside is None or depth == 0:
-            yield value
-        else:
-            yield from members(inside, depth - 1)
-
-
 def find_places(layer: Layer) -> list[Place]:
     search = _Search()
     search.follow([("", vars(module)) for module in layer.modules()], own=True)
@@ -94,27 +101,17 @@ def find_places(layer: Layer) -> list[Place]:
     return search.places
 
 
+def find_state(modules: list[nn.Module]) -> list[Place]:
+    """The modules' own places, less their hooks, and the global generators."""
+    search = _Search()
+    search.follow([("", each) for each in _generators.GLOBAL], own=True)
+    attributes = (item for module in modules for item in vars(module).items())
+    search.follow([item for item in attributes if item[0] not in _MACHINERY], own=True)
+    return [Place(vars(module), "", own=True) for module in modules] + search.places
+
+
 def _inside(holder: Any) -> list[Any]:
     return gc.get_referents(holder)
-
-
-def _members_of(value: Any) -> list[Any] | None:
-    # Not isinstance, which a lazy proxy would answer by loading what it stands for.
-    if issubclass(type(value), dict):
-        return list(dict.values(value))
-    return list(value) if issubclass(type(value), (tuple, *_COLLECTIONS)) else None
-
-
-def _in_library(module: Any) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
-
-
-def _is_record(value: Any) -> bool:
-    kind = type(value)
-    if issubclass(kind, torch.Tensor | types.ModuleType | type):
-        return False
-    known = issubclass(kind, (nn.Module, *_NAMESPACES)) or not _in_library(kind.__module__)
-    return known and (kind.__dictoffset__ != 0 or issubclass(kind, threading.local))
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -130,23 +127,36 @@ class _Search:
         self._seen: dict[int, Any] = {}
         self._open: deque[tuple[str, Any]] = deque()
         self._deferred: list[tuple[str, Any]] = []
+        self._helpers = 0
 
     def follow(self, roots: list[tuple[str, Any]], own: bool) -> None:
         self._open.extend(roots + self._deferred)
         while self._open and (own or len(self._seen) < _MOST_OBJECTS):
             name, value = self._open.popleft()
-            if issubclass(type(value), (dict, tuple, *_COLLECTIONS)):
+            if type(value) in _PLAIN:
+                continue
+            if issubclass(type(value), _CONTAINERS):
                 self._container(name, value, own)
             elif own:
-                self._deferred.append((name, value))
+                self._own_object(name, value)
             elif self._is_new(value):
                 self._open.extend(self._parts(name, value))
 
     def _is_new(self, value: Any) -> bool:
-        if type(value) in (str, int, float, bool) or id(value) in self._seen:
+        if id(value) in self._seen:
             return False
         self._seen[id(value)] = value
         return True
+
+    def _own_object(self, name: str, value: Any) -> None:
+        if type(value) is _SCRIPTED or issubclass(type(value), _generators.KINDS):
+            if self._is_new(value):
+                self.places.append(Place(value, name, own=True))
+            return
+        self._deferred.append((name, value))
+        if self._helpers < _MOST_HELPERS and is_helper(value):
+            self._helpers += 1
+            self._open.append((name, vars(value)))
 
     def _container(self, name: str, value: Any, own: bool) -> None:
         if not self._is_new(value):
@@ -169,10 +179,10 @@ class _Search:
             yield from ((name, each) for each in _inside(value))
         elif kind in (types.MethodType, functools.partial, staticmethod, classmethod, property):
             yield from ((name, each) for each in _inside(value))
-        elif issubclass(kind, type) and not _in_library(value.__module__):
+        elif issubclass(kind, type) and not in_library(value.__module__):
             self.places.append(Place(value, name, own=False))
             yield from (*vars(value).items(), *((name, base) for base in value.__bases__))
-        elif _is_record(value):
+        elif is_record(value):
             yield from ((name, vars(value)), (name, kind))
 
     def _parts_of_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -183,7 +193,7 @@ class _Search:
         )
         names, spaces = sorted(_names_in(code)), [function.__globals__]
         for space in spaces:
-            if _in_library(space.get("__name__")):
+            if in_library(space.get("__name__")):
                 continue
             if self._is_new(space):
                 self.places.append(Place(space, "", own=False))

@@ -93,8 +93,7 @@ def load_plan(path: str | os.PathLike[str], model: Model | None = None) -> Plan:
     """Reads a plan and proves it again.
 
     A file does not say how a layer's tensors are wrapped, or whether it runs under autocast. Pass
-    the captured `model` if layers exchange more than plain tuples and dicts of tensors, or write
-    to their inputs.
+    the captured `model` if layers exchange more than plain tuples and dicts of tensors.
     """
     return Plan(_native.load_plan(os.fspath(path)), model)
 

@@ -79,9 +79,7 @@ def _measure_all(calls: list[Call], data: Data, point: Point) -> list[Cost]:
 
 
 def _measure_layer(call: Call, values: Tensors, target: Tensors) -> tuple[Cost, Tensors]:
-    with standing_in(
-        call.layer, call.places(), lambda each: _copy_of(each, call.device)
-    ) as weights:
+    with standing_in(call.places(), lambda each: _copy_of(each, call.device)) as weights:
         cost, outputs = _count_bytes(call, values, target, weights.tensors)
         runs: list[tuple[float, float, float]] = []
         _time_once(call, values, target)  # It also makes each .grad, which later runs add to.

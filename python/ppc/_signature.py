@@ -25,8 +25,8 @@ from ppc._expressions import (
     symbol,
     to_text,
 )
-from ppc._stand_ins import Store
-from ppc._trace import Call, Path, concrete_shapes, same_structure, trace
+from ppc._leftovers import Leftover, without_constants
+from ppc._trace import Call, Path, check_leftovers, concrete_shapes, same_structure, trace
 from ppc._values import Values
 
 _MANY_PATHS = 16  # Past this, the layer seems to take a path for each row count.
@@ -51,7 +51,7 @@ class Signature:
     row_limit: int | None  # Larger microbatches were not looked at.
     cost: EstimatedCost
     writes_input: bool
-    stores: tuple[Store, ...]
+    leftovers: tuple[Leftover, ...]
 
 
 def read_signature(call: Call, domain: Domain, typical: Point, max_rows: int) -> Signature:
@@ -59,7 +59,9 @@ def read_signature(call: Call, domain: Domain, typical: Point, max_rows: int) ->
     for unpack in call.layer.ways_to_call(call.inputs.layout):
         attempt = replace(call, unpack=unpack)
         paths, row_limit = _explore(attempt, domain, typical, max_rows)
-        if any(path.outputs for path in paths):
+        usual = next((path for path in paths if path.outputs), paths[0])
+        check_leftovers(attempt, usual.point, [each for path in paths for each in path.leftovers])
+        if usual.outputs:
             searched = domain.where(sympy.Le(ROWS, row_limit)) if row_limit else domain
             return _summarize(attempt, paths, searched, row_limit)
         failures.append((attempt, paths[0]))
@@ -131,8 +133,8 @@ def _summarize(call: Call, paths: list[Path], domain: Domain, row_limit: int | N
     outputs = _merge_outputs(call, good, domain)
     accepts = _accepted(good, refusals, domain)
     writes = any(path.writes_input for path in good)
-    stores = tuple(store for path in good for store in path.stores)
-    return Signature(call.unpack, outputs, accepts, refusals, row_limit, cost, writes, stores)
+    left = without_constants([each for path in good for each in path.leftovers])
+    return Signature(call.unpack, outputs, accepts, refusals, row_limit, cost, writes, left)
 
 
 def _broadcasts_of_one_row(good: list[Path], domain: Domain) -> list[Path]:

@@ -1,10 +1,11 @@
 """Runs a layer once on fake tensors with symbolic sizes, and notes the path that it took."""
 
+import dis
 import functools
 import inspect
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,15 +15,17 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from ppc import _isolation
+from ppc import _isolation, _leftovers
 from ppc._costs import Meter, Usage, size_expression
 from ppc._errors import Error, bad_input, fault
 from ppc._expressions import ROWS, Expr, Point, evaluate, is_expressible, product, symbol
 from ppc._fake_ops import LikeReal
 from ppc._guesses import Guesser
-from ppc._layers import Layer
+from ppc._layers import Layer, own_frame
+from ppc._leftovers import Leftover
+from ppc._origins import MICROBATCH, Origins
 from ppc._places import Place
-from ppc._stand_ins import Store, standing_in
+from ppc._stand_ins import standing_in
 from ppc._values import TensorType, Values, check_sendable, flatten
 
 _NEEDS_DATA = (
@@ -56,7 +59,8 @@ class Call:
     device: torch.device
     autocast: torch.dtype | None
     places: Callable[[], list[Place]]  # found only for the layers that run
-    surroundings: _isolation.Surroundings
+    foreign: Mapping[int, str]  # the names of other layers' trainable parameters, by id
+    leftovers: tuple[Leftover, ...]  # of earlier layers, in those places
 
     def run(self, inputs: list[torch.Tensor], target: list[torch.Tensor]) -> Any:
         with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
@@ -77,7 +81,7 @@ class Path:
     error: Exception | None = None
     from_kernel: bool = False  # where the error arose
     writes_input: bool = False
-    stores: tuple[Store, ...] = ()  # activations that it left where other layers could find them
+    leftovers: tuple[Leftover, ...] = ()
 
     @property
     def condition(self) -> Expr:
@@ -95,6 +99,12 @@ def trace(call: Call, point: Point) -> Path:
 
 def trace_exactly(call: Call, point: Point) -> Path:
     return _Tracer(call, point, symbolic=False).trace()
+
+
+def check_leftovers(call: Call, point: Point, own: Sequence[Leftover]) -> None:
+    """A run of its own, since a tensor in a number's stead may make sound code fail."""
+    if followed := _leftovers.to_follow(call.leftovers, own):
+        _Tracer(call, point, symbolic=False, followed=followed).trace()
 
 
 @contextmanager
@@ -116,17 +126,34 @@ def _recording_gradients() -> Iterator[None]:
 
 
 def _is_fault(path: Path) -> bool:
+    if isinstance(path.error, ValueError) and "values to unpack" in str(path.error):
+        return True
     return path.from_kernel and not needs_data(path.error)
 
 
+def _blame(path: Path) -> tuple[bool, int]:
+    """Ranks the errors of all answers: a `raise` is likelier a check, the more so an early one."""
+    last = path.error.__traceback__ if path.error else None
+    while last and last.tb_next:
+        last = last.tb_next
+    frame = own_frame(path.error)
+    if last is None or frame is None or needs_data(path.error):
+        return True, 0
+    raised = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return not raised, frame.lineno or 0
+
+
 class _Tracer:
-    def __init__(self, call: Call, point: Point, symbolic: bool) -> None:
+    def __init__(
+        self, call: Call, point: Point, symbolic: bool, followed: Sequence[Leftover] = ()
+    ) -> None:
         # These take a second to import, which a trainer with a saved plan need not spend.
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
         self._call = call
         self._point = point
+        self._followed = followed
         self._guesser = Guesser()
         self._shapes = self._guesser.shape_environment()
         self._mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
@@ -154,24 +181,32 @@ class _Tracer:
 
     def _passing_checks(self, guess: bool) -> Path:
         """Code that raises after a question about the data is a check, which good data passes."""
+        failures = []
         while True:
             path = self._attempt(guess)
-            if path.error is None or _is_fault(path) or not self._guesser.avoid_last_answer():
+            if path.error is None or _is_fault(path):
                 return path
+            failures.append(path)
+            if not self._guesser.avoid_last_answer():
+                return max(failures, key=_blame)
 
     def _attempt(self, guess: bool) -> Path:
         call, layer = self._call, self._call.layer
         self._guesser.start(guess, inspect.currentframe())
-        check = functools.partial(_isolation.check_operand, call.surroundings, self._mode)
+        check = functools.partial(_isolation.check_operation, call.foreign, self._mode)
         like_real = LikeReal(self._guesser, check)
-        parameters, planted = layer.parameters(), call.surroundings.stores
-        with self._mode, standing_in(layer, call.places(), self._fake_weight, planted) as weights:
+        parameters, origins = layer.parameters(), Origins()
+        with self._mode:
+            planted = _leftovers.as_tensors(self._followed, origins, call.device)
+        planted += _leftovers.as_traps(call.leftovers)
+        with standing_in(call.places(), self._fake_weight, planted) as weights, self._mode:
             meter = Meter(weights.tensors)
             leaves = [list(map(self._fake, each.types)) for each in (call.inputs, call.target)]
             # Not leaves, which the layer could not write to.
             inputs, target = ([each.clone() for each in group] for group in leaves)
+            origins.add(inputs + target, MICROBATCH)
             try:
-                with like_real, meter.counting():
+                with origins, like_real, meter.counting():
                     result = call.run(inputs, target)
             except _isolation.Intrusion as intrusion:
                 intrusion.refuse(layer)
@@ -181,19 +216,20 @@ class _Tracer:
                 return Path(self._point, (), error=error, from_kernel=error is like_real.failure)
             outputs, tensors = self._read(result, meter)
             known = [*leaves[0], *(weights.by_original.get(id(each), each) for each in parameters)]
-            _isolation.check_leaves(layer, tensors, known)
+            _isolation.check_leaves(layer, tensors, known, weights.tensors + leaves[1])
+            _isolation.check_origins(layer, tensors, origins)
         return Path(
             self._point,
             (),
             outputs,
             meter.usage().map(self._bound),
             writes_input=any(each._version > 0 for each in inputs + target),
-            stores=_isolation.trapped(layer, weights.stores, self._is_activation),
+            leftovers=_leftovers.read_leftovers(layer, weights.stores, self._has_rows, origins),
         )
 
-    def _is_activation(self, tensor: torch.Tensor) -> bool:
+    def _has_rows(self, tensor: torch.Tensor) -> bool:
         sizes = (size_expression(size).xreplace(self._ours) for size in tensor.shape)
-        return tensor.requires_grad or any(size.has(ROWS) for size in sizes)
+        return any(size.has(ROWS) for size in sizes)
 
     def _either(self, first: Path, second: Path) -> Path:
         """Branches that return must agree, and the one that does more work gives the costs."""
@@ -214,13 +250,16 @@ class _Tracer:
             first if first.usage.operations > second.usage.operations else second,
             outputs=replace(first.outputs, types=types),
             writes_input=first.writes_input or second.writes_input,
-            stores=first.stores + second.stores,
+            leftovers=first.leftovers + second.leftovers,
         )
 
     def _fake_weight(self, like: torch.Tensor) -> torch.Tensor:
+        if id(like) in self._call.foreign:
+            return like  # So that its use is noticed.
         # A scalar on the host may meet tensors on any device.
         device = like.device if like.dim() == 0 and like.is_cpu else self._call.device
-        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+        with self._mode:
+            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
 
     def _fake(self, given: TensorType) -> torch.Tensor:
         shape = [evaluate(size, self._sizes) for size in given.sizes]

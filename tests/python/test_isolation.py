@@ -1,8 +1,10 @@
 """Capture leaves no fake tensor behind, and refuses layers that reach into each other."""
 
+import dataclasses
 import functools
+import random
 import types
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque, namedtuple
 
 import ppc
 import pytest
@@ -117,6 +119,138 @@ def test_a_penalty_that_a_layer_keeps_for_the_loss():
     assert [each.penalty for each in layers[1:]] == [0.0] * 3
 
 
+@dataclasses.dataclass(slots=True)
+class Slots:
+    aux: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        Slots,
+        dataclasses.make_dataclass("Frozen", ["aux"], frozen=True, namespace={"__module__": "u"}),
+        namedtuple("Named", "aux"),
+        lambda aux: types.SimpleNamespace(aux=aux),
+        lambda aux: OrderedDict(aux=aux),
+    ],
+)
+def test_a_penalty_inside_an_object(wrap):
+    kept = []
+
+    def loss_fn(output, y):
+        penalties = (each["aux"] if isinstance(each, dict) else each.aux for each in kept)
+        return output.mean() + sum(penalties)
+
+    layers = [linear(), lambda x: kept.append(wrap(x.mean())) or x, linear()]
+    assert "left by layer `1` in `kept`" in str(error_of(capture, *layers, loss_fn=loss_fn))
+
+
+class Keeper(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 16)
+        self.losses = {"aux": torch.zeros(())}
+        self.register_buffer("replaced", torch.zeros(()))
+        self.register_buffer("updated", torch.zeros(()))
+
+    def forward(self, x):
+        output = super().forward(x)
+        self.losses["aux"] = self.replaced = output.mean()
+        self.updated += output.detach().std()
+        return output
+
+
+@pytest.mark.parametrize("name", ["aux", "replaced", "updated"])
+def test_a_value_kept_where_a_tensor_was_before(name):
+    keeper = Keeper()
+
+    def loss_fn(output, y):
+        return output.mean() * (keeper.losses["aux"] if name == "aux" else getattr(keeper, name))
+
+    assert capture(keeper, linear())
+    assert f"layer `0` in `{name}`" in str(error_of(capture, keeper, linear(), loss_fn=loss_fn))
+
+
+def test_a_penalty_added_in_place_to_a_shared_tensor():
+    total = torch.zeros(())
+    error = error_of(capture, linear(), lambda x: (total.add_(x.mean()), x)[1])
+    assert "values that carry a gradient" in str(error)
+    assert not total.requires_grad
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: x.detach().std(),
+        lambda x: x.std().item(),
+        lambda x: torch.rand(()),
+        lambda x: random.random(),
+        lambda x: table(16),
+    ],
+)
+@pytest.mark.parametrize("initial", [1.0, None])
+def test_a_scale_that_one_layer_sets_for_another(compute, initial):
+    shared = types.SimpleNamespace(scale=initial)
+
+    def write(x):
+        shared.scale = compute(x)
+        return x
+
+    assert capture(linear(), write, lambda x: (str(type(shared.scale)), x)[1])
+    error = error_of(capture, linear(), write, lambda x: x * shared.scale)
+    assert "left by layer `1` in `scale`" in str(error)
+
+
+def test_a_table_with_rows_that_each_layer_builds():
+    shared = types.SimpleNamespace(ones=None)
+
+    def scale(x):
+        if shared.ones is None or shared.ones.shape != x.shape:
+            shared.ones = torch.ones_like(x)
+        return x * shared.ones
+
+    assert capture(linear(), scale, linear(), scale)
+
+
+def test_a_layer_that_looks_like_an_earlier_one_is_checked_too():
+    shared = types.SimpleNamespace(memory=None)
+
+    def read(x):
+        return x if shared.memory is None else x + shared.memory
+
+    layers = [linear(), read, lambda x: setattr(shared, "memory", x) or x, read, linear()]
+    assert "layer `3` uses a value that was left by layer `2`" in str(error_of(capture, *layers))
+
+
+class Helped(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 16)
+        self.state = Helper()
+        self.state.ready, self.state.mean = False, torch.zeros(16)
+        self.counts = defaultdict(int, calls=torch.zeros(()))
+        self.generators = random.Random(0), torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        self.state.ready = True
+        self.state.mean.lerp_(x.detach().mean(0), 0.5)
+        self.counts["calls"] += 1
+        noise = self.generators[0].random() * torch.rand(16, generator=self.generators[1])
+        return super().forward(x + noise)
+
+
+@pytest.mark.parametrize("profile", [False, True])
+def test_helper_objects_are_left_as_they_were(profile):
+    layer, fresh, log = Helped(), Helped(), []
+
+    def loss_fn(output, y):
+        log.append(output.mean().item())
+        return F.mse_loss(output, y)
+
+    ppc.capture([layer, linear()], loss_fn, (X[:2], Y[:2]), profile=profile)
+    assert not (layer.state.ready or layer.state.mean.any() or layer.counts["calls"] or log)
+    assert layer.generators[0].getstate() == fresh.generators[0].getstate()
+    assert layer.generators[1].get_state().equal(fresh.generators[1].get_state())
+
+
 def test_a_skip_connection_through_a_list():
     skips = []
     layers = [lambda x: skips.append(x) or x, linear(), lambda x: x + sum(skips)]
@@ -140,3 +274,24 @@ def test_parameters_that_a_layer_does_not_hold():
     assert "uses `0.weight`, which belongs to another layer" in str(error)
     assert "not among its parameters" in str(error_of(capture, first, lambda x: teacher(x)))
     assert capture(first, lambda x: x + teacher(x).detach())
+    error = error_of(capture, first, lambda x: x + torch.zeros((), requires_grad=True))
+    assert "without requires_grad=True" in str(error)
+
+
+@pytest.mark.parametrize("check", [lambda x: x.isfinite().all(), lambda x: not x.isnan().any()])
+def test_a_check_on_the_data_does_not_take_the_blame(check):
+    def layer(x):
+        assert check(x), "NaN in the input"
+        return x.flaten()
+
+    assert "flaten" in str(error_of(capture, linear(), layer))
+
+
+def test_a_branch_that_cannot_unpack_is_no_check():
+    def layer(x):
+        if not x.any():
+            return x
+        rows, length, width = x.shape
+        return x.view(rows * length, width)
+
+    assert "values to unpack" in str(error_of(capture, linear(), layer))

@@ -2,7 +2,9 @@
 
 import copy
 import random
+from collections import deque
 
+import numpy as np
 import ppc
 import pytest
 import torch
@@ -55,6 +57,67 @@ def recomputed_state(rank):
 
 def test_a_recomputed_layer_changes_its_state_once():
     run(2, recomputed_state)
+
+
+class Codebook(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 16)
+        self.register_buffer("large", torch.zeros(20_000, 16))
+        self.frozen = nn.Parameter(torch.zeros(1, 16), requires_grad=False)
+        self.plain = torch.zeros(1, 16)
+        self.history = deque([1.0], maxlen=3)
+        self.generators = torch.Generator().manual_seed(0), np.random.default_rng(0)
+
+    def forward(self, x):
+        for each in (self.large, self.frozen, self.plain):
+            x = x - each[0].clone()
+            each.data.lerp_(x.detach().mean(0), 0.5)
+        self.history.append(x.detach().abs().max())
+        noise = torch.rand(16, generator=self.generators[0]) * self.generators[1].random()
+        return super().forward(x / sum(self.history) + noise * np.random.random())
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_recomputation_covers_state_of_every_kind():
+    def layers():
+        torch.manual_seed(0)
+        return nn.Sequential(Codebook(), torch.jit.script(nn.BatchNorm1d(16)), nn.Linear(16, 16))
+
+    ours, reference = layers(), layers()
+    with pipeline(ours, **ALONE, recompute=True, last_batch="drop", schedule="gpipe") as pipe:
+        np.random.seed(0)
+        pipe.train_step(*batch())
+        np.random.seed(0)
+        by_microbatch(reference, *batch())
+        assert_same_gradients(pipe, reference)
+        torch.testing.assert_close(pipe.state_dict(), reference.state_dict())
+
+
+class LateWriter(Centers):
+    def forward(self, x):
+        self.calls += 1
+        if self.calls > 3:
+            self.center += 1
+        return nn.Linear.forward(self, x)
+
+
+def test_a_first_write_that_recomputation_did_not_expect():
+    layer = LateWriter(20_000)
+    with pipeline([layer], **ALONE, recompute=True) as pipe:
+        with pytest.warns(UserWarning, match="wrote to `center`") as caught:
+            pipe.train_step(*batch())
+        assert len(caught) == 1 and layer.center.eq(layer.calls - 3).all()
+
+
+def test_a_loaded_plan_lets_layers_write_to_their_inputs(tmp_path):
+    layers, (x, y) = nn.Sequential(Apply(lambda x: x.div_(3)), nn.Linear(16, 16)), batch()
+    reference = copy.deepcopy(layers)
+    by_microbatch(reference, x, y)
+    ppc.compile(ppc.capture(layers, F.mse_loss, (x, y)), **JOB | ALONE).save(tmp_path / "plan.pb")
+    with ppc.Pipeline(ppc.load_plan(tmp_path / "plan.pb"), layers, F.mse_loss) as pipe:
+        pipe.train_step(x, y)
+        assert_same_gradients(pipe, reference)
+    torch.testing.assert_close((x, y), batch())
 
 
 def writes_in_place(rank):
