@@ -109,8 +109,7 @@ def check_leaves(
             id(leaf) in lasting or isinstance(leaf, nn.Parameter)
         ):
             raise bad_input(
-                f"{layer.title} makes a tensor of shape {list(leaf.shape)} that requires a "
-                "gradient, which no stage would own",
+                f"{layer.title} makes a tensor that requires a gradient, which no stage would own",
                 "make it without requires_grad=True: a sum can start from a plain zero",
                 layer.location,
             )
