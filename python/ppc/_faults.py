@@ -8,7 +8,7 @@ import torch
 from ppc._errors import Diagnostic, Error
 from ppc._expressions import describe
 from ppc._layers import own_frame
-from ppc._trace import Call, Path, needs_data, trace_exactly
+from ppc._trace import Call, Path, fails_to_unpack, needs_data, trace_exactly
 from ppc._values import DTYPE_NAMES, TENSOR, TensorType, Values
 
 
@@ -20,7 +20,7 @@ def describe_error(path: Path) -> str:
 def is_about_arity(call: Call, path: Path) -> bool:
     """Unpacking a lone tensor takes its rows apart, which would pass for a fault of sizes."""
     frame = own_frame(path.error)
-    if isinstance(path.error, ValueError) and "values to unpack" in str(path.error) and frame:
+    if fails_to_unpack(path.error) and frame:
         statement = frame.line or ""
         return ".shape" not in statement and ".size(" not in statement
     if isinstance(path.error, IndexError) and call.inputs.layout.is_sequence and not call.unpack:

@@ -12,7 +12,7 @@ from ppc._isolation import make_trap
 from ppc._layers import Layer
 from ppc._objects import map_members, members
 from ppc._origins import MICROBATCH, Origins
-from ppc._places import Place
+from ppc._places import Place, Slot
 from ppc._stand_ins import MADE_UP, Store
 
 
@@ -32,8 +32,8 @@ class Leftover:
     number: float | None  # where it is a plain float
 
     @property
-    def slot(self) -> tuple[int, Any]:
-        return id(self.place.holder), self.key
+    def slot(self) -> Slot:
+        return self.place.slot(self.key)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def read_leftovers(
 
 def without_constants(leftovers: Sequence[Leftover]) -> tuple[Leftover, ...]:
     """Of all runs of one layer. A float that they agree on is a setting, and no statistic."""
-    numbers: dict[Any, set[float | None]] = {}
+    numbers: dict[Slot, set[float | None]] = {}
     for each in leftovers:
         numbers.setdefault(each.slot, set()).add(each.number)
     return tuple(each for each in leftovers if each.number is None or len(numbers[each.slot]) > 1)

@@ -33,6 +33,8 @@ _MOST_OBJECTS = 20_000
 _MOST_MEMBERS = 5_000
 _MOST_HELPERS = 1_000
 
+Slot = tuple[int, Any]  # names one entry, whichever search found its place
+
 
 @dataclass(eq=False)
 class Place:
@@ -50,15 +52,18 @@ class Place:
             return len(self.holder) <= _MOST_MEMBERS
         return isinstance(self.holder, _SCRIPTED)
 
+    def slot(self, key: Any) -> Slot:
+        return id(self.holder), key
+
     def read(self) -> Contents:
         if isinstance(self.holder, dict):
             return dict(dict.items(self.holder))
         if isinstance(self.holder, type):
             return dict(vars(self.holder))
         if isinstance(self.holder, types.CellType):
-            return dict.fromkeys([self.name], *held) if (held := _inside(self.holder)) else {}
+            return dict(zip([self.name], gc.get_referents(self.holder), strict=False))
         if isinstance(self.holder, _MEMOIZED):
-            return dict(enumerate(members(_inside(self.holder))))
+            return dict(enumerate(members(gc.get_referents(self.holder))))
         if isinstance(self.holder, _generators.KINDS):
             return {"state": _generators.state_of(self.holder)}
         return dict(
@@ -104,14 +109,10 @@ def find_places(layer: Layer) -> list[Place]:
 def find_state(modules: list[nn.Module]) -> list[Place]:
     """The modules' own places, less their hooks, and the global generators."""
     search = _Search()
-    search.follow([("", each) for each in _generators.GLOBAL], own=True)
     attributes = (item for module in modules for item in vars(module).items())
-    search.follow([item for item in attributes if item[0] not in _MACHINERY], own=True)
+    roots = [("", each) for each in _generators.GLOBAL]
+    search.follow(roots + [item for item in attributes if item[0] not in _MACHINERY], own=True)
     return [Place(vars(module), "", own=True) for module in modules] + search.places
-
-
-def _inside(holder: Any) -> list[Any]:
-    return gc.get_referents(holder)
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -176,9 +177,9 @@ class _Search:
             yield from self._parts_of_function(value)
         elif kind in (types.CellType, _MEMOIZED):
             self.places.append(Place(value, name, own=False))
-            yield from ((name, each) for each in _inside(value))
+            yield from ((name, each) for each in gc.get_referents(value))
         elif kind in (types.MethodType, functools.partial, staticmethod, classmethod, property):
-            yield from ((name, each) for each in _inside(value))
+            yield from ((name, each) for each in gc.get_referents(value))
         elif issubclass(kind, type) and not in_library(value.__module__):
             self.places.append(Place(value, name, own=False))
             yield from (*vars(value).items(), *((name, base) for base in value.__bases__))

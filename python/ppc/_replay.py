@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +11,7 @@ from torch import nn
 from ppc._errors import warn
 from ppc._layers import Layer
 from ppc._objects import Contents, map_tensors
-from ppc._places import Place, find_state
+from ppc._places import Place, Slot, find_state
 
 # A smaller tensor is copied for each microbatch, since not every write can be seen.
 _LARGE_BYTES = 1 << 20
@@ -20,7 +19,6 @@ _LARGE_BYTES = 1 << 20
 _TRIAL_RUNS = 2
 _MOST_COPIES = 64  # A longer collection is a log, whose entries stay as they are.
 
-_Slot = tuple[int, Any]  # a holder's id, and the key in it
 _State = dict[Place, Contents]
 
 
@@ -28,7 +26,7 @@ _State = dict[Place, Contents]
 class _Watched:
     """A tensor that is taken to be constant."""
 
-    slot: _Slot
+    slot: Slot
     tensor: torch.Tensor
     version: int
     trial_copy: torch.Tensor | None
@@ -41,7 +39,7 @@ class Replayer:
         self._title = layer.title
         self._modules = layer.modules()
         self._saved: dict[int, _State] = {}
-        self._written: set[_Slot] = set()
+        self._written: set[Slot] = set()
         self._runs = 0
 
     @contextmanager
@@ -49,23 +47,24 @@ class Replayer:
         before = {place: place.read() for place in find_state(self._modules)}
         copies: dict[int, torch.Tensor] = {}
         watched: dict[int, _Watched] = {}
-        holders = [place for place in before if place.holds_values]
-        for place in holders:
-            for key, value in before[place].items():
-                if issubclass(type(value), (torch.Tensor, tuple)):
-                    slot, logged = (id(place.holder), key), _is_log(place)
-                    map_tensors(value, functools.partial(self._note, copies, watched, slot, logged))
+        entries = [
+            (place, key, value)
+            for place, contents in before.items()
+            if place.holds_values
+            for key, value in contents.items()
+            if issubclass(type(value), (torch.Tensor, tuple))
+        ]
+        for place, key, value in entries:
+            note = functools.partial(self._note, copies, watched, place.slot(key), _is_log(place))
+            map_tensors(value, note)
         yield
         self._runs += 1
         for each in watched.values():
             if (copy := self._copy_if_written(each)) is not None:
                 self._written.add(each.slot)
                 copies[id(each.tensor)] = copy
-        for place in holders if copies else ():
-            before[place] = {
-                key: map_tensors(value, lambda each: copies.get(id(each), each))
-                for key, value in before[place].items()
-            }
+        for place, key, value in entries if copies else ():
+            before[place][key] = map_tensors(value, lambda each: copies.get(id(each), each))
         self._saved[microbatch] = before
 
     @contextmanager
@@ -82,7 +81,7 @@ class Replayer:
         self,
         copies: dict[int, torch.Tensor],
         watched: dict[int, _Watched],
-        slot: _Slot,
+        slot: Slot,
         logged: bool,
         tensor: torch.Tensor,
     ) -> torch.Tensor:

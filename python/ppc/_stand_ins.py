@@ -77,6 +77,5 @@ def standing_in(
                 result.stores.append(Store(place, written))
             if any(isinstance(each, MADE_UP) for each in members(written.values())):
                 place.takes_results = True
-            changed = len(contents) != len(original) or differences(original, contents)
-            if changed and (place.own or place.takes_results or id(place.holder) in additions):
+            if place.own or place.takes_results or id(place.holder) in additions:
                 place.write(original)

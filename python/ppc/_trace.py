@@ -48,6 +48,10 @@ def needs_data(error: Exception | None) -> bool:
     return type(error).__name__ in _NEEDS_DATA or any(signs)
 
 
+def fails_to_unpack(error: Exception | None) -> bool:
+    return isinstance(error, ValueError) and "values to unpack" in str(error)
+
+
 @dataclass(frozen=True)
 class Call:
     """A layer, and all that decides how it runs other than the sizes."""
@@ -126,9 +130,7 @@ def _recording_gradients() -> Iterator[None]:
 
 
 def _is_fault(path: Path) -> bool:
-    if isinstance(path.error, ValueError) and "values to unpack" in str(path.error):
-        return True
-    return path.from_kernel and not needs_data(path.error)
+    return fails_to_unpack(path.error) or (path.from_kernel and not needs_data(path.error))
 
 
 def _blame(path: Path) -> tuple[bool, int]:
@@ -199,6 +201,7 @@ class _Tracer:
         with self._mode:
             planted = _leftovers.as_tensors(self._followed, origins, call.device)
         planted += _leftovers.as_traps(call.leftovers)
+        # The fake mode is innermost, since a generator's state is a real tensor.
         with standing_in(call.places(), self._fake_weight, planted) as weights, self._mode:
             meter = Meter(weights.tensors)
             leaves = [list(map(self._fake, each.types)) for each in (call.inputs, call.target)]
