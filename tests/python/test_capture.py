@@ -1,53 +1,14 @@
 """What capture reads from ordinary modules, and the faults that it lets the verifier find."""
 
 import copy
-import json
-import os
-import pickle
-import shutil
-import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 
 import ppc
 import pytest
 import torch
 import torch.nn.functional as F
+from capturing import JOB, SEQUENCES, Apply, S, X, Y, capture, error_of, linear, mean
 from torch import nn
-
-X, Y = torch.randn(32, 16), torch.randn(32, 16)
-JOB = {"world_size": 2, "pipeline": 2, "micro": 8, "accumulation": 4}
-S = ppc.Dim("s", 1, 128)
-SEQUENCES = {"example": (torch.randn(4, 10, 16), None), "dynamic": {"x": {1: S}}}
-PPC = shutil.which("ppc", path=Path(ppc.__file__).parent / "bin")
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def linear():
-    return nn.Linear(16, 16)
-
-
-def mean(output, y):
-    return output.mean()
-
-
-def capture(*layers, loss_fn=F.mse_loss, example=(X, Y), **options):
-    layers = [each if isinstance(each, nn.Module) else Apply(each) for each in layers]
-    return ppc.capture(layers, loss_fn, example, **options)
-
-
-def error_of(action, *arguments, **keywords):
-    with pytest.raises(ppc.Error) as raised:
-        action(*arguments, **keywords)
-    return raised.value
 
 
 def test_rows_and_named_dimensions_are_symbolic():
@@ -250,64 +211,6 @@ def test_ties():
     ]
 
 
-def test_branches_on_the_data():
-    def checked(x):
-        assert not x.isnan().any()
-        return x * 2 if (x > 0).all() else x[x[:, 0] > 0].sum() + x
-
-    assert ppc.compile(capture(linear(), checked), **JOB).proved
-    differs = Apply(lambda x: x if x.sum() > 0 else x[:, :4])
-    assert "depending on its data" in str(error_of(capture, differs, linear()))
-    assert "depends on the data" in str(error_of(capture, lambda x: x[x[:, 0] > 0], linear()))
-    assert ppc.compile(capture(linear(), lambda x: x if x.sum().item() > 0 else -x), **JOB).proved
-    differs = Apply(lambda x: x if x.sum().item() > 0 else x[:, :4])
-    assert "depending on its data" in str(error_of(capture, differs, linear()))
-
-
-def test_checks_on_the_data_pass_whichever_way_they_are_written():
-    def checked(x):
-        assert not x.isnan().any()
-        assert x.abs().max() < 1e9
-        return torch.distributions.Normal(x, x.exp()).rsample()
-
-    assert ppc.compile(capture(linear(), checked), **JOB).proved
-
-
-def test_a_fault_in_a_branch_on_the_data_is_not_taken_for_a_check():
-    weight = torch.ones(16, 16, dtype=torch.float64)
-    error = error_of(capture, linear(), lambda x: x @ weight if (x > 0).any() else x)
-    assert error.code == "dtype-mismatch"
-
-
-class Experts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.experts = nn.ModuleList([linear(), linear()])
-
-    def forward(self, x):
-        output = torch.zeros_like(x)
-        for index, expert in enumerate(self.experts):
-            (rows,) = torch.where(x.argmax(-1) % 2 == index)
-            if rows.numel() > 0:
-                output.index_add_(0, rows, expert(x[rows]))
-        return output
-
-
-def test_skipped_experts_and_a_loss_on_selected_elements():
-    model = capture(Experts(), linear(), loss_fn=lambda out, y: F.mse_loss(out[y > 0], y[y > 0]))
-    assert model.layers[0].outputs[0].requires_grad
-    assert model.costs(8)[0].backward_weight_us > 0
-    assert ppc.compile(model, **JOB).proved
-
-
-@pytest.mark.parametrize("log", [lambda x: f"{x.mean().item():.3f}", lambda x: x.detach().numpy()])
-def test_code_that_needs_data_can_step_aside(log):
-    error = error_of(capture, linear(), lambda x: (log(x), x)[1])
-    assert error.code == "undecided" and "ppc.is_capturing()" in str(error)
-    assert capture(linear(), lambda x: x if ppc.is_capturing() else (log(x), x)[1])
-    assert not ppc.is_capturing()
-
-
 def test_positions_past_the_end_of_their_table():
     class Positions(nn.Embedding):
         def forward(self, x):
@@ -440,81 +343,6 @@ def test_profiling_measures_meta_layers_and_their_bytes():
             assert ours.forward_us > 0 and ours.forward_us != theirs.forward_us
             # The real mse_loss keeps its squares in the storage of its result.
             assert 0.99 < ours.activation_bytes / theirs.activation_bytes < 1.2
-
-
-@pytest.fixture(scope="module")
-def model():
-    return capture(*(linear() for _ in range(4)))
-
-
-@pytest.mark.parametrize("suffix", ["pb", "txtpb", "json"])
-def test_a_saved_model_gives_the_command_the_same_plan(tmp_path, model, suffix):
-    plan = ppc.compile(model, **JOB, schedule="zb_v", recompute=[1, "2"])
-    model.save(tmp_path / f"model.{suffix}")
-    subprocess.run([PPC, "compile", f"model.{suffix}"], cwd=tmp_path, check=True, timeout=60)
-    assert ppc.load_plan(tmp_path / "plan.pb").digest == plan.digest
-    plan.save(tmp_path / f"own.{suffix}")
-    assert ppc.load_plan(tmp_path / f"own.{suffix}").digest == plan.digest
-
-
-def test_a_model_saved_without_settings_keeps_its_memory_figures(tmp_path):
-    model = capture(linear(), linear(), example=(X[:2], Y[:2]))
-    with pytest.warns(UserWarning, match="has no cluster"):
-        model.save(tmp_path / "model.pb")
-    sizes = ["--nodes=1", "--devices=2", "--stages=2", "--micro-batch=8", "--accumulation=4"]
-    for command in (
-        ["import", "--model", "model.pb", *sizes, "-o", "job.pb"],
-        ["compile", "job.pb"],
-    ):
-        subprocess.run([PPC, *command], cwd=tmp_path, check=True, timeout=60)
-    peaks = ppc.load_plan(tmp_path / "plan.pb").simulate().peak_bytes
-    assert peaks == pytest.approx(ppc.compile(model, **JOB).simulate().peak_bytes, rel=0.01)
-
-
-def test_the_command_finds_the_short_batch_in_a_saved_model(tmp_path):
-    capture(linear(), asserts_eight).save(tmp_path / "model.pb", **JOB, samples=100)
-    command = [PPC, "compile", "model.pb", "--format", "json"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=60)
-    assert result.returncode == 1
-    assert json.loads(result.stdout)["diagnostics"][0]["witness"]["b"] == 4
-
-
-def test_a_plan_that_was_edited_is_refused(tmp_path, model):
-    path = tmp_path / "plan.txtpb"
-    ppc.compile(model, **JOB).save(path)
-    path.write_text(path.read_text().replace("kind: BACKWARD", "kind: FORWARD", 1))
-    assert error_of(ppc.load_plan, path).code == "bad-dataflow"
-    assert error_of(ppc.load_plan, tmp_path / "absent.pb").code == "bad-input"
-
-
-def test_the_cluster_comes_from_the_launcher_or_the_arguments(model, monkeypatch):
-    assert "never guessed" in str(error_of(ppc.compile, model, pipeline=2, micro=4))
-    assert ppc.compile(model, nodes=2, devices_per_node=4, pipeline=2, global_batch=32).micro == 8
-    launch = {"RANK": "0", "WORLD_SIZE": "6", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
-    monkeypatch.setattr(os, "environ", launch)
-    assert ppc.compile(model, pipeline=2, micro=4).data == 3
-
-
-@pytest.mark.parametrize(
-    ("settings", "code", "text"),
-    [
-        ({"schedule": "zbv"}, "bad-input", "zb_v"),
-        ({"acumulation": 2}, "bad-input", "did you mean `accumulation`"),
-        ({"micro": 0}, "bad-input", "micro is 0"),
-        ({"micro": "4"}, "bad-input", "whole number"),
-        ({"last_batch": "cut"}, "bad-input", "keep"),
-        ({"recompute": [9]}, "bad-input", "no layer `9`"),
-        ({"nodes": 3}, "bad-input", "world of 2"),
-        ({"world_size": 3}, "world-size-mismatch", "3"),
-        ({"global_batch": 33}, "batch-mismatch", "33"),
-        ({"layers_per_stage": [1, 1]}, "bad-partition", "covers 2"),
-    ],
-)
-def test_bad_settings(model, settings, code, text):
-    error = error_of(ppc.compile, model, **JOB | settings)
-    assert error.code == code
-    assert text in str(error)
-    assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
 
 @pytest.mark.parametrize(

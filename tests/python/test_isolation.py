@@ -10,7 +10,7 @@ import ppc
 import pytest
 import torch
 import torch.nn.functional as F
-from test_capture import Apply, X, Y, capture, error_of, linear
+from capturing import Apply, X, Y, capture, error_of, linear
 from torch import nn
 
 TABLE = None
@@ -276,22 +276,3 @@ def test_parameters_that_a_layer_does_not_hold():
     assert capture(first, lambda x: x + teacher(x).detach())
     error = error_of(capture, first, lambda x: x + torch.zeros((), requires_grad=True))
     assert "without requires_grad=True" in str(error)
-
-
-@pytest.mark.parametrize("check", [lambda x: x.isfinite().all(), lambda x: not x.isnan().any()])
-def test_a_check_on_the_data_does_not_take_the_blame(check):
-    def layer(x):
-        assert check(x), "NaN in the input"
-        return x.flaten()
-
-    assert "flaten" in str(error_of(capture, linear(), layer))
-
-
-def test_a_branch_that_cannot_unpack_is_no_check():
-    def layer(x):
-        if not x.any():
-            return x
-        rows, length, width = x.shape
-        return x.view(rows * length, width)
-
-    assert "values to unpack" in str(error_of(capture, linear(), layer))

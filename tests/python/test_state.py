@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
+from capturing import Apply
 from ranks import assert_same_gradients, run
-from test_capture import Apply
 from test_pipeline import JOB, batch, blocks, pipeline
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
