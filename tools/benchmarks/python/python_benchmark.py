@@ -7,10 +7,12 @@ with 1 if a target is missed, or if the two do not compute the same gradients.
 
     python python_benchmark.py --one-rank
 
-That times the small model on one rank, beside a plain PyTorch loop over the same microbatches.
+That times one rank, beside a plain PyTorch loop over the same microbatches. Both run on the CPU,
+unless `--device cuda` is given. The targets are for the small model on the CPU.
 """
 
 import argparse
+import os
 import statistics
 import sys
 import time
@@ -43,19 +45,57 @@ class Size:
     width: int
     rows: int  # in a microbatch
     steps: int
+    tokens: int = 0  # in a row, for a transformer in bfloat16
 
-    def layers(self) -> list[nn.Module]:
+    def __str__(self) -> str:
+        if self.tokens:
+            return f"{self.blocks} transformer blocks of width {self.width}, {self.tokens} tokens"
+        return f"{self.blocks} x Linear({self.width}, {self.width}) + ReLU, {self.rows} rows"
+
+    def block(self, device: torch.device) -> nn.Module:
+        if not self.tokens:
+            return nn.Sequential(nn.Linear(self.width, self.width, device=device), nn.ReLU())
+        sizes = self.width, self.width // 128, 4 * self.width
+        return nn.TransformerEncoderLayer(
+            *sizes, 0, batch_first=True, norm_first=True, device=device, dtype=torch.bfloat16
+        )
+
+    def layers(self, device: torch.device) -> list[nn.Module]:
         torch.manual_seed(0)
-        linears = [nn.Linear(self.width, self.width) for _ in range(self.blocks)]
-        return [nn.Sequential(linear, nn.ReLU()) for linear in linears]
+        return [self.block(device) for _ in range(self.blocks)]
 
-    def batch(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def batch(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         torch.manual_seed(1)
-        x, y = torch.randn(2, MICROBATCHES * self.rows, self.width)
+        row = (self.tokens, self.width) if self.tokens else (self.width,)
+        dtype = torch.bfloat16 if self.tokens else torch.float32
+        x, y = torch.randn(2, MICROBATCHES * self.rows, *row, device=device, dtype=dtype)
         return x, y
 
 
-SIZES = {"small": Size(4, 16, 4, steps=40), "large": Size(8, 512, 256, steps=5)}
+SIZES = {
+    "small": Size(4, 16, 4, steps=40),
+    "large": Size(8, 512, 256, steps=5),
+    "transformer": Size(8, 4096, 1, steps=3, tokens=4096),
+}
+
+
+def require_same_gradients(ours: list[nn.Module], theirs: list[nn.Module]) -> None:
+    """In bfloat16 they differ more, since PyTorch sums the microbatches in 16 bits."""
+    pairs = zip(nn.ModuleList(ours).parameters(), nn.ModuleList(theirs).parameters(), strict=True)
+    for own, other in pairs:
+        assert (own.grad is None) == (other.grad is None)
+        if own.grad is not None and other.grad is not None:
+            tolerance = 0.03 if own.grad.dtype == torch.bfloat16 else 1e-4
+            assert (own.grad - other.grad).norm() <= tolerance * other.grad.norm()
+
+
+def seconds(step: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    step()
+    synchronize()
+    return time.perf_counter() - start
 
 
 def pytorch_step(plan: ppc.Plan, layers: list[nn.Module], x: Any, y: Any) -> Callable[[], object]:
@@ -64,7 +104,7 @@ def pytorch_step(plan: ppc.Plan, layers: list[nn.Module], x: Any, y: Any) -> Cal
             nn.Sequential(*(layers[i] for i in stage.layers)),
             index,
             len(plan.stages),
-            torch.device("cpu"),
+            x.device,
         )
         for index, stage in enumerate(plan.stages)
         if stage.rank == dist.get_rank()
@@ -75,18 +115,20 @@ def pytorch_step(plan: ppc.Plan, layers: list[nn.Module], x: Any, y: Any) -> Cal
     return lambda: schedule.step(*inputs, target=target, return_outputs=False)
 
 
-def milliseconds(step: Callable[[], object], layers: list[nn.Module]) -> float:
+def milliseconds(
+    step: Callable[[], object], layers: list[nn.Module], device: torch.device
+) -> float:
     """From a common start until the last rank is done."""
     nn.ModuleList(layers).zero_grad()
-    dist.barrier()
-    start = time.perf_counter()
-    step()
-    elapsed = torch.tensor(time.perf_counter() - start)
+    dist.all_reduce(torch.zeros(()))
+    elapsed = torch.tensor(seconds(step, device))
     dist.all_reduce(elapsed, dist.ReduceOp.MAX)
     return float(elapsed) * 1000
 
 
-def compare(model: ppc.Model, size: Size, schedule: str) -> tuple[float, float, float]:
+def compare(
+    model: ppc.Model, size: Size, schedule: str, device: torch.device
+) -> tuple[float, float, float]:
     """The median steps of ppc and PyTorch, and the simulator's."""
     stages = SCHEDULES[schedule][1]
     plan = ppc.compile(
@@ -97,17 +139,23 @@ def compare(model: ppc.Model, size: Size, schedule: str) -> tuple[float, float, 
         schedule=schedule,
         layers_per_stage=[size.blocks // stages] * stages,
     )
-    (x, y), ours, theirs = size.batch(), size.layers(), size.layers()
-    with ppc.Pipeline(plan, ours, F.mse_loss, device="cpu") as pipe:
+    (x, y), ours, theirs = size.batch(device), size.layers(device), size.layers(device)
+    with ppc.Pipeline(plan, ours, F.mse_loss, device=device) as pipe:
         peer = pytorch_step(plan, theirs, x, y)
         turns = [
-            (milliseconds(lambda: pipe.train_step(x, y), ours), milliseconds(peer, theirs))
+            (
+                milliseconds(lambda: pipe.train_step(x, y), ours, device),
+                milliseconds(peer, theirs, device),
+            )
             for _ in range(1 + size.steps)
         ]
-    gradients = [[p.grad for p in nn.ModuleList(each).parameters()] for each in (ours, theirs)]
-    torch.testing.assert_close(gradients[0], gradients[1], rtol=1e-4, atol=1e-7)
+    require_same_gradients(ours, theirs)
     own, other = map(statistics.median, zip(*turns[1:], strict=True))
     return own, other, plan.simulate().step_seconds * 1000
+
+
+def has_targets(name: str, device: torch.device) -> bool:
+    return name == "small" and device.type == "cpu"
 
 
 def say(text: str) -> None:
@@ -115,71 +163,72 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
-def measure(name: str) -> bool:
+def measure(name: str, device: torch.device) -> bool:
     size = SIZES[name]
-    x, y = size.batch()
+    x, y = size.batch(device)
     example = x[: size.rows], y[: size.rows]
-    model = ppc.capture(size.layers(), F.mse_loss, example, profile=True, device="cpu")
-    say(f"\n{size.blocks} x Linear({size.width}, {size.width}) + ReLU, {size.rows} rows")
+    model = ppc.capture(size.layers(device), F.mse_loss, example, profile=True, device=device)
+    say(f"\n{size}")
     say(f"{'schedule':12} {'ppc ms':>8} {'PyTorch ms':>11} {'ratio':>6} {'simulated ms':>13}")
     all_met = True
     for schedule, (_, _, target) in SCHEDULES.items():
-        own, other, simulated = compare(model, size, schedule)
-        met = name != "small" or other / own >= target
+        own, other, simulated = compare(model, size, schedule, device)
+        met = not has_targets(name, device) or other / own >= target
         all_met &= met
         row = f"{schedule:12} {own:8.1f} {other:11.1f} {other / own:6.2f} {simulated:13.1f}"
         say(row if met else f"{row}  MISSED {target}")
     return all_met
 
 
-def overhead(schedule: str) -> bool:
-    size = SIZES["small"]
-    (x, y), ours, theirs = (
-        size.batch(),
-        nn.Sequential(*size.layers()),
-        nn.Sequential(*size.layers()),
-    )
-    model = ppc.capture(ours, F.mse_loss, (x, y))
+def overhead(name: str, schedule: str, device: torch.device) -> bool:
+    size = SIZES[name]
+    (x, y), ours, theirs = size.batch(device), size.layers(device), size.layers(device)
+    model = ppc.capture(ours, F.mse_loss, (x, y), device=device)
     plan = ppc.compile(
         model, world_size=1, micro=size.rows, accumulation=MICROBATCHES, schedule=schedule
     )
+    whole = nn.Sequential(*theirs)
 
     def plain_step() -> None:
         for part, target in zip(x.split(size.rows), y.split(size.rows), strict=True):
-            (F.mse_loss(theirs(part), target) / MICROBATCHES).backward()
+            (F.mse_loss(whole(part), target) / MICROBATCHES).backward()
 
-    def seconds(step: Callable[[], object], layers: nn.Module) -> float:
-        layers.zero_grad()
-        start = time.perf_counter()
-        step()
-        return time.perf_counter() - start
+    def turn() -> tuple[float, float]:
+        nn.ModuleList(ours + theirs).zero_grad()
+        return seconds(lambda: pipe.train_step(x, y), device), seconds(plain_step, device)
 
-    with ppc.Pipeline(plan, ours, F.mse_loss) as pipe:
+    with ppc.Pipeline(plan, ours, F.mse_loss, device=device) as pipe:
         turns = [
-            (seconds(lambda: pipe.train_step(x, y), ours), seconds(plain_step, theirs))
-            for _ in range(OVERHEAD_STEPS)
+            turn() for _ in range(1 + (OVERHEAD_STEPS if has_targets(name, device) else size.steps))
         ]
-    gradients = [[p.grad for p in each.parameters()] for each in (ours, theirs)]
-    torch.testing.assert_close(gradients[0], gradients[1], rtol=1e-4, atol=1e-7)
-    own, other = map(statistics.median, zip(*turns, strict=True))
-    met: bool = own / other <= OVERHEADS[schedule]
-    row = f"{schedule:12} {own * 1000:8.2f} {other * 1000:8.2f} {own / other:6.2f}"
-    print(row if met else f"{row}  MISSED {OVERHEADS[schedule]}")
+    require_same_gradients(ours, theirs)
+    own, other = map(statistics.median, zip(*turns[1:], strict=True))
+    met: bool = not has_targets(name, device) or own / other <= OVERHEADS[schedule]
+    row = f"{name:12} {schedule:12} {own * 1000:8.2f} {other * 1000:8.2f} {own / other:6.2f}"
+    print(row if met else f"{row}  MISSED {OVERHEADS[schedule]}", flush=True)
     return met
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--only", nargs="+", choices=SIZES)
     parser.add_argument("--one-rank", action="store_true")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    device, names = torch.device("cpu"), ["small"] if arguments.one_rank else ["small", "large"]
+    if arguments.device == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(device)
+        names = ["small", "transformer"]
+    names = arguments.only or names
     if arguments.one_rank:
-        print(f"{'schedule':12} {'ppc ms':>8} {'loop ms':>8} {'ratio':>6}")
-        return 0 if all([overhead(each) for each in OVERHEADS]) else 1
-    dist.init_process_group("gloo")
-    results = [measure(name) for name in arguments.only]
-    dist.destroy_process_group()
+        print(f"{'model':12} {'schedule':12} {'ppc ms':>8} {'loop ms':>8} {'ratio':>6}")
+        results = [overhead(name, each, device) for name in names for each in OVERHEADS]
+    else:
+        dist.init_process_group("gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl")
+        results = [measure(name, device) for name in names]
+        dist.destroy_process_group()
     return 0 if all(results) else 1
 
 

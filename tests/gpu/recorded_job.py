@@ -1,0 +1,27 @@
+"""Two ranks that train with DDP and swap 64 MiB. With `hang`, both send before they receive."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+on_gpu = torch.cuda.is_available()
+if on_gpu:
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    torch.set_default_device("cuda")
+dist.init_process_group("nccl" if on_gpu else "gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(5, 3))
+model(torch.ones(2, 5)).sum().backward()
+
+peer = 1 - dist.get_rank()
+mine, theirs = torch.ones(2, 2**24)
+if sys.argv[1] == "hang":
+    dist.send(mine, peer)
+    dist.recv(theirs, peer)
+else:
+    swap = [dist.P2POp(dist.isend, mine, peer), dist.P2POp(dist.irecv, theirs, peer)]
+    for work in dist.batch_isend_irecv(swap):
+        work.wait()
+theirs.sum().item()
+dist.destroy_process_group()
