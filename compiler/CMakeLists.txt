@@ -1,30 +1,26 @@
 ppc_library(compiler
-  src/check_partition.cc
-  src/choose_order.cc
-  src/compare.cc
-  src/compile.cc
-  src/emit_plan.cc
-  src/import/deepspeed.cc
-  src/import/facts.cc
-  src/import/hjson.cc
-  src/import/hostfile.cc
-  src/import/hugging_face.cc
-  src/import/import.cc
-  src/import/megatron.cc
-  src/import/megatron_stages.cc
-  src/import/script_flags.cc
-  src/import/shell_arithmetic.cc
-  src/import/shell_script.cc
-  src/import/shell_variables.cc
-  src/import/shell_words.cc
-  src/import/transformer.cc
-  src/import/write_layers.cc
-  src/import/write_sizes.cc
-  src/issue_order.cc
-  src/issued_time.cc
-  src/memory.cc
-  src/partition.cc
-  src/pipeline.cc
+  src/frontends/deepspeed.cc
+  src/frontends/facts.cc
+  src/frontends/hjson.cc
+  src/frontends/hostfile.cc
+  src/frontends/hugging_face.cc
+  src/frontends/import.cc
+  src/frontends/megatron.cc
+  src/frontends/megatron_stages.cc
+  src/frontends/script_flags.cc
+  src/frontends/shell_arithmetic.cc
+  src/frontends/shell_script.cc
+  src/frontends/shell_variables.cc
+  src/frontends/shell_words.cc
+  src/frontends/transformer.cc
+  src/frontends/write_layers.cc
+  src/frontends/write_sizes.cc
+  src/passes/check_partition.cc
+  src/passes/choose_order.cc
+  src/passes/compare.cc
+  src/passes/compile.cc
+  src/passes/emit_plan.cc
+  src/passes/lower_schedule.cc
   src/schedules/alternating.cc
   src/schedules/breadth_first.cc
   src/schedules/dual_pipe_v.cc
@@ -41,11 +37,15 @@ ppc_library(compiler
   src/search/layouts.cc
   src/search/lower_bound.cc
   src/search/order_search.cc
+  src/search/partition.cc
   src/search/search.cc
   src/search/sweep.cc
-  src/simulate.cc
-  src/slots.cc
-  src/table.cc
-  src/timing.cc
+  src/simulate/issue_order.cc
+  src/simulate/issued_time.cc
+  src/simulate/memory.cc
+  src/simulate/pipeline.cc
+  src/simulate/simulate.cc
+  src/simulate/slots.cc
+  src/simulate/timing.cc
 )
 target_link_libraries(ppc_compiler PUBLIC ppc::schemas PRIVATE ppc_z3)

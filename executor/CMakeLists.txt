@@ -5,42 +5,42 @@ find_package(Threads REQUIRED)
 find_path(PPC_GLOO_INCLUDE_DIR gloo/algorithm.h REQUIRED)
 
 ppc_library(executor
-  src/accumulator.cc
-  src/activity.cc
-  src/autograd_nodes.cc
-  src/batch.cc
-  src/buffers.cc
-  src/c10d_transport.cc
-  src/default_transport.cc
-  src/digest.cc
-  src/epilogue.cc
-  src/executor.cc
-  src/fault_board.cc
-  src/gradient_reduction.cc
-  src/gradients.cc
-  src/groups.cc
-  src/handshake.cc
-  src/launch.cc
-  src/layer.cc
-  src/local_ranks.cc
-  src/mailbox.cc
-  src/missing_gradients.cc
-  src/prologue.cc
-  src/random_streams.cc
-  src/shared_memory_transport.cc
-  src/socket.cc
-  src/split_backward.cc
-  src/stage.cc
-  src/step.cc
-  src/symbol_rules.cc
-  src/tensor_check.cc
-  src/totals.cc
-  src/trace.cc
-  src/watchdog.cc
-  src/watched_store.cc
-  src/worker.cc
+  src/autograd/autograd_nodes.cc
+  src/autograd/random_streams.cc
+  src/autograd/split_backward.cc
+  src/faults/activity.cc
+  src/faults/fault_board.cc
+  src/faults/watchdog.cc
+  src/faults/watched_store.cc
+  src/gradients/accumulator.cc
+  src/gradients/buffers.cc
+  src/gradients/gradient_reduction.cc
+  src/gradients/gradients.cc
+  src/groups/groups.cc
+  src/groups/handshake.cc
+  src/groups/timeline.cc
+  src/launch/launch.cc
+  src/launch/local_ranks.cc
+  src/launch/socket.cc
+  src/layers/batch.cc
+  src/layers/layer.cc
+  src/layers/missing_gradients.cc
+  src/layers/stage.cc
+  src/layers/tensor_check.cc
+  src/step/digest.cc
+  src/step/epilogue.cc
+  src/step/executor.cc
+  src/step/prologue.cc
+  src/step/step.cc
+  src/step/symbol_rules.cc
+  src/step/totals.cc
+  src/step/worker.cc
+  src/transport/c10d/c10d_transport.cc
+  src/transport/default_transport.cc
+  src/transport/shm/mailbox.cc
+  src/transport/shm/shared_memory_transport.cc
 )
 target_include_directories(ppc_executor SYSTEM PRIVATE ${PPC_GLOO_INCLUDE_DIR})
 target_link_libraries(ppc_executor PUBLIC ppc::schemas ppc::verifier ppc_torch Threads::Threads)
 target_precompile_headers(ppc_executor PRIVATE src/precompiled.h)
-add_subdirectory(src/nccl)
+add_subdirectory(src/transport/nccl)

@@ -28,8 +28,6 @@ set_target_properties(ppc_python PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   VISIBILITY_INLINES_HIDDEN ON)
 target_include_directories(ppc_python SYSTEM PRIVATE ${pybind11_headers})
-target_include_directories(ppc_python PRIVATE ${PROJECT_SOURCE_DIR}/executor/src
-                                              ${PROJECT_SOURCE_DIR}/verifier/src)
 target_link_libraries(ppc_python PRIVATE ppc::compiler ppc::executor ${PPC_TORCH_PYTHON_LIBRARY})
 # Our copies of inline Protobuf and fmt code must not be mixed up with those inside PyTorch.
 target_link_options(ppc_python PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions)

@@ -15,31 +15,31 @@ set_source_files_properties(${generated_sources} PROPERTIES COMPILE_OPTIONS -w)
 
 ppc_library(schemas
   ${generated_sources}
-  src/action.cc
-  src/analyze_memory.cc
-  src/analyze_model.cc
-  src/binary_format.cc
-  src/diagnostic.cc
-  src/expression.cc
-  src/expression_parser.cc
-  src/file_io.cc
-  src/files.cc
-  src/interval.cc
-  src/job.cc
-  src/json_format.cc
-  src/places.cc
-  src/plan_ops.cc
-  src/rank_log.cc
-  src/resolve_sizes.cc
-  src/schedule_csv.cc
-  src/scope.cc
-  src/sizes.cc
-  src/source_map.cc
-  src/stage_memory.cc
-  src/tensor_type.cc
-  src/text.cc
-  src/text_format.cc
-  src/trace.cc
+  src/base/diagnostic.cc
+  src/base/source_map.cc
+  src/base/text.cc
+  src/expr/expression.cc
+  src/expr/expression_parser.cc
+  src/expr/interval.cc
+  src/io/binary_format.cc
+  src/io/file_io.cc
+  src/io/files.cc
+  src/io/json_format.cc
+  src/io/rank_log.cc
+  src/io/schedule_csv.cc
+  src/io/text_format.cc
+  src/io/trace.cc
+  src/model/action.cc
+  src/model/analyze_memory.cc
+  src/model/analyze_model.cc
+  src/model/job.cc
+  src/model/model_locations.cc
+  src/model/plan_ops.cc
+  src/model/resolve_sizes.cc
+  src/model/scope.cc
+  src/model/sizes.cc
+  src/model/stage_memory.cc
+  src/model/tensor_type.cc
 )
 add_dependencies(ppc_schemas ppc_generated)
 target_include_directories(ppc_schemas SYSTEM PUBLIC $<BUILD_INTERFACE:${generated_dir}>)

@@ -3,7 +3,7 @@
 
 #include "bindings.h"
 #include "interrupt.h"
-#include "split_backward.h"
+#include "ppc/executor/split_backward.h"
 #include "torch_bridge.h"
 
 namespace ppc::python {

@@ -8,7 +8,7 @@
 #include "ppc/compiler/compile.h"
 #include "ppc/compiler/simulate.h"
 #include "ppc/schemas/text.h"
-#include "prover.h"
+#include "ppc/verifier/prover.h"
 
 namespace ppc::python {
 namespace {

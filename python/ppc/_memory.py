@@ -17,7 +17,7 @@ from ppc._lifetimes import NEVER, Node, Recording
 # The executor's totals and flags, the optimizer's step counts, and scalars that kernels wrap.
 SMALL_TENSORS = 4096
 _GENERATOR_BYTES = 5056  # the state of the CPU's
-# By node, the edges of the factors, as in executor/src/autograd_nodes.cc.
+# By node, the edges of the factors, as in executor/src/autograd/autograd_nodes.cc.
 _PRODUCTS = {
     **dict.fromkeys(("AddmmBackward0", "BaddbmmBackward0"), (1, 2)),
     **dict.fromkeys(("MmBackward0", "BmmBackward0", "ConvolutionBackward0"), (0, 1)),

@@ -34,9 +34,3 @@ endforeach()
 add_test(NAME executor_shared_memory COMMAND executor_test "--test-case=*named schedule*,*is killed*")
 set_tests_properties(executor_shared_memory PROPERTIES
   ENVIRONMENT PPC_TEST_SHARED_MEMORY=1 TIMEOUT 600)
-
-find_package(Python3 REQUIRED COMPONENTS Interpreter)
-add_test(NAME executor_commands
-         COMMAND Python3::Interpreter -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR})
-set_tests_properties(executor_commands PROPERTIES
-  ENVIRONMENT PPC_BIN=$<TARGET_FILE_DIR:ppc-run> TIMEOUT 600)

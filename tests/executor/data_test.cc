@@ -1,8 +1,8 @@
 // What the ranks pool besides gradients: digests of their data, counts, metrics and buffers.
 #include <set>
 
-#include "digest.h"
 #include "precompiled.h"
+#include "step/digest.h"
 #include "trial.h"
 
 namespace ppc::test {

@@ -1,5 +1,5 @@
 // Reading the launcher's environment, and where a job listens.
-#include "../../executor/src/launch.h"
+#include "../../executor/src/launch/launch.h"
 
 #include <netdb.h>
 #include <sys/socket.h>
@@ -7,7 +7,7 @@
 #include <map>
 #include <set>
 
-#include "../../executor/src/socket.h"
+#include "../../executor/src/launch/socket.h"
 #include "precompiled.h"
 #include "trial.h"
 

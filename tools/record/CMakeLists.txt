@@ -1,8 +1,9 @@
 # The recorder's sources go into the binary, so that `ppc record` needs nothing installed.
 set(recorder_files "")
 foreach(name sitecustomize.py _ppc_calls.py _ppc_hooks.py _ppc_log.py _ppc_patches.py)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name})
-  file(READ ${name} text)
+  set(path ${PROJECT_SOURCE_DIR}/python/recorder/${name})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(READ ${path} text)
   string(APPEND recorder_files "    {\"${name}\", R\"python(${text})python\"},\n")
 endforeach()
 configure_file(recorder_files.cc.in recorder_files.cc @ONLY)

@@ -5,7 +5,7 @@
 #include <span>
 #include <string_view>
 
-#include "pipeline.h"
+#include "simulate/pipeline.h"
 
 namespace ppc {
 

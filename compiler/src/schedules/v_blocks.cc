@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "schedules/schedules.h"
-#include "timing.h"
+#include "simulate/timing.h"
 
 namespace ppc {
 namespace {

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "pipeline.h"
+#include "simulate/pipeline.h"
 
 namespace ppc {
 

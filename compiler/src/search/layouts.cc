@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <functional>
 
-#include "partition.h"
 #include "ppc/schemas/limits.h"
 #include "schedules/schedules.h"
 #include "search/lower_bound.h"
 #include "search/order_search.h"
+#include "search/partition.h"
 
 namespace ppc {
 namespace {

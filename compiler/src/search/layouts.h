@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "draft.h"
+#include "passes/draft.h"
 #include "search/chain.h"
 
 namespace ppc {

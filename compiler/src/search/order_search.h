@@ -4,8 +4,8 @@
 #include <functional>
 #include <optional>
 
-#include "memory.h"
 #include "search/greedy.h"
+#include "simulate/memory.h"
 
 namespace ppc {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "draft.h"
+#include "passes/draft.h"
 
 namespace ppc {
 

@@ -1,6 +1,5 @@
 add_library(ppc_split_bridge MODULE bridge.cc)
 set_target_properties(ppc_split_bridge PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
-target_include_directories(ppc_split_bridge PRIVATE ${PROJECT_SOURCE_DIR}/executor/src)
 target_link_libraries(ppc_split_bridge PRIVATE ppc::executor)
 target_compile_options(ppc_split_bridge PRIVATE -O1)
 ppc_warnings(ppc_split_bridge)

@@ -14,7 +14,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "split_backward.h"
+#include "ppc/executor/split_backward.h"
 
 namespace {
 

@@ -1,0 +1,156 @@
+#include "ppc/compiler/import.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "frontends/assembly.h"
+#include "passes/draft.h"
+#include "ppc/schemas/job.h"
+#include "ppc/schemas/text.h"
+
+namespace ppc {
+namespace importer {
+namespace {
+
+constexpr Device kDevices[] = {
+    {"v100-16gb", 16, 125, 15.7, 12.5}, {"v100-32gb", 32, 125, 15.7, 12.5},
+    {"a100-40gb", 40, 312, 156, 25},    {"a100-80gb", 80, 312, 156, 25},
+    {"l40s", 45, 362, 183, 25},         {"h100", 80, 989, 495, 50},
+    {"h200", 140, 989, 495, 50},        {"b200", 179, 2250, 1100, 50},
+    {"mi300x", 192, 1307, 654, 50},
+};
+
+std::string WithCase(std::string text, int (*convert)(int)) {
+  for (char& c : text) c = static_cast<char>(convert(static_cast<unsigned char>(c)));
+  return text;
+}
+
+int ParseEnum(const google::protobuf::EnumDescriptor& type, const std::string& name,
+              std::string_view option) {
+  std::string wanted = WithCase(name, toupper);
+  std::ranges::replace(wanted, '-', '_');
+  std::vector<std::string> names;
+  for (int i = 0; i < type.value_count(); ++i) {
+    names.emplace_back(type.value(i)->name());
+    if (names.back() == wanted) return type.value(i)->number();
+  }
+  Refuse({}, fmt::format("{} cannot be {}", option, Quoted(name)),
+         "give " + JoinWords(names, "or"));
+}
+
+v1::DType ParseDtype(const std::string& name) {
+  const std::string lower = WithCase(name, tolower);
+  if (lower == "f32" || lower == "fp32" || lower == "float32") return v1::F32;
+  if (lower == "f16" || lower == "fp16" || lower == "float16") return v1::F16;
+  if (lower == "bf16" || lower == "bfloat16") return v1::BF16;
+  Refuse({}, fmt::format("--dtype cannot be {}", Quoted(name)), "give f32, f16 or bf16");
+}
+
+void ReadOptions(const ImportRequest& request, Facts& facts) {
+  const auto option = [](Fact& fact, int64_t value, const char* name) {
+    if (value != 0) fact = {value, {.label = name}, true};
+  };
+  option(facts.nodes, request.nodes, "--nodes");
+  option(facts.devices_per_node, request.devices_per_node, "--devices-per-node");
+  option(facts.pipeline, request.pipeline, "--stages");
+  option(facts.tensor, request.tensor, "--tensor");
+  option(facts.context, request.context, "--context");
+  option(facts.global_batch, request.global_batch, "--global-batch");
+  option(facts.micro_batch, request.micro_batch, "--micro-batch");
+  option(facts.accumulation, request.accumulation, "--accumulation");
+  option(facts.samples, request.samples, "--samples");
+  option(facts.sequence_length, request.sequence_length, "--seq-len");
+  option(facts.dtype, request.dtype.empty() ? 0 : ParseDtype(request.dtype), "--dtype");
+  facts.recompute = request.recompute;
+  if (!request.last_batch.empty()) {
+    facts.last_batch = static_cast<v1::Dataset::LastBatch>(
+        ParseEnum(*v1::Dataset::LastBatch_descriptor(), request.last_batch, "--last-batch"));
+  }
+}
+
+// Megatron's flags come after the config that they are compared with. DeepSpeed's config comes
+// last, since what DeepSpeed refuses depends on the axes.
+void ReadFiles(Importer& importer) {
+  const ImportRequest& request = importer.request;
+  Facts& facts = importer.facts;
+  if (!request.hf_config.empty()) ReadHuggingFaceConfig(request.hf_config, importer);
+  if (!request.hostfile.empty()) ReadHostfile(request.hostfile, importer);
+  if (!request.megatron.empty()) ReadMegatronFlags(request.megatron, importer);
+  if (!facts.pipeline) facts.pipeline.value = importer.result.model.cluster().pipeline();
+  if (!facts.tensor) facts.tensor.value = importer.result.model.cluster().tensor();
+  if (!request.deepspeed.empty()) ReadDeepSpeedConfig(request.deepspeed, importer);
+}
+
+void WriteDevice(const ImportRequest& request, v1::Cluster& cluster) {
+  constexpr double kGibibyte = 1 << 30;
+  if (const Device* device = FindDevice(request.device)) {
+    cluster.set_memory_bytes(static_cast<uint64_t>(device->memory_gib * kGibibyte));
+    if (cluster.bytes_per_second() == 0)
+      cluster.set_bytes_per_second(device->link_gigabytes_per_second * 1e9);
+  }
+  if (request.memory_gib > 0)
+    cluster.set_memory_bytes(static_cast<uint64_t>(request.memory_gib * kGibibyte));
+}
+
+// No model is written that `ppc compile` could not even lay out.
+void CheckModel(Importer& importer) {
+  const std::optional<ModelFile>& base = importer.request.base;
+  const ModelFile file{importer.result.model, base && !importer.facts.architecture
+                                                  ? base->source
+                                                  : SourceMap("the imported model")};
+  const CompileOptions options;
+  Compilation checked;
+  Draft draft{file, options, checked};
+  draft.job = AnalyzeModel(file.model, file.source, checked.diagnostics);
+  if (draft.job) CheckPartition(draft);
+  importer.result.diagnostics.Append(checked.diagnostics);
+}
+
+void Run(Importer& importer) {
+  const ImportRequest& request = importer.request;
+  v1::Model& model = importer.result.model;
+  if (request.base) model = request.base->model;
+  ReadOptions(request, importer.facts);
+  ReadFiles(importer);
+  const Sizes sizes = WriteSizes(importer);
+  WriteDevice(request, *model.mutable_cluster());
+  WriteLayers(sizes, importer);
+  if (!request.schedule.empty()) {
+    model.mutable_schedule()->set_kind(static_cast<v1::Schedule::Kind>(
+        ParseEnum(*v1::Schedule::Kind_descriptor(), request.schedule, "--schedule")));
+  }
+  CheckModel(importer);
+}
+
+}  // namespace
+
+const Device* FindDevice(const std::string& name) {
+  if (name.empty()) return nullptr;
+  const Device* device = std::ranges::find(kDevices, WithCase(name, tolower), &Device::name);
+  if (device != std::end(kDevices)) return device;
+  Refuse({}, fmt::format("ppc does not know the device {}", Quoted(name)),
+         fmt::format("give {}; or describe it with --memory-gib and --tflops",
+                     JoinWords(DeviceNames(), "or")));
+}
+
+}  // namespace importer
+
+std::vector<std::string> DeviceNames() {
+  std::vector<std::string> names;
+  for (const importer::Device& device : importer::kDevices) names.emplace_back(device.name);
+  return names;
+}
+
+Import ImportModel(const ImportRequest& request) {
+  Import result;
+  importer::Importer importer{request, result};
+  try {
+    importer::Run(importer);
+  } catch (const Error& error) {
+    result.diagnostics.Append(error.diagnostics());
+  }
+  return result;
+}
+
+}  // namespace ppc

@@ -1,0 +1,34 @@
+// What the compiler's passes hand on to each other.
+#pragma once
+
+#include <optional>
+
+#include "ppc/compiler/compile.h"
+#include "simulate/pipeline.h"
+
+namespace ppc {
+
+// What a model and the options fix about its stages. AUTO chooses the rest.
+struct LayoutRequest {
+  std::optional<int> chunks;
+  std::optional<Placement> placement;
+  std::vector<int> layer_counts;  // empty where they are not given
+};
+
+struct Draft {
+  const ModelFile& input;
+  const CompileOptions& options;
+  Compilation& result;
+
+  std::optional<Job> job;
+  LayoutRequest request;
+  Layout layout;
+  ActionLists order;  // of the compute of a training step
+};
+
+// Each pass returns whether the next can run.
+bool CheckPartition(Draft& draft);
+bool ChooseOrder(Draft& draft);
+bool EmitPlan(Draft& draft);
+
+}  // namespace ppc

@@ -1,0 +1,103 @@
+#include "simulate/memory.h"
+
+#include <algorithm>
+#include <set>
+
+#include "ppc/schemas/arithmetic.h"
+
+namespace ppc {
+
+namespace {
+
+// The results that a rank holds between the action that makes them and their last use.
+class Results {
+ public:
+  explicit Results(const Pipeline& pipeline) : pipeline_(pipeline) {}
+
+  WideInt bytes() const { return bytes_; }
+
+  void Begin(const Action& compute) {
+    if (pipeline_.stages[compute.stage].memory.itemized) return;
+    if (const std::optional<Action> send = pipeline_.SendAfter(compute)) bytes_ += BytesOf(*send);
+  }
+
+  void End(const Action& compute) {
+    const StageMemory& memory = pipeline_.stages[compute.stage].memory;
+    if (!memory.itemized || compute.kind == ActionKind::kBackwardWeight) return;
+    const bool is_forward = compute.kind == ActionKind::kForward;
+    const int direction = is_forward ? 0 : 1;
+    const int step = is_forward ? 1 : -1;
+    if (IsLocal(compute.stage, -step)) {
+      bytes_ -= pipeline_.stages[compute.stage - step].memory.result[direction];
+    }
+    const bool sends = pipeline_.SendAfter(compute).has_value();
+    if (sends || IsLocal(compute.stage, step)) bytes_ += memory.result[direction];
+    const std::pair cell(compute.stage, compute.microbatch);
+    if (is_forward && sends) sharing_.insert(cell);
+    if (!is_forward && sharing_.erase(cell) > 0) bytes_ += memory.held_result;
+  }
+
+  void Sent(const Action& send) {
+    bytes_ -= BytesOf(send);
+    const StageMemory& memory = pipeline_.stages[send.stage].memory;
+    if (!send.carries_gradient() && sharing_.erase({send.stage, send.microbatch}) == 0) {
+      bytes_ -= memory.held_result;
+    }
+  }
+
+ private:
+  bool IsLocal(int stage, int step) const {
+    return stage + step >= 0 && stage + step < pipeline_.stage_count() &&
+           pipeline_.stages[stage + step].rank == pipeline_.stages[stage].rank;
+  }
+
+  int64_t BytesOf(const Action& send) const {
+    const PipelineStage& stage = pipeline_.stages[send.stage];
+    const int direction = send.carries_gradient() ? 1 : 0;
+    return stage.memory.itemized ? stage.memory.result[direction] : stage.sent_bytes[direction];
+  }
+
+  const Pipeline& pipeline_;
+  WideInt bytes_ = 0;
+  // By stage and microbatch: the sends whose tensors are also held for the backward.
+  std::set<std::pair<int, int>> sharing_;
+};
+
+}  // namespace
+
+RankMemory MeasureRank(const Pipeline& pipeline, int rank, const std::vector<Issued>& list,
+                       const std::vector<int64_t>& slot_bytes) {
+  RankMemory memory{.parameters = pipeline.resident[rank].parameters};
+  WideInt fixed = WideInt{memory.parameters} + pipeline.resident[rank].data;
+  for (const int64_t bytes : slot_bytes) fixed += bytes;
+  Results results(pipeline);
+  int64_t held = 0;
+  for (const auto& [action, is_wait] : list) {
+    if (is_wait) results.Sent(action);
+    if (!action.is_compute()) continue;
+    results.Begin(action);
+    const int64_t during = SaturatingAdd(held, pipeline.HeldRise(action));
+    memory.peak_activations = std::max(memory.peak_activations, during);
+    memory.peak = std::max(memory.peak, Saturate(fixed + results.bytes() + during));
+    held += pipeline.HeldChange(action);
+    results.End(action);
+  }
+  for (const PipelineStage& stage : pipeline.stages) {
+    if (stage.rank == rank)
+      memory.peak = std::max(memory.peak, Saturate(fixed + stage.memory.closing));
+  }
+  return memory;
+}
+
+std::vector<RankMemory> MeasureOrder(const Pipeline& pipeline, const ActionLists& order,
+                                     Phase phase) {
+  const std::vector<std::vector<Issued>> lists = OrderIssue(pipeline, order, phase);
+  std::vector<RankMemory> memory(pipeline.ranks);
+  for (int rank = 0; rank < pipeline.ranks; ++rank) {
+    memory[rank] =
+        MeasureRank(pipeline, rank, lists[rank], AssignSlots(pipeline, lists[rank]).slot_bytes);
+  }
+  return memory;
+}
+
+}  // namespace ppc

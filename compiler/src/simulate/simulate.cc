@@ -1,0 +1,130 @@
+#include "ppc/compiler/simulate.h"
+
+#include <algorithm>
+
+#include "ppc/schemas/arithmetic.h"
+#include "ppc/schemas/plan_ops.h"
+#include "simulate/issued_time.h"
+#include "simulate/memory.h"
+
+namespace ppc {
+namespace {
+
+Layout LayoutOf(const v1::Plan& plan) {
+  Layout layout;
+  for (const v1::Stage& stage : plan.stages()) {
+    layout.layer_counts.push_back(static_cast<int>(stage.layer_count()));
+    layout.ranks.push_back(static_cast<int>(stage.rank()));
+  }
+  return layout;
+}
+
+std::vector<Issued> IssuedBy(const v1::RankProgram& program) {
+  std::vector<Issued> list;
+  for (const v1::Op& op : program.ops()) {
+    if (const std::optional<Action> action = ActionOf(op)) list.push_back({*action});
+    if (op.kind() == v1::Op::WAIT) list.push_back({SendEndedBy(op), true});
+  }
+  return list;
+}
+
+RankMemory MemoryOf(const Pipeline& pipeline, int rank, const v1::Program& program) {
+  std::vector<int64_t> slot_bytes;
+  for (const uint64_t bytes : program.ranks(rank).slot_bytes()) {
+    slot_bytes.push_back(Saturate(bytes));
+  }
+  return MeasureRank(pipeline, rank, IssuedBy(program.ranks(rank)), slot_bytes);
+}
+
+void AddPeaks(const Pipeline& pipeline, const v1::Program& program, Simulation& simulation) {
+  for (int index = 0; index < pipeline.ranks; ++index) {
+    const RankMemory memory = MemoryOf(pipeline, index, program);
+    Simulation::Rank& rank = simulation.ranks[index];
+    rank.parameter_bytes = memory.parameters;
+    rank.peak_activation_bytes = std::max(rank.peak_activation_bytes, memory.peak_activations);
+    rank.peak_bytes = std::max(rank.peak_bytes, memory.peak);
+  }
+}
+
+Simulation::Rank Follow(const Pipeline& pipeline, const v1::RankProgram& program,
+                        const std::vector<Timing::Slot>& slots, bool with_events) {
+  Simulation::Rank rank;
+  int64_t held = 0;
+  auto slot = slots.begin();
+  int64_t first_start = -1;
+  for (const v1::Op& op : program.ops()) {
+    const std::optional<Action> action = ActionOf(op);
+    if (!action || !action->is_compute()) continue;
+    const int64_t end = slot++->end;
+    const int64_t start = end - pipeline.Duration(*action);
+    if (first_start < 0) first_start = start;
+    rank.busy += end - start;
+    rank.span = end - first_start;
+    held += pipeline.HeldChange(*action);
+    if (with_events) rank.compute.push_back({*action, start, end, held});
+    const std::optional<Action> send = pipeline.SendAfter(*action);
+    if (!send) continue;
+    ++rank.messages_sent;
+    rank.bytes_sent = SaturatingAdd(
+        rank.bytes_sent, pipeline.stages[send->stage].sent_bytes[send->carries_gradient() ? 1 : 0]);
+    if (with_events) rank.sends.push_back({*send, end, end + pipeline.Delay(*send)});
+  }
+  return rank;
+}
+
+}  // namespace
+
+int64_t Simulation::PeakBytes() const {
+  return std::ranges::max_element(ranks, {}, &Rank::peak_bytes)->peak_bytes;
+}
+
+int64_t Simulation::PeakActivationBytes() const {
+  return std::ranges::max_element(ranks, {}, &Rank::peak_activation_bytes)->peak_activation_bytes;
+}
+
+ActionLists ComputeOrderOf(const v1::Plan& plan) {
+  ActionLists order;
+  for (const v1::RankProgram& program : plan.train().ranks()) {
+    std::vector<Action>& list = order.emplace_back();
+    for (const v1::Op& op : program.ops()) {
+      if (const std::optional<Action> action = ActionOf(op); action && action->is_compute()) {
+        list.push_back(*action);
+      }
+    }
+  }
+  return order;
+}
+
+Simulation Simulate(const v1::Plan& plan, bool with_events) {
+  Diagnostics faults;
+  const std::optional<Job> job = AnalyzeModel(plan.model(), SourceMap("plan"), faults);
+  if (!faults.ok()) throw Error(std::move(faults));
+  const Pipeline pipeline = Boundaries(*job, Phase::kTrain).PipelineOf(LayoutOf(plan));
+  const ActionLists order = ComputeOrderOf(plan);
+  std::optional<Timing> timing = Time(pipeline, order);
+  // A plan from elsewhere may let a frozen stage run ahead, which the compiler never does.
+  if (!timing) timing = Time(pipeline, order, Phase::kTrain, Frozen::kRunsAhead);
+  if (!timing) {
+    throw Error(Code::kDeadlock, "the plan's compute order deadlocks",
+                "run `ppc verify` on it, to see the cycle");
+  }
+
+  Simulation simulation{.step_time = timing->step_time};
+  std::vector<std::vector<Issued>> lists;
+  for (int index = 0; index < pipeline.ranks; ++index) {
+    const v1::RankProgram& program = plan.train().ranks(index);
+    Simulation::Rank& rank =
+        simulation.ranks.emplace_back(Follow(pipeline, program, timing->slots[index], with_events));
+    lists.push_back(IssuedBy(program));
+    simulation.span = std::max(simulation.span, rank.span);
+    simulation.busy = std::max(simulation.busy, rank.busy);
+  }
+  AddPeaks(pipeline, plan.train(), simulation);
+  if (job->eval) {
+    AddPeaks(Boundaries(*job, Phase::kEval).PipelineOf(LayoutOf(plan)), plan.eval(), simulation);
+  }
+  simulation.issued_time = IssuedTime(pipeline, lists);
+  return simulation;
+}
+
+}  // namespace ppc

@@ -1,0 +1,275 @@
+#include "layers/stage.h"
+
+#include <ATen/SequenceNumber.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <fmt/format.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "autograd/autograd_nodes.h"
+#include "layers/tensor_check.h"
+#include "ppc/schemas/text.h"
+
+namespace ppc::runtime {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// The same values with no history.
+Tensors Cut(const Tensors& tensors) {
+  Tensors leaves;
+  leaves.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    leaves.push_back(tensor.requires_grad() ? tensor.detach().set_requires_grad(true) : tensor);
+  }
+  return leaves;
+}
+
+// The tensors whose .grad a backward pass from `outputs` would add to.
+Tensors GraphLeaves(const Tensors& outputs) {
+  std::unordered_set<const autograd::Node*> seen{nullptr};
+  std::vector<const autograd::Node*> open;
+  const auto visit = [&](const autograd::Node* node) {
+    if (seen.insert(node).second) open.push_back(node);
+  };
+  Tensors leaves;
+  for (const at::Tensor& output : outputs) {
+    if (output.requires_grad() && output.is_leaf()) leaves.push_back(output);
+    visit(output.grad_fn().get());
+  }
+  while (!open.empty()) {
+    const autograd::Node* node = open.back();
+    open.pop_back();
+    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node)) {
+      leaves.push_back(leaf->variable);
+    }
+    for (const autograd::Edge& edge : node->next_edges()) visit(edge.function.get());
+  }
+  return leaves;
+}
+
+// Whether every tensor that the layer takes says where its rows are.
+bool TakesAnyRowCount(const Job& job, const LayerSpec& spec) {
+  const auto has_rows = [](const TensorType& type) { return RowDimension(type) >= 0; };
+  return std::ranges::all_of(spec.inputs, has_rows) &&
+         std::ranges::all_of(spec.reads, [&](int field) { return has_rows(job.data[field]); });
+}
+
+at::Tensor FirstRows(const at::Tensor& tensor, const TensorType& type, int64_t rows) {
+  return RowDimension(type) < 0 ? tensor : tensor.narrow(RowDimension(type), 0, rows);
+}
+
+}  // namespace
+
+Stage::Stage(const Job& job, const v1::Stage& stage, const LayerFactory& make_layer,
+             at::Device device)
+    : job_(&job), device_(device) {
+  for (uint32_t i = 0; i < stage.layer_count(); ++i) {
+    const int index = stage.first_layer() + i;
+    const LayerSpec& spec = job.LayerOf(index);
+    layers_.push_back({index, &spec, make_layer(index, spec)});
+    if (!layers_.back().code.forward) {
+      throw Error(Code::kBadInput, fmt::format("{} was given no forward", Name(layers_.back())),
+                  "the layer factory must handle every layer of the model");
+    }
+  }
+  for (const LocalLayer& layer : layers_) {
+    if (segments_.empty() || segments_.back().recompute || layer.spec->recompute) {
+      segments_.push_back({{&layer, 1}, layer.spec->recompute});
+    } else {
+      segments_.back().layers = {segments_.back().layers.data(), &layer + 1};
+    }
+  }
+}
+
+std::string Stage::Name(const LocalLayer& layer) {
+  return fmt::format("layer {} (number {})", Quoted(layer.spec->name), layer.index);
+}
+
+Tensors Stage::Forward(const Tensors& inputs, const StageCall& call, Tape& tape) {
+  Tensors values = inputs;
+  tape.segments.resize(segments_.size());
+  for (size_t i = 0; i < segments_.size(); ++i) {
+    Tape::Segment& record = tape.segments[i];
+    record.leaves = Cut(values);
+    if (segments_[i].recompute) {
+      values = RunAndForget(segments_[i], call, record);
+    } else {
+      values = record.outputs = RunSegment(segments_[i], record.leaves, call, /*replay=*/false);
+    }
+  }
+  leaves_checked_ = true;
+  return values;
+}
+
+Tensors Stage::Evaluate(Tensors inputs, const StageCall& call, Tensors* last_inputs) const {
+  for (const LocalLayer& layer : layers_) {
+    for (size_t i = 0; last_inputs != nullptr && IsLoss(layer) && i < inputs.size(); ++i) {
+      last_inputs->push_back(
+          FirstRows(inputs[i], layer.spec->inputs[i], call.microbatch.real_rows).clone());
+    }
+    inputs = RunLayer(layer, std::move(inputs), call, /*replay=*/false);
+  }
+  return inputs;
+}
+
+Tensors Stage::Backward(Tape& tape, Tensors gradients, const StageCall& call, bool split,
+                        Reach* reach) {
+  for (; !tape.segments.empty(); tape.segments.pop_back()) {
+    const Segment& segment = segments_[tape.segments.size() - 1];
+    Tape::Segment& record = tape.segments.back();
+    if (std::ranges::none_of(gradients, &at::Tensor::defined)) {
+      gradients.assign(record.leaves.size(), {});
+      if (reach != nullptr) reach->AfterSegment(record.leaves, gradients);
+      continue;
+    }
+    if (segment.recompute) record.outputs = Replay(segment, call, record);
+    if (reach != nullptr) reach->BeforeSegment(record.outputs, gradients);
+    const RandomStreams::BackwardPass pass(call.streams);
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    if (split) {
+      InputBackward half = BackwardInput(record.outputs, gradients, record.leaves);
+      tape.weights.Append(std::move(half.weights));
+      if (!half.opaque_node.empty()) opaque_node_ = std::move(half.opaque_node);
+      gradients = std::move(half.input_gradients);
+    } else {
+      gradients = BackwardWhole(record.outputs, gradients, record.leaves);
+    }
+    if (reach != nullptr) reach->AfterSegment(record.leaves, gradients);
+  }
+  return gradients;
+}
+
+Tensors Stage::RunLayer(const LocalLayer& layer, Tensors inputs, const StageCall& call,
+                        bool replay) const {
+  const AgreedMicrobatch& microbatch = call.microbatch;
+  const LayerSpec& spec = *layer.spec;
+  Tensors data;
+  for (const int field : spec.reads) {
+    const at::Tensor& given = microbatch.data[field];
+    data.push_back(std::ranges::count(microbatch.copied, field) > 0 ? given.contiguous() : given);
+  }
+  const auto run = [&](const Symbols& symbols) {
+    return CallLayer(
+        layer,
+        {inputs, data, symbols, microbatch.real_rows, call.phase, call.step, microbatch.index,
+         replay, call.tensor_group, DeriveSeed(call.seed, {layer.index})},
+        call.streams);
+  };
+  if (microbatch.real_rows == microbatch.rows || !IsLoss(layer)) return run(microbatch.symbols);
+  if (!TakesAnyRowCount(*job_, spec)) {
+    if (layer.code.handles_padding) return run(microbatch.symbols);
+    throw Error(Code::kBadInput,
+                fmt::format("the padding of microbatch {} would enter the loss, since not every "
+                            "tensor that {} takes has a size `b` to cut",
+                            microbatch.index, Name(layer)),
+                "leave out the rows from call.real_rows on and set Layer::handles_padding, or set "
+                "last_batch to DROP");
+  }
+  // Padding must stay out of the mean.
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    inputs[i] = FirstRows(inputs[i], spec.inputs[i], microbatch.real_rows);
+  }
+  for (size_t i = 0; i < data.size(); ++i) {
+    data[i] = FirstRows(data[i], job_->data[spec.reads[i]], microbatch.real_rows);
+  }
+  Symbols symbols = microbatch.symbols;
+  symbols["b"] = microbatch.real_rows;
+  return run(symbols);
+}
+
+Tensors Stage::CallLayer(const LocalLayer& layer, const LayerCall& call,
+                         RandomStreams& streams) const {
+  const uint64_t first_node = at::sequence_number::peek();
+  streams.Seed(call.seed);
+  Tensors outputs = layer.code.forward(call);
+  CheckOutputs(layer, outputs, call.symbols);
+  for (const at::Tensor& output : outputs) {
+    if (!output.grad_fn() || output.grad_fn()->sequence_nr() < first_node) continue;
+    streams.SeedOnWayBack(output, layer.index, DeriveSeed(call.seed, {0}));
+  }
+  return outputs;
+}
+
+Tensors Stage::RunSegment(const Segment& segment, const Tensors& leaves, const StageCall& call,
+                          bool replay) const {
+  // A layer cannot know that a stage starts just before it, and may write to its inputs.
+  Tensors values(leaves.size());
+  std::ranges::transform(leaves, values.begin(), WritableAlias);
+  for (const LocalLayer& layer : segment.layers) {
+    values = RunLayer(layer, std::move(values), call, replay);
+  }
+  if (!leaves_checked_) CheckLeaves(segment, leaves, values);
+  return values;
+}
+
+// The graph is built and dropped, and not left out, so that both runs take the same kernels.
+Tensors Stage::RunAndForget(const Segment& segment, const StageCall& call,
+                            Tape::Segment& tape) const {
+  tape.input_versions = SumOfVersions(tape.leaves);
+  return Cut(RunSegment(segment, tape.leaves, call, /*replay=*/false));
+}
+
+Tensors Stage::Replay(const Segment& segment, const StageCall& call,
+                      const Tape::Segment& tape) const {
+  if (SumOfVersions(tape.leaves) != tape.input_versions) {
+    throw Error(Code::kBadInput,
+                fmt::format("an input of {} was written to, so the layer cannot be recomputed",
+                            Name(segment.layers.front())),
+                "make that operation out of place, or do not set `recompute` on the layer");
+  }
+  return RunSegment(segment, tape.leaves, call, /*replay=*/true);
+}
+
+void Stage::CheckOutputs(const LocalLayer& layer, const Tensors& outputs,
+                         const Symbols& symbols) const {
+  const Tuple& types = layer.spec->outputs;
+  if (outputs.size() != types.size()) {
+    throw Error(Code::kArityMismatch,
+                fmt::format("{} returned {}, but the plan declares {}", Name(layer),
+                            Count(std::ssize(outputs), "tensor"), types.size()),
+                "correct the layer, or correct the model and compile it again");
+  }
+  const Lookup values = LookupIn(symbols);
+  for (size_t i = 0; i < types.size(); ++i) {
+    const auto what = [&] { return fmt::format("output {} of {}", i, Name(layer)); };
+    if (!Matches(outputs[i], types[i], values)) RefuseTensor(what(), outputs[i], types[i], values);
+    if (outputs[i].device() != device_) {
+      throw Error(Code::kBadInput,
+                  fmt::format("{} is on {}, but the executor runs on {}", what(),
+                              outputs[i].device().str(), device_.str()),
+                  "make every output on the executor's device");
+    }
+    if (outputs[i].requires_grad() && !types[i].requires_grad && !IsLoss(layer) &&
+        at::GradMode::is_enabled()) {
+      throw Error(Code::kGradientMismatch,
+                  fmt::format("{} requires a gradient, but the plan sends none back", what()),
+                  "declare it with requires_grad and compile again, or detach it");
+    }
+  }
+}
+
+// A parameter that the executor does not know of would go unreduced, and the replicas would drift.
+void Stage::CheckLeaves(const Segment& segment, const Tensors& leaves,
+                        const Tensors& outputs) const {
+  std::unordered_set<const void*> known;
+  for (const at::Tensor& leaf : leaves) known.insert(leaf.unsafeGetTensorImpl());
+  for (const LocalLayer& layer : layers_) {
+    for (const Parameter& parameter : layer.code.parameters) {
+      known.insert(parameter.tensor.unsafeGetTensorImpl());
+    }
+  }
+  for (const at::Tensor& leaf : GraphLeaves(outputs)) {
+    if (known.contains(leaf.unsafeGetTensorImpl())) continue;
+    throw Error(
+        Code::kBadInput,
+        fmt::format("{}{} uses a trainable {} that is not among its stage's parameters",
+                    Name(segment.layers.back()),
+                    segment.layers.size() > 1 ? ", or one before it," : "", DescribeTensor(leaf)),
+        "list it in Layer::parameters, or make it require no gradient");
+  }
+}
+
+}  // namespace ppc::runtime

@@ -1,0 +1,175 @@
+#include "step/epilogue.h"
+
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/zeros.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "layers/tensor_check.h"
+#include "ppc/schemas/arithmetic.h"
+#include "ppc/schemas/text.h"
+
+namespace ppc::runtime {
+namespace {
+
+// The sum of bools is their `or`, as in PyTorch.
+at::Tensor Summable(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kBool ? tensor.to(at::kInt) : tensor;
+}
+
+// `own` is contiguous, and may be overwritten.
+at::Tensor Perform(const CollectiveCall& call, RankGroup& group, const at::Tensor& own) {
+  switch (call.spec.kind) {
+    case CollectiveKind::kAllReduce: {
+      const at::Tensor sum = Summable(own);
+      group.AllReduce(sum, Reduction::kSum)->Wait();
+      return sum.to(own.scalar_type());
+    }
+    case CollectiveKind::kAllGather: {
+      std::vector<int64_t> shape{group.size()};
+      shape.insert(shape.end(), call.shape.begin(), call.shape.end());
+      at::Tensor whole = own.new_empty(shape);
+      group.AllGather(whole.view({-1}), own.view({-1}))->Wait();
+      return whole;
+    }
+    case CollectiveKind::kBroadcast:
+      group.Broadcast(own, std::ranges::find(call.ranks, *call.root) - call.ranks.begin())->Wait();
+      return own;
+    case CollectiveKind::kReduceScatter: {
+      const int64_t size = CeilDivide(own.numel(), group.size());
+      const at::Tensor whole =
+          at::constant_pad_nd(Summable(own).view({-1}), {0, size * group.size() - own.numel()});
+      const at::Tensor part = whole.new_empty({size});
+      group.ReduceScatter(part, whole)->Wait();
+      return part.to(own.scalar_type());
+    }
+    case CollectiveKind::kBarrier:
+      group.AllReduce(own, Reduction::kSum)->Wait();
+      break;
+  }
+  return {};
+}
+
+}  // namespace
+
+Epilogue::Epilogue(Worker& worker, Phase phase, const AgreedStep& step, const StepOptions& options)
+    : worker_(worker),
+      job_(worker.job()),
+      phase_(phase),
+      step_(step),
+      options_(options),
+      rules_(SymbolRules::ForCollectives(job_, phase)) {
+  if (job_.NeedsEpilogue(phase)) return;
+  CheckAssumptions(rules_, ValuesOn(worker.rendezvous.rank),
+                   [&] { return fmt::format("on rank {}", worker.rendezvous.rank); });
+}
+
+Ballot Epilogue::OwnSymbols() const {
+  Ballot ballot(std::ssize(job_.symbols));
+  const Symbols late = options_.late_symbols ? options_.late_symbols() : Symbols();
+  for (const Symbols* symbols : {&step_.symbols, &options_.symbols, &late}) {
+    for (const auto& [name, value] : *symbols) {
+      const int symbol = SymbolIndex(job_, name);
+      ballot.Offer(symbol, value);
+      if (ballot.Get(symbol) == value) continue;
+      throw Error(Code::kBadInput,
+                  fmt::format("{} was {} at the start of the step, and is {} at its end",
+                              Quoted(name), *ballot.Get(symbol), value),
+                  "give each symbol one value in a step");
+    }
+  }
+  return ballot;
+}
+
+// Each rank checks all the others too, so that none enters a collective that another refuses.
+void Epilogue::ShareSymbols() {
+  RankGroup& group = job_.EpilogueSpansWorld(phase_, step_.number)
+                         ? worker_.groups->of(Group::kWorld)
+                         : worker_.groups->replica();
+  const at::Tensor gathered = worker_.AllGatherNow(group, OwnSymbols().words());
+  ranks_ = group.ranks();
+  shared_.emplace(gathered);
+  for (const int index : rules_.needed) {
+    const SymbolSpec& symbol = job_.symbols[index];
+    if (symbol.varies != Varies::kByStep) continue;
+    const auto value = Unanimous(gathered, index, ranks_, [&] { return Quoted(symbol.name); });
+    by_step_[symbol.name] = CheckedValue(symbol, value, [] { return "in this step"; });
+  }
+  for (const int rank : ranks_) {
+    const Lookup values = ValuesOn(rank);
+    const Where where = [&] { return fmt::format("on rank {}", rank); };
+    for (const int index : rules_.needed) {
+      CheckedValue(job_.symbols[index], values(job_.symbols[index].name, std::nullopt), where);
+    }
+    CheckAssumptions(rules_, values, where);
+  }
+}
+
+Lookup Epilogue::ValuesOn(int rank) const {
+  return
+      [this, rank](const std::string& name, std::optional<int64_t> on) -> std::optional<int64_t> {
+        if (name == "step") return step_.number;
+        const SymbolSpec* symbol = job_.FindSymbol(name);
+        if (symbol == nullptr) return job_.sizes.PositionValue(name, rank);
+        if (symbol->varies != Varies::kByRank) return LookupIn(by_step_)(name, std::nullopt);
+        const auto found = std::ranges::lower_bound(ranks_, on.value_or(rank));
+        if (found == ranks_.end() || *found != on.value_or(rank)) return std::nullopt;
+        return shared_->Get((found - ranks_.begin()) * std::ssize(job_.symbols) +
+                            (symbol - job_.symbols.data()));
+      };
+}
+
+int64_t Epilogue::ValueOf(const Expr& expr, const CollectiveSpec& spec) const {
+  if (const auto value = Evaluate(expr, ValuesOn(worker_.rendezvous.rank))) return *value;
+  throw Error(Code::kBadInput,
+              fmt::format("{}, of the collective {}, has no value in this step",
+                          Quoted(expr.ToString()), Quoted(spec.name)),
+              "it may use only the symbols of ranks that take the step");
+}
+
+at::Tensor Epilogue::RunCollective(int index) {
+  const CollectiveSpec& spec = job_.collectives[index];
+  if (ValueOf(spec.when, spec) == 0) return {};
+  RankGroup& group = worker_.groups->of(spec.group);
+  std::vector<int64_t> shape;
+  if (spec.tensor) {
+    for (const Expr& size : spec.tensor->shape) shape.push_back(ValueOf(size, spec));
+  }
+  const CollectiveCall call{
+      index, spec, group.ranks(),
+      spec.root ? std::optional<int>(ValueOf(*spec.root, spec)) : std::nullopt, shape};
+  at::Tensor result = Perform(call, group, Contribution(call));
+  if (options_.collected && result.defined()) options_.collected(call, result);
+  return result;
+}
+
+at::Tensor Epilogue::Contribution(const CollectiveCall& call) const {
+  const at::TensorOptions on_device = at::device(worker_.options.device);
+  if (!call.spec.tensor) return at::zeros({1}, on_device.dtype(at::kInt));
+  const TensorType& type = *call.spec.tensor;
+  at::Tensor own =
+      at::empty({call.shape.data(), call.shape.size()}, on_device.dtype(ScalarTypeOf(type.dtype)));
+  if (call.root && call.root != worker_.rendezvous.rank) return own;
+  const std::string what = fmt::format("the tensor for the collective {}", Quoted(call.spec.name));
+  if (!options_.contribute) {
+    throw Error(Code::kBadInput, what + " was not given", "set StepOptions::contribute");
+  }
+  const at::Tensor given = options_.contribute(call);
+  const Lookup values = ValuesOn(worker_.rendezvous.rank);
+  if (!Matches(given, type, values)) RefuseTensor(what, given, type, values);
+  return own.copy_(given.detach());
+}
+
+std::optional<int64_t> ProvedEvalSteps(const Job& job, int64_t dp_rank) {
+  if (!job.eval || job.eval->samples == 0 || job.sizes.dp == 1) return std::nullopt;
+  const bool crosses_replicas =
+      (job.NeedsEpilogue(Phase::kEval) && job.EpilogueSpansWorld(Phase::kEval, 1)) ||
+      std::ranges::any_of(job.collectives, [](const CollectiveSpec& collective) {
+        return collective.phase == Phase::kEval &&
+               (collective.group == Group::kWorld || collective.group == Group::kData);
+      });
+  return crosses_replicas ? std::optional(job.eval->Steps(dp_rank)) : std::nullopt;
+}
+
+}  // namespace ppc::runtime

@@ -1,0 +1,67 @@
+// The start of a step: the ranks pool what they know of its microbatches, and check it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "step/shared_values.h"
+#include "step/symbol_rules.h"
+#include "step/worker.h"
+
+namespace ppc::runtime {
+
+struct AgreedStep {
+  int64_t number = 1;
+  int64_t count = 0;                           // of the microbatches that the trainer gave
+  std::vector<AgreedMicrobatch> microbatches;  // one for each of the plan's, some with no rows
+  Symbols symbols;                             // the BY_STEP ones that have a value
+  double weight = 0;                           // of this replica; after SUM_WEIGHTS, of all
+  std::optional<double> total_weight;
+  double loss_scale = 1;
+  // From the generator of the replica's first rank; after SUM_WEIGHTS, from that of rank 0.
+  uint64_t random_key = 0;
+};
+
+class Prologue {
+ public:
+  explicit Prologue(Worker& worker);
+
+  // PROLOGUE.
+  AgreedStep Agree(const Call& call, std::span<const Microbatch> given, const StepOptions& options);
+  // SUM_WEIGHTS. Returns the sums of the counts.
+  std::vector<double> SumWeights(AgreedStep& step, const std::vector<double>& counts);
+
+ private:
+  // A ballot has these fields, one for each symbol, a block for each microbatch, and then a digest
+  // for each field of the data in each microbatch.
+  enum StepField { kIsTraining, kStep, kCount, kTotalWeight, kLossScale, kRandomKey, kStepFields };
+  // A block has these, and one for each symbol.
+  enum MicrobatchField { kRows, kPadding, kWeight, kMicrobatchFields };
+
+  int64_t Block(int64_t microbatch) const;
+  int64_t SymbolField(int symbol, int64_t microbatch) const;
+  int64_t DigestField(int64_t data, int64_t microbatch) const;
+  std::string FieldName(int64_t field) const;
+  bool IsReal(int64_t field) const;
+
+  void OfferStep(const Call& call, int64_t count, const StepOptions& options, Ballot& ballot) const;
+  void OfferMicrobatch(int index, const Microbatch& microbatch, Ballot& ballot) const;
+  void OfferSizes(int index, const std::string& name, const at::Tensor& tensor,
+                  Ballot& ballot) const;
+  at::Tensor WithDigests(std::span<const Microbatch> given, Ballot& ballot) const;
+  void Settle(const at::Tensor& own, const Ballot& merged, bool real) const;
+  void CompareData(const at::Tensor& own, const Ballot& merged) const;
+  AgreedMicrobatch Read(int index, Phase phase, const Ballot& ballot) const;
+  void TakeData(const Fields& given, AgreedMicrobatch& microbatch) const;
+  void TakeStrided(int field, AgreedMicrobatch& microbatch) const;
+
+  Worker& worker_;
+  const Job& job_;
+  SymbolRules rules_;
+  std::vector<const Stage::LocalLayer*> readers_;  // by data field: a layer here that reads it
+};
+
+}  // namespace ppc::runtime

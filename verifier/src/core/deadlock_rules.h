@@ -1,0 +1,19 @@
+// Reports deadlocks, as their cycles, with what they mean on each backend.
+#pragma once
+
+#include "core/program.h"
+#include "core/wait_graph.h"
+#include "ppc/verifier/options.h"
+
+namespace ppc {
+
+// Matches the program's posts and looks for a deadlock, under both mappings for kStreams.
+// Returns the matching, for callers that compare what the two ends carry.
+Matching CheckCommunication(const Program& program, Semantics semantics, bool cross_check,
+                            Findings& findings);
+
+// Looks for a deadlock under one set of rules. Returns whether there is none.
+bool CheckDeadlock(const Program& program, const Matching& matching, const WaitRules& rules,
+                   bool cross_check, Findings& findings);
+
+}  // namespace ppc

@@ -1,0 +1,224 @@
+#include "core/wait_graph.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <set>
+#include <span>
+
+namespace ppc {
+namespace {
+
+// Item i starts at node 2i and ends at node 2i + 1. A group has only its first item's nodes.
+// Later nodes are meetings: each happens once all of its groups have started.
+using Node = uint32_t;
+Node Start(ItemId id) { return 2 * id; }
+Node End(ItemId id) { return 2 * id + 1; }
+
+class WaitGraph {
+ public:
+  WaitGraph(const Program& program, const Matching& matching, const WaitRules& rules)
+      : program_(program),
+        matching_(matching),
+        rules_(rules),
+        meeting_of_(program.items.size(), kNoItem) {
+    FindLeaders();
+    rules.semantics == Semantics::kStrict ? FindExchanges() : FindCalls();
+    offsets_.reserve(2 * program.items.size() + meetings_.size() + 1);
+    awaited_.reserve(3 * program.items.size());
+    for (int rank = 0; rank < program.rank_count(); ++rank) AddRank(rank);
+    for (const std::vector<ItemId>& groups : meetings_) {
+      BeginNode();
+      for (const ItemId group : groups) awaited_.push_back(Start(group));
+    }
+    BeginNode();
+  }
+
+  // Depth first, with each node's edge to its own rank first, so that the cycle passes through the
+  // earliest item at which each rank is stuck.
+  std::vector<Node> FindCycle() const {
+    enum State : uint8_t { kNew, kOpen, kHappens };
+    std::vector<State> state(offsets_.size() - 1, kNew);
+    std::vector<std::pair<Node, uint32_t>> path;  // with the next edge to follow
+    for (Node root = 0; root < state.size(); ++root) {
+      if (state[root] == kNew) path.emplace_back(root, offsets_[root]);
+      while (!path.empty()) {
+        auto& [node, edge] = path.back();
+        state[node] = edge == offsets_[node + 1] ? kHappens : kOpen;
+        if (state[node] == kHappens) {
+          path.pop_back();
+        } else if (const Node next = awaited_[edge++]; state[next] == kNew) {
+          path.emplace_back(next, offsets_[next]);
+        } else if (state[next] == kOpen) {
+          std::vector<Node> cycle;
+          for (auto at = std::ranges::find(path, next, &std::pair<Node, uint32_t>::first);
+               at != path.end(); ++at) {
+            cycle.push_back(at->first);
+          }
+          return cycle;
+        }
+      }
+    }
+    return {};
+  }
+
+  // Keeps the edges that lead from the end of one group to the start of another.
+  std::vector<Hop> HopsOf(std::vector<Node> cycle) const {
+    std::erase_if(cycle, [&](Node node) { return node >= Start(ItemCount()); });
+    if (cycle.empty()) return {};
+    const std::vector<ItemId> call_of = CallOfEachItem();
+    std::vector<Hop> hops;
+    for (size_t i = 0; i < cycle.size(); ++i) {
+      const Node from = cycle[i];
+      const Node to = cycle[(i + 1) % cycle.size()];
+      if (from % 2 == 1 && to % 2 == 0 && from / 2 != to / 2) {
+        hops.push_back(Connect(from / 2, to / 2, call_of));
+      }
+    }
+    std::ranges::rotate(hops, std::ranges::min_element(hops, {}, &Hop::stuck));
+    return hops;
+  }
+
+ private:
+  ItemId ItemCount() const { return static_cast<ItemId>(program_.items.size()); }
+  bool InGroup(ItemId id, ItemId group) const { return id < ItemCount() && leader_[id] == group; }
+
+  std::vector<ItemId> CallOfEachItem() const {
+    std::vector<ItemId> call_of(ItemCount(), kNoItem);
+    for (ItemId call = 0; call < matching_.collectives.size(); ++call) {
+      for (const ItemId id : matching_.collectives[call]) call_of[id] = call;
+    }
+    return call_of;
+  }
+
+  // The shortest chain of messages and collectives from one group to another, breadth first.
+  Hop Connect(ItemId stuck, ItemId awaited, const std::vector<ItemId>& call_of) const {
+    std::map<ItemId, std::pair<ItemId, ItemId>> reached_by = {{stuck, {}}};  // two posts that meet
+    std::set<ItemId> calls_seen;
+    std::vector<ItemId> groups = {stuck};
+    for (size_t next = 0; !reached_by.contains(awaited); ++next) {
+      for (ItemId id = groups.at(next); InGroup(id, groups[next]); ++id) {
+        std::span<const ItemId> others(&matching_.partner[id], 1);
+        if (call_of[id] != kNoItem && calls_seen.insert(call_of[id]).second)
+          others = matching_.collectives[call_of[id]];
+        for (const ItemId other : others) {
+          if (other != kNoItem && reached_by.try_emplace(leader_[other], id, other).second)
+            groups.push_back(leader_[other]);
+        }
+      }
+    }
+    Hop hop{reached_by[awaited].first, reached_by[awaited].second};
+    while (leader_[hop.stuck] != stuck) {
+      const auto [before, met] = reached_by[leader_[hop.stuck]];
+      hop.through.push_back({met, hop.stuck});
+      hop.stuck = before;
+    }
+    std::ranges::reverse(hop.through);
+    return hop;
+  }
+
+  void FindLeaders() {
+    leader_.resize(ItemCount());
+    for (ItemId id = 0; id < ItemCount(); ++id) {
+      leader_[id] = program_.items[id].joins_previous ? leader_[id - 1] : id;
+    }
+  }
+
+  void FindCalls() {
+    for (const std::vector<ItemId>& call : matching_.collectives) {
+      std::vector<ItemId>& groups = meetings_.emplace_back();
+      for (const ItemId id : call) {
+        meeting_of_[id] = static_cast<ItemId>(meetings_.size() - 1);
+        groups.push_back(leader_[id]);
+      }
+    }
+  }
+
+  // Under STRICT, all groups that messages or collectives link fire as one exchange. Two lone
+  // posts, by far the commonest case, need no node of their own.
+  void FindExchanges() {
+    std::vector<ItemId> parent = leader_;
+    const auto root = [&](ItemId id) {
+      while (parent[id] != id) id = parent[id] = parent[parent[id]];
+      return id;
+    };
+    std::vector<bool> linked(ItemCount());
+    const auto link = [&](ItemId x, ItemId y) {
+      parent[root(x)] = root(y);
+      linked[leader_[x]] = linked[leader_[y]] = true;
+    };
+    for (ItemId id = 0; id < ItemCount(); ++id) {
+      const bool alone = leader_[id] == id && !InGroup(id + 1, id);
+      if (!alone && matching_.partner[id] != kNoItem) link(id, matching_.partner[id]);
+    }
+    for (const std::vector<ItemId>& call : matching_.collectives) {
+      for (const ItemId id : call) link(id, call[0]);
+    }
+    std::map<ItemId, ItemId> meeting_of_root;
+    for (ItemId id = 0; id < ItemCount(); ++id) {
+      if (!linked[id]) continue;
+      const auto [entry, is_new] = meeting_of_root.try_emplace(root(id), meetings_.size());
+      if (is_new) meetings_.emplace_back();
+      meetings_[meeting_of_[id] = entry->second].push_back(id);
+    }
+  }
+
+  void BeginNode() { offsets_.push_back(static_cast<uint32_t>(awaited_.size())); }
+
+  void AddRank(int rank) {
+    ItemId last_blocking = kNoItem;
+    std::map<std::pair<uint32_t, uint32_t>, ItemId> last_on_stream;
+    for (ItemId id = program_.begin(rank); id < program_.end(rank); ++id) {
+      const Item& item = program_.items[id];
+      BeginNode();
+      if (item.joins_previous) {
+        BeginNode();
+        continue;
+      }
+      if (last_blocking != kNoItem) awaited_.push_back(End(last_blocking));
+      if (item.is_post() && rules_.semantics == Semantics::kStreams) {
+        const bool own_stream = rules_.mapping == Mapping::kLazy && !item.batched &&
+                                item.kind != Item::Kind::kCollective;
+        const auto [last, is_first] =
+            last_on_stream.try_emplace({item.communicator, own_stream ? item.target : kNoItem}, id);
+        if (!is_first) awaited_.push_back(End(std::exchange(last->second, id)));
+      }
+      BeginNode();
+      AddEnd(id);
+      if (!item.is_post() || rules_.semantics == Semantics::kStrict) last_blocking = id;
+    }
+  }
+
+  void AddEnd(ItemId group) {
+    awaited_.push_back(Start(group));
+    const Item& first = program_.items[group];
+    if (first.kind == Item::Kind::kWait) awaited_.push_back(End(leader_[first.target]));
+    for (ItemId id = group; first.is_post() && InGroup(id, group); ++id) {
+      const bool buffered = rules_.buffered_sends && program_.items[id].kind == Item::Kind::kSend;
+      if (matching_.partner[id] != kNoItem && !buffered) {
+        awaited_.push_back(Start(leader_[matching_.partner[id]]));
+      }
+      if (meeting_of_[id] != kNoItem) awaited_.push_back(Start(ItemCount()) + meeting_of_[id]);
+    }
+  }
+
+  const Program& program_;
+  const Matching& matching_;
+  WaitRules rules_;
+  std::vector<ItemId> leader_;  // the first item of each item's group
+  std::vector<ItemId> meeting_of_;
+  std::vector<std::vector<ItemId>> meetings_;
+  // Node n waits for awaited_[offsets_[n]] up to awaited_[offsets_[n + 1]].
+  std::vector<uint32_t> offsets_;
+  std::vector<Node> awaited_;
+};
+
+}  // namespace
+
+std::vector<Hop> FindDeadlock(const Program& program, const Matching& matching,
+                              const WaitRules& rules) {
+  const WaitGraph graph(program, matching, rules);
+  return graph.HopsOf(graph.FindCycle());
+}
+
+}  // namespace ppc

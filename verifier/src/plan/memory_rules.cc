@@ -1,0 +1,281 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "plan/plan_rules.h"
+#include "ppc/schemas/arithmetic.h"
+#include "ppc/schemas/model_locations.h"
+#include "ppc/schemas/plan_ops.h"
+#include "ppc/schemas/stage_memory.h"
+#include "ppc/schemas/text.h"
+
+namespace ppc {
+namespace {
+
+using Op = v1::Op;
+
+struct StageBytes {
+  StagePlace place;
+  StageMemory memory;
+  bool sends[2] = {};      // by direction: whether a result leaves the rank
+  int64_t result[2] = {};  // and what it then holds, or holds for a neighbour on the same rank
+};
+
+// The moment at which a rank holds most, by one measure.
+struct Peak {
+  WideInt activations = 0;
+  WideInt unsent = 0;  // results that are held until their send has ended, or they have been used
+  int op = 0;
+  int64_t microbatches = 0;
+};
+
+std::vector<StageBytes> MeasureStages(const PlanProgram& plan) {
+  const Job& job = plan.job;
+  const auto& stages = plan.plan.stages();
+  std::map<std::pair<const LayerSpec*, bool>, int64_t> known;
+  const auto payload = [&](const LayerSpec& layer, bool gradient) {
+    const auto [entry, is_new] = known.try_emplace({&layer, gradient});
+    if (is_new) {
+      entry->second =
+          job.PayloadBytes(gradient ? GradientMembers(layer.inputs) : layer.outputs, plan.phase());
+    }
+    return entry->second;
+  };
+  std::vector<StageBytes> sizes(stages.size());
+  for (int i = 0; i < stages.size(); ++i) {
+    StageBytes& stage = sizes[i];
+    const bool has_next = i + 1 < stages.size();
+    stage.sends[Op::ACTIVATION] = has_next && stages[i + 1].rank() != stages[i].rank();
+    stage.sends[Op::GRADIENT] = i > 0 && stages[i - 1].rank() != stages[i].rank();
+    stage.place = {static_cast<int>(stages[i].first_layer()),
+                   static_cast<int>(stages[i].layer_count()), i > 0 && !stage.sends[Op::GRADIENT],
+                   has_next && !stage.sends[Op::ACTIVATION]};
+    stage.memory = MemoryOfStage(job, stage.place, plan.phase());
+    stage.result[Op::ACTIVATION] = has_next ? stage.memory.result[Op::ACTIVATION] : 0;
+    stage.result[Op::GRADIENT] = stage.memory.result[Op::GRADIENT];
+    if (stage.memory.itemized) continue;
+    if (stage.sends[Op::ACTIVATION])
+      stage.result[Op::ACTIVATION] = payload(plan.LastLayer(i), false);
+    if (stage.sends[Op::GRADIENT]) stage.result[Op::GRADIENT] = payload(plan.FirstLayer(i), true);
+  }
+  return sizes;
+}
+
+// What a rank holds throughout a step.
+struct Standing {
+  WideInt parameters = 0;
+  WideInt data = 0;
+  WideInt slots = 0;
+  WideInt tied = 0;  // the tied weights and their gradients alone, by their types
+};
+
+std::vector<Standing> MeasureStanding(const PlanProgram& plan,
+                                      const std::vector<StageBytes>& stages) {
+  const Job& job = plan.job;
+  std::vector<Standing> ranks(plan.rank_count());
+  std::vector<std::set<int>> fields(ranks.size());
+  std::vector<std::map<const TieSpec*, int64_t>> holders(ranks.size());
+  for (int i = 0; i < std::ssize(stages); ++i) {
+    const size_t rank = plan.plan.stages(i).rank();
+    const StagePlace& place = stages[i].place;
+    ranks[rank].parameters += job.WorkOf(place.first_copy, place.count).parameter_bytes;
+    for (int copy = place.first_copy; copy < place.first_copy + place.count; ++copy) {
+      const std::vector<int>& reads = job.LayerOf(copy).reads;
+      if (stages[i].memory.itemized) fields[rank].insert(reads.begin(), reads.end());
+      for (const TieSpec& tie : job.ties) {
+        if (job.Holds(tie, copy, 1)) ++holders[rank][&tie];
+      }
+    }
+  }
+  // A padded microbatch is a copy, beside the rows that it was made of.
+  const int64_t microbatches =
+      job.sizes.accumulation + (job.feed(plan.phase()).last_batch == Feed::LastBatch::kPad ? 1 : 0);
+  for (int rank = 0; rank < plan.rank_count(); ++rank) {
+    Standing& standing = ranks[rank];
+    for (const auto& [tie, count] : holders[rank]) {
+      standing.parameters -= WideInt{tie->parameter_bytes} * (count - 1);
+      standing.tied += WideInt{job.Largest(tie->parameter.Bytes(), Phase::kTrain)} *
+                       (tie->parameter.requires_grad ? 2 : 1);
+    }
+    for (const int field : fields[rank]) {
+      standing.data += WideInt{job.Largest(job.data[field].Bytes(), plan.phase())} * microbatches;
+    }
+    for (const uint64_t bytes : plan.rank(rank).slot_bytes()) standing.slots += bytes;
+  }
+  return ranks;
+}
+
+struct RankPeaks {
+  Peak of_activations;
+  Peak of_total;
+};
+
+class Walk {
+ public:
+  Walk(const v1::RankProgram& list, const std::vector<StageBytes>& stages) : stages_(stages) {
+    int64_t closing = 0;
+    for (; now_.op < list.ops_size(); ++now_.op) {
+      const Op& op = list.ops(now_.op);
+      if (op.kind() == Op::WAIT) Release(op.stage(), op.microbatch(), op.direction());
+      if (op.kind() <= Op::BACKWARD_WEIGHT) Compute(op);
+      if (op.kind() == Op::FORWARD) closing = std::max(closing, stages[op.stage()].memory.closing);
+    }
+    if (closing > peaks_.of_total.activations + peaks_.of_total.unsent) {
+      peaks_.of_total = {.unsent = closing, .op = list.ops_size() - 1};
+    }
+  }
+
+  const RankPeaks& peaks() const { return peaks_; }
+
+ private:
+  struct Levels {
+    int64_t before;
+    int64_t most;
+    int64_t after;
+  };
+
+  static Levels LevelsOf(Op::Kind kind, const StageMemory& memory) {
+    if (kind == Op::FORWARD) return {0, memory.forward_peak, memory.held};
+    if (kind == Op::BACKWARD) return {memory.held, memory.backward_peak, 0};
+    if (kind == Op::BACKWARD_INPUT) return {memory.held, memory.input_peak, memory.deferred};
+    return {memory.deferred, memory.weight_peak, 0};
+  }
+
+  void Compute(const Op& op) {
+    const StageBytes& stage = stages_[op.stage()];
+    const bool is_forward = op.kind() == Op::FORWARD;
+    const bool is_weight = op.kind() == Op::BACKWARD_WEIGHT;
+    const Op::Direction direction = is_forward ? Op::ACTIVATION : Op::GRADIENT;
+    const Levels levels = LevelsOf(op.kind(), stage.memory);
+    now_.microbatches += is_forward ? 1 : 0;
+    Peak during = now_;
+    during.activations += levels.most - levels.before;
+    during.unsent += is_weight || stage.memory.itemized ? 0 : stage.result[direction];
+    if (during.activations > peaks_.of_activations.activations) peaks_.of_activations = during;
+    if (during.activations + during.unsent > peaks_.of_total.activations + peaks_.of_total.unsent) {
+      peaks_.of_total = during;
+    }
+    now_.activations += levels.after - levels.before;
+    now_.microbatches -= op.kind() == Op::BACKWARD || is_weight ? 1 : 0;
+    if (is_weight) return;
+
+    if (is_forward ? stage.place.after_local : stage.place.before_local) {
+      Release(is_forward ? op.stage() - 1 : op.stage() + 1, op.microbatch(), direction);
+    }
+    if (stage.sends[direction] || stage.result[direction] > 0) {
+      now_.unsent += results_[{op.stage(), op.microbatch(), direction}] = stage.result[direction];
+    }
+    const auto output = results_.find({op.stage(), op.microbatch(), Op::ACTIVATION});
+    if (!is_forward && output != results_.end()) {
+      output->second += stage.memory.held_result;
+      now_.unsent += stage.memory.held_result;
+    }
+  }
+
+  void Release(uint32_t stage, uint32_t microbatch, Op::Direction direction) {
+    if (const auto result = results_.extract({stage, microbatch, direction})) {
+      now_.unsent -= result.mapped();
+    }
+  }
+
+  const std::vector<StageBytes>& stages_;
+  Peak now_;
+  RankPeaks peaks_;
+  std::map<std::tuple<uint32_t, uint32_t, Op::Direction>, int64_t> results_;
+};
+
+std::string PartsText(const Standing& standing, const Peak& peak) {
+  std::vector<std::string> parts = {"parameters take " + ByteSize(Saturate(standing.parameters)),
+                                    "activations " + ByteSize(Saturate(peak.activations))};
+  if (standing.data > 0) parts.push_back("data " + ByteSize(Saturate(standing.data)));
+  parts.push_back("message buffers " + ByteSize(Saturate(standing.slots + peak.unsent)));
+  return JoinWords(parts, "and");
+}
+
+// A peak that is only assumed to fit may still be known not to.
+void WarnOfTies(const PlanProgram& plan, const std::vector<Standing>& ranks,
+                const SourceMap& model_source, Diagnostics& out) {
+  const auto worst = std::ranges::max_element(ranks, {}, &Standing::tied);
+  const int64_t limit = plan.job.memory_bytes;
+  if (limit == 0 || worst->tied <= limit || plan.phase() != Phase::kTrain) return;
+  out.Warning(Code::kOutOfMemory,
+              fmt::format("the tied parameters of rank {} alone take {} with their gradients, and "
+                          "the limit is {}",
+                          worst - ranks.begin(), ByteSize(Saturate(worst->tied)), ByteSize(limit)))
+      .At(TiePlace(model_source, 0))
+      .Help("count them in the parameter_bytes of their layers");
+}
+
+// The rank that is furthest over one limit. The others have the same cause, and are only counted.
+struct Excess {
+  int64_t limit = 0;
+  int64_t needed = 0;
+  int ranks_over = 0;
+  int rank = 0;
+  Peak peak;
+  std::string parts;
+  bool parameters_alone = false;
+
+  bool Note(int64_t bytes, int at_rank, const Peak& at_peak) {
+    ranks_over += limit > 0 && bytes > limit ? 1 : 0;
+    if (bytes <= needed) return false;
+    std::tie(needed, rank, peak) = std::tuple(bytes, at_rank, at_peak);
+    return true;
+  }
+};
+
+void Report(const Excess& excess, std::string_view purpose, const std::string& field,
+            const PlanProgram& plan, const SourceMap& model_source, Diagnostics& out) {
+  if (excess.ranks_over == 0) return;
+  const bool in_eval = plan.phase() == Phase::kEval;
+  const std::string remedy =
+      excess.parameters_alone ? "spread the layers over more ranks"
+      : in_eval               ? "lower batch.eval_micro"
+                : "use smaller microbatches, recomputation or a schedule that holds fewer";
+  const std::string holding =
+      in_eval ? ""
+              : fmt::format(", with {} in flight",
+                            Count(excess.peak.microbatches, "microbatch", "microbatches"));
+  out.Error(Code::kOutOfMemory,
+            fmt::format("{}rank {} needs {}{}, which is {} over the limit of {}",
+                        in_eval ? "in evaluation, " : "", excess.rank, ByteSize(excess.needed),
+                        purpose, ByteSize(excess.needed - excess.limit), ByteSize(excess.limit)))
+      .At(model_source.Find(field, field))
+      .Note(fmt::format("the peak is at {}{}",
+                        Describe(plan.rank(excess.rank).ops(excess.peak.op), plan.plan.model()),
+                        holding))
+      .Note(excess.parts)
+      .Note(excess.ranks_over > 1 ? fmt::format("{} of {} ranks are over the limit",
+                                                excess.ranks_over, plan.rank_count())
+                                  : "")
+      .With({{"rank", excess.rank}, {"needed_bytes", excess.needed}, {"limit_bytes", excess.limit}})
+      .Help(fmt::format("{}, or raise {} to {}", remedy, field, excess.needed));
+}
+
+}  // namespace
+
+MemoryPeak CheckMemory(const PlanProgram& plan, const SourceMap& model_source, Diagnostics& out) {
+  const std::vector<StageBytes> stages = MeasureStages(plan);
+  const std::vector<Standing> ranks = MeasureStanding(plan, stages);
+  Excess activations{plan.job.activation_limit_bytes};
+  Excess total{plan.job.memory_bytes};
+  for (int rank = 0; rank < plan.rank_count(); ++rank) {
+    const RankPeaks peaks = Walk(plan.rank(rank), stages).peaks();
+    activations.Note(Saturate(peaks.of_activations.activations), rank, peaks.of_activations);
+    const Standing& standing = ranks[rank];
+    const WideInt bytes = standing.parameters + standing.data + standing.slots +
+                          peaks.of_total.activations + peaks.of_total.unsent;
+    if (!total.Note(Saturate(bytes), rank, peaks.of_total)) continue;
+    total.parameters_alone = standing.parameters >= total.limit;
+    total.parts = PartsText(standing, peaks.of_total);
+  }
+  if (total.ranks_over == 0) WarnOfTies(plan, ranks, model_source, out);
+  Report(activations, " for activations", "schedule.activation_limit_bytes", plan, model_source,
+         out);
+  Report(total, "", "cluster.memory_bytes", plan, model_source, out);
+  return {activations.needed, total.needed};
+}
+
+}  // namespace ppc

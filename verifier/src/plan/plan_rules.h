@@ -1,0 +1,74 @@
+// The rules about a plan's own parts: its stages, its types and its lists of operations.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/declaration_rules.h"
+#include "ppc/schemas/files.h"
+#include "ppc/verifier/options.h"
+#include "schedule/action_index.h"
+
+namespace ppc {
+
+enum class Role { kTrain, kNorm, kEval, kEvalEnd };
+
+// One of the plan's programs, with all that the rules need beside it.
+struct PlanProgram {
+  const v1::Plan& plan;
+  const SourceMap& source;  // of the plan
+  const Job& job;
+  const std::vector<Tuple>& types;
+  Role role;
+
+  std::string name() const;  // its field in the plan
+  const v1::Program& program() const;
+  const v1::RankProgram& rank(int index) const { return program().ranks(index); }
+  int rank_count() const { return program().ranks_size(); }
+  // Whether it runs microbatches, rather than one reduction.
+  bool is_step() const { return role == Role::kTrain || role == Role::kEval; }
+  Phase phase() const { return role <= Role::kNorm ? Phase::kTrain : Phase::kEval; }
+
+  const LayerSpec& FirstLayer(int stage) const;
+  const LayerSpec& LastLayer(int stage) const;
+  // The pipeline ranks that hold a tied parameter, in order.
+  std::vector<int> Holders(const TieSpec& tie) const;
+
+  Location Locate(int rank_index, int op_index) const;
+  Location LocateRank(int rank_index) const;
+};
+
+// Every layer is in one stage, and every rank has a stage. Returns whether that is so.
+bool CheckStages(const v1::Plan& plan, const Job& job, const SourceMap& source,
+                 const SourceMap& model_source, Diagnostics& out);
+
+// There is a list for each rank, and every index in it refers to something. The rules below rely
+// on that. Returns whether it is so.
+bool CheckReferences(const PlanProgram& plan, Diagnostics& out);
+
+// Each end of a message carries what its stage declares.
+void CheckMessageTypes(const PlanProgram& plan, const SourceMap& model_source,
+                       AgreementRule& agreement);
+
+// Each collective that the program needs is there once, at a point where its inputs are final.
+void CheckCollectiveOrder(const PlanProgram& plan, const Timeline& timeline, Diagnostics& out);
+
+// The place of each send's wait in its rank's list, by the message's label.
+using WaitPlaces = std::vector<int32_t>;
+// Each send has one wait, after it.
+WaitPlaces CheckWaits(const PlanProgram& plan, const Timeline& timeline, Diagnostics& out);
+
+// These two need a program whose dataflow is sound.
+// Each receive fits its slot, and no slot is refilled while anything may alias it.
+void CheckSlots(const PlanProgram& plan, const Timeline& timeline, const WaitPlaces& waits,
+                const ProofContext& context);
+
+struct MemoryPeak {
+  int64_t activations = 0;
+  int64_t total = 0;
+};
+// Each rank's peak is within the limits. Returns the highest peaks.
+MemoryPeak CheckMemory(const PlanProgram& plan, const SourceMap& model_source, Diagnostics& out);
+
+}  // namespace ppc

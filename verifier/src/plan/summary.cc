@@ -1,0 +1,129 @@
+#include "plan/summary.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "ppc/schemas/text.h"
+
+namespace ppc {
+namespace {
+
+std::string RangeText(Interval range) {
+  return range.min == range.max ? std::to_string(range.min)
+                                : fmt::format("{}..{}", range.min, range.max);
+}
+
+// "b = 4 or 8, s = 1..1024".
+std::string CoveredValues(const Job& job) {
+  std::vector<Interval> rows;
+  for (const Phase phase : job.phases()) {
+    std::ranges::copy(job.feed(phase).Rows(), std::back_inserter(rows));
+  }
+  std::ranges::sort(rows, {}, &Interval::min);
+  std::vector<Interval> merged;
+  for (const Interval range : rows) {
+    if (merged.empty() || range.min > merged.back().max + 1) merged.push_back(range);
+    merged.back().max = std::max(merged.back().max, range.max);
+  }
+  std::vector<std::string> words(merged.size());
+  std::ranges::transform(merged, words.begin(), RangeText);
+  std::string text = "b = " + JoinWords(words, "or");
+  for (const SymbolSpec& symbol : job.symbols) {
+    if (symbol.varies != Varies::kByRank) {
+      text += fmt::format(", {} = {}", symbol.name, RangeText(symbol.range));
+    }
+  }
+  return text;
+}
+
+int64_t CountSends(const v1::Program& program) {
+  int64_t sends = 0;
+  for (const v1::RankProgram& list : program.ranks()) {
+    sends += std::ranges::count(list.ops(), v1::Op::SEND, &v1::Op::kind);
+  }
+  return sends;
+}
+
+// Says how many layers lack something, or nothing if none does.
+template <typename Test>
+std::string Lacking(const v1::Model& model, std::string_view what, Test lacks) {
+  int64_t count = 0;
+  for (const v1::Layer& layer : model.layers()) {
+    if (!layer.cost().has_memory() && lacks(layer.cost())) count += std::max(1U, layer.repeat());
+  }
+  if (count == 0) return "";
+  return fmt::format("{} declare{} no {}", Count(count, "layer"), count == 1 ? "s" : "", what);
+}
+
+// Bytes that no one has declared prove nothing.
+void SummarizeMemory(const v1::Model& model, const Job& job, const MemoryPeak& peak,
+                     std::vector<std::string>& proved, std::vector<std::string>& assumed) {
+  std::string gap = Lacking(model, "bytes", [](const v1::Cost& cost) {
+    return cost.activation_bytes() == 0 && cost.parameter_bytes() == 0;
+  });
+  if (gap.empty()) gap = Lacking(model, "transient bytes", [](const v1::Cost&) { return true; });
+  if (job.memory_bytes == 0) {
+    assumed.emplace_back("the peak fits the device: cluster.memory_bytes is not set");
+  } else if (!gap.empty()) {
+    assumed.push_back(fmt::format("{}, so the peak of at least {} may exceed {}", gap,
+                                  ByteSize(peak.total), ByteSize(job.memory_bytes)));
+  } else {
+    proved.push_back(
+        fmt::format("the peak of {} fits in {}", ByteSize(peak.total), ByteSize(job.memory_bytes)));
+    assumed.emplace_back(
+        "a step starts without gradients, and the limit leaves room for the optimizer's "
+        "temporaries, the trainer's own tensors, the allocator and GPU libraries");
+  }
+  if (job.activation_limit_bytes == 0) return;
+  gap = Lacking(model, "activation bytes",
+                [](const v1::Cost& cost) { return cost.activation_bytes() == 0; });
+  if (gap.empty()) {
+    proved.push_back(fmt::format("activations peak at {}, within {}", ByteSize(peak.activations),
+                                 ByteSize(job.activation_limit_bytes)));
+  } else {
+    assumed.push_back(fmt::format("{}, so activations of at least {} may exceed {}", gap,
+                                  ByteSize(peak.activations),
+                                  ByteSize(job.activation_limit_bytes)));
+  }
+}
+
+}  // namespace
+
+void Summarize(const v1::Plan& plan, const Job& job, Semantics semantics, const MemoryPeak& peak,
+               Findings& findings) {
+  const Sizes& sizes = job.sizes;
+  std::vector<std::string> proved = {
+      fmt::format("{} = pipeline {} x data {}{}{}; batch {} = micro {} x accumulation {} x data {}",
+                  Count(sizes.world(), "rank"), sizes.pp, sizes.dp,
+                  sizes.tp > 1 ? fmt::format(" x tensor {}", sizes.tp) : "",
+                  sizes.cp > 1 ? fmt::format(" x context {}", sizes.cp) : "", sizes.global_batch(),
+                  sizes.micro, sizes.accumulation, sizes.dp),
+      fmt::format("{} in {} agree on arity, dtype, shape and gradients, for {}",
+                  Count(job.copy_count(), "layer"), Count(plan.stages_size(), "stage"),
+                  CoveredValues(job)),
+      fmt::format("every send meets its own receive ({} a training step), and every group enters "
+                  "its collectives alike",
+                  Grouped(CountSends(plan.train()))),
+      fmt::format("no timing can deadlock in training{}, under the {} semantics",
+                  job.eval ? " or evaluation" : "", SemanticsName(semantics)),
+      std::string("each microbatch is computed once, reductions follow the last gradient, and no "
+                  "buffer is overwritten in use")};
+  std::vector<std::string> of_memory;
+  SummarizeMemory(plan.model(), job, peak, proved, of_memory);
+  findings.proved.insert(findings.proved.begin(), proved.begin(), proved.end());
+
+  findings.assumed.emplace_back(
+      "each layer does what it declares, which the executor checks between stages");
+  for (const Assumption& assumption : job.assumptions) {
+    findings.assumed.push_back(Quoted(assumption.text) + ", which the executor checks");
+  }
+  if (sizes.tp > 1 || sizes.cp > 1) {
+    findings.assumed.emplace_back(
+        "communication inside a layer (tensor or context parallelism) is the same on all its "
+        "peers");
+  }
+  findings.assumed.insert(findings.assumed.end(), of_memory.begin(), of_memory.end());
+}
+
+}  // namespace ppc

@@ -1,0 +1,39 @@
+// The rules for a recorded run.
+#pragma once
+
+#include <optional>
+
+#include "trace/trace_program.h"
+
+namespace ppc {
+
+// A disagreement between ranks. It may be no more than the result of an earlier one.
+struct TraceFault {
+  std::vector<ItemId> items;  // none is supposed
+  Diagnostic diagnostic;
+};
+
+// The first fault between each two ranks on each group.
+void FindMessageFaults(const TraceProgram& trace, std::vector<TraceFault>& faults);
+// The first fault among the collectives of each group, and in the making of groups.
+void FindCollectiveFaults(const TraceProgram& trace, std::vector<TraceFault>& faults);
+
+// Warns of collectives that agree in type but meet across lines which both ranks run. Returns how
+// many calls do.
+int64_t WarnOfCrossedLines(const TraceProgram& trace, Diagnostics& out);
+
+// A fault that points at each of `items`, with the first one's rank and step as its witness.
+TraceFault MakeFault(const TraceProgram& trace, Code code, std::string message,
+                     std::vector<ItemId> items);
+
+// Whether tensors that are sent fit those that they fill. A flat or merged view of the same
+// elements does; a transposed one does not.
+std::optional<Code> CompareTensors(std::span<const TracedTensor> sent,
+                                   std::span<const TracedTensor> filled);
+
+// Says why a run did not end well, where no rule does. Nothing if it ended well.
+std::optional<Diagnostic> ExplainEnding(const TraceProgram& trace, bool timed_out);
+// That a rank raised an exception of its own.
+Diagnostic DescribeCrash(const TracedRun& run, int rank);
+
+}  // namespace ppc
