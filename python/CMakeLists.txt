@@ -49,7 +49,7 @@ if(SKBUILD)
 endif()
 
 # With links to the sources beside the module, this folder serves as PYTHONPATH.
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ppc*/*.py* ppc/py.typed)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ppc/_[a-z]* ppc*/__*.py ppc/py.typed)
 file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/ppc)
 foreach(source ${sources})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${source} ${CMAKE_CURRENT_BINARY_DIR}/${source} SYMBOLIC)

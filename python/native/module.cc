@@ -5,7 +5,9 @@
 namespace ppc::python {
 namespace {
 
-py::object PythonClass(const char* name) { return py::module_::import("ppc._errors").attr(name); }
+py::object PythonClass(const char* name) {
+  return py::module_::import("ppc._base.errors").attr(name);
+}
 
 // A message may quote a file's bytes, which need not be UTF-8.
 py::str Text(const std::string& text) {

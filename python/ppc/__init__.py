@@ -14,19 +14,19 @@ import torch
 # The extension module must not even be loaded beside another PyTorch.
 ppc_launcher.check_torch(torch.__version__)
 
-from ppc._capture import capture, is_capturing  # noqa: E402
-from ppc._checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
-from ppc._costs import Cost  # noqa: E402
-from ppc._data import Dim  # noqa: E402
-from ppc._errors import Diagnostic, Error, Location  # noqa: E402
-from ppc._loader import Loader  # noqa: E402
-from ppc._model import CapturedLayer, Model, Tie  # noqa: E402
-from ppc._pipeline import Pipeline  # noqa: E402
-from ppc._plan import Plan, Simulation, Stage, compile, load_plan  # noqa: E402
-from ppc._scaler import GradScaler  # noqa: E402
-from ppc._settings import Settings  # noqa: E402
-from ppc._split import split  # noqa: E402
-from ppc._values import TensorType  # noqa: E402
+from ppc._base.errors import Diagnostic, Error, Location  # noqa: E402
+from ppc._base.values import TensorType  # noqa: E402
+from ppc._capture.capture import capture, is_capturing  # noqa: E402
+from ppc._checkpoint.checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
+from ppc._costs.costs import Cost  # noqa: E402
+from ppc._model.data import Dim  # noqa: E402
+from ppc._model.model import CapturedLayer, Model, Tie  # noqa: E402
+from ppc._model.plan import Plan, Simulation, Stage, compile, load_plan  # noqa: E402
+from ppc._model.settings import Settings  # noqa: E402
+from ppc._split.split import split  # noqa: E402
+from ppc._train.loader import Loader  # noqa: E402
+from ppc._train.pipeline import Pipeline  # noqa: E402
+from ppc._train.scaler import GradScaler  # noqa: E402
 
 __version__ = ppc_launcher.VERSION
 __all__ = [

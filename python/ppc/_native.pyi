@@ -3,10 +3,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ppc._batches import Microbatch
-from ppc._distributed import Rendezvous
-from ppc._errors import Diagnostic
-from ppc._runner import Runner
+from ppc._base.errors import Diagnostic
+from ppc._cluster.distributed import Rendezvous
+from ppc._train.batches import Microbatch
+from ppc._train.runner import Runner
 
 def render(diagnostics: Iterable[Diagnostic], /) -> str: ...
 def closest(word: str, candidates: Sequence[str], /) -> str: ...

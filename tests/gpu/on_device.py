@@ -4,8 +4,8 @@ import os
 
 import ppc
 import torch
-from test_pipeline import token_loss
-from test_transformers import batch
+from split.test_transformers import batch
+from train.test_pipeline import token_loss
 
 JOB = {"pipeline": 2, "micro": 2, "accumulation": 4}
 

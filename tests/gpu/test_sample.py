@@ -1,6 +1,6 @@
 """The fine-tuning sample, whose pipeline takes the GPU, follows one process on the CPU."""
 
-from test_finetune import (  # noqa: F401
+from split.test_finetune import (  # noqa: F401
     expected,
     model,
     test_it_follows_one_process,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from on_device import backward, capture, device, gradient_error, pipeline
 from ranks import assert_same_gradients, run
-from test_transformers import adamw, batch, make, train
+from split.test_transformers import adamw, batch, make, train
 from torch import nn
 
 BF16 = torch.bfloat16

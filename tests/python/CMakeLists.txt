@@ -1,6 +1,6 @@
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
-file(GLOB files CONFIGURE_DEPENDS test_*.py)
+file(GLOB_RECURSE files CONFIGURE_DEPENDS test_*.py)
 foreach(file IN LISTS files)
   string(REGEX REPLACE ".*/test_(.*)\\.py" "python.\\1" name ${file})
   # With pytest's log capture on, PyTorch builds a record of each symbolic size.

@@ -1,0 +1,253 @@
+"""Turns PyTorch modules into a model that the compiler can read."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+
+from ppc._base.capturing import capturing
+from ppc._base.capturing import is_capturing as is_capturing
+from ppc._base.errors import Error, bad_input, fault
+from ppc._base.expressions import ROWS, Domain, Expr, to_text
+from ppc._base.layers import (
+    Layer,
+    Layers,
+    LossFunction,
+    fingerprint,
+    read_layers,
+    shared_parameters,
+)
+from ppc._base.values import NOTHING, TENSOR, TensorType, Values, check_sendable
+from ppc._capture import evaluation, side_channels
+from ppc._capture.profile import measure
+from ppc._capture.side_channels import Survey
+from ppc._cluster.distributed import choose_device
+from ppc._fakes.fake_run import Call
+from ppc._fakes.signature import Signature, first_point, read_signature
+from ppc._model.data import Data, Dynamic
+from ppc._model.model import CapturedLayer, Model, Tie, Weights
+from ppc._model.narrow import narrow
+from ppc._state.reach import find_places
+
+_DEFAULT_MAX_ROWS = 64
+
+
+def capture(
+    layers: Layers,
+    loss_fn: LossFunction,
+    example: tuple[Any, Any],
+    *,
+    dynamic: Dynamic | None = None,
+    autocast: torch.dtype | None = None,
+    profile: bool = False,
+    device: torch.device | str | None = None,
+    max_rows: int = _DEFAULT_MAX_ROWS,
+    name: str = "model",
+) -> Model:
+    """Reads each layer's types and costs. The layers are not changed, and may be on `meta`.
+
+    Args:
+        layers: Each takes what the one before it returns; the first takes `x`.
+        loss_fn: Takes the last layer's output and `y`, and returns the loss, or `(loss, metrics)`.
+        example: `(x, y)` with any number of rows. Either may be a tuple or dict of tensors.
+        dynamic: Further sizes that vary, by field and axis: `{"x": {1: s}, "y": {1: s}}`.
+        autocast: The dtype to run under. Default: that of an enclosing `torch.autocast`.
+        profile: Measure the costs. All ranks must then make this call, to agree on them.
+        device: Where the layers will run. Default: as for `Pipeline`.
+        max_rows: How far to try a layer that takes a path of its own for each row count.
+        name: For diagnostics and files.
+    """
+    given = read_layers(layers, loss_fn)
+    data = Data(example, dynamic or {})
+    where = choose_device(device, given)
+    if autocast is None and torch.is_autocast_enabled(where.type):
+        autocast = torch.get_autocast_dtype(where.type)
+    if autocast not in (None, torch.float16, torch.bfloat16):
+        raise bad_input(f"autocast is {autocast!r}", "give torch.bfloat16 or torch.float16")
+
+    reader = _Reader(given, data, where, autocast, max_rows)
+    with capturing():
+        for layer in given:
+            reader.read(layer)
+        side_channels.check(reader.surveys)
+        captured = reader.declare()
+        _check_trainable(captured, given[-1])
+        eval_fault = evaluation.find_fault(
+            reader.surveys, reader.signatures, data, reader.domain, max_rows
+        )
+    if profile:
+        costs = measure(reader.calls, data, reader.domain)
+        captured = [replace(each, costs=cost) for each, cost in zip(captured, costs, strict=True)]
+    return Model(
+        name=name,
+        x=data.x,
+        y=data.y,
+        example_rows=data.rows,
+        dims=tuple(data.dims.values()),
+        assumptions=tuple(map(to_text, reader.assumptions)),
+        layers=tuple(captured),
+        ties=tuple(_read_ties(given)),
+        autocast=autocast,
+        eval_fault=eval_fault,
+        device_type=where.type,
+    )
+
+
+class _Reader:
+    """Goes from layer to layer, with the sizes that all so far have accepted."""
+
+    def __init__(
+        self,
+        layers: list[Layer],
+        data: Data,
+        device: torch.device,
+        autocast: torch.dtype | None,
+        max_rows: int,
+    ) -> None:
+        self.domain = data.domain()
+        self.assumptions = data.assumptions
+        self.calls: list[Call] = []
+        self._trainable = {
+            id(parameter): name
+            for layer in layers
+            for name, parameter in layer.named_parameters()
+            if parameter.requires_grad
+        }
+        self._data = data
+        self._device = device
+        self._autocast = autocast
+        self._max_rows = max_rows
+        self.signatures: list[Signature] = []
+        self._domains: list[Domain] = []  # before each layer
+        self.surveys: list[Survey] = []
+        self._known: dict[Any, tuple[Signature, Survey]] = {}
+
+    def read(self, layer: Layer) -> None:
+        inputs = self.signatures[-1].outputs if self.signatures else self._data.x
+        target = self._data.y if layer.loss_fn else NOTHING
+        own = set(map(id, layer.parameters()))
+        places = functools.cache(lambda: find_places(layer))
+        foreign = {key: name for key, name in self._trainable.items() if key not in own}
+        call = Call(layer, inputs, target, False, self._device, self._autocast, places, foreign)
+        signature, survey = self._examine(call)
+        _check_outputs(layer, signature.outputs)
+        survey.refuse_side_losses()
+        if signature.row_limit is not None:
+            self.assumptions.append(sympy.Le(ROWS, signature.row_limit))
+            self.domain = self.domain.where(self.assumptions[-1])
+        self.calls.append(replace(call, unpack=signature.unpack))
+        self.signatures.append(signature)
+        self.surveys.append(survey)
+        self._domains.append(self.domain)
+        self.domain = self.domain.where(signature.accepts)
+
+    def _examine(self, call: Call) -> tuple[Signature, Survey]:
+        key = fingerprint(call.layer), call.inputs, self.domain
+        signature, survey = self._known.get(key, (None, None))
+        # A layer that looks like another leaves its results in places of its own.
+        if signature and survey and not survey.leftovers:
+            return signature, replace(survey, call=replace(call, unpack=signature.unpack))
+        typical = self._data.typical_point()
+        survey = side_channels.survey(call, first_point(self.domain, typical) or typical)
+        try:
+            signature = signature or read_signature(call, self.domain, typical, self._max_rows)
+        except Error:
+            side_channels.explain_failure(survey, self.surveys)
+            raise
+        self._known[key] = signature, side_channels.complete(survey, signature)
+        return self._known[key]
+
+    def declare(self) -> list[CapturedLayer]:
+        layers = [self._describe(index) for index in range(len(self.calls))]
+        first = self.signatures[0].accepts
+        if len(layers) == 1 and first is not sympy.true:
+            self.assumptions.append(first)
+        for index in range(1, len(layers)):
+            accepts = self.signatures[index].accepts
+            if index > 1:
+                self._limit(layers, index, accepts, self._domains[index])
+            else:  # The first layer has no inputs to carry its limits, so its outputs do.
+                both = sympy.And(first, accepts)
+                self._limit(layers, 1, both, self._domains[0], at_sender=accepts is sympy.true)
+        return layers
+
+    def _limit(
+        self,
+        layers: list[CapturedLayer],
+        index: int,
+        accepts: Expr,
+        domain: Domain,
+        at_sender: bool = False,
+    ) -> None:
+        if accepts is sympy.true:
+            return
+        ends = narrow(layers[index].inputs, accepts, domain)
+        if ends is None:
+            self.assumptions.append(accepts)
+            return
+        sent, received = reversed(ends) if at_sender else ends
+        layers[index - 1] = replace(layers[index - 1], outputs=sent)
+        layers[index] = replace(layers[index], inputs=received)
+
+    def _describe(self, index: int) -> CapturedLayer:
+        call, signature = self.calls[index], self.signatures[index]
+        reads = (*(call.inputs.types if index == 0 else ()), *call.target.types)
+        parameters = call.layer.parameters()
+        return CapturedLayer(
+            name=call.layer.name,
+            inputs=call.inputs.types if index > 0 else (),
+            outputs=signature.outputs.types,
+            reads=tuple(each.name for each in reads),
+            trainable_bytes=_count_bytes([each for each in parameters if each.requires_grad]),
+            weight_bytes=_count_bytes(parameters + call.layer.buffers()),
+            layout=call.inputs.layout,
+            unpack=call.unpack,
+            refusals=signature.refusals,
+            row_limit=signature.row_limit,
+            costs=signature.cost,
+            traced=signature.cost,
+            weights=Weights.of(call.layer),
+            writes_input=signature.writes_input,
+        )
+
+
+def _count_bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(each.numel() * each.element_size() for each in tensors)
+
+
+def _check_outputs(layer: Layer, outputs: Values) -> None:
+    if layer.loss_fn is None:
+        if not outputs.types:
+            raise bad_input("the layer returns no tensor", "return its output", layer.location)
+    elif (
+        outputs.layout != TENSOR
+        or outputs.types[0].sizes
+        or not outputs.types[0].dtype.is_floating_point
+    ):
+        raise bad_input(
+            f"loss_fn returns {outputs}, and not one floating-point scalar tensor",
+            "return one number for the batch, or (loss, metrics) with the metrics in a dict",
+        )
+
+
+def _check_trainable(layers: list[CapturedLayer], last: Layer) -> None:
+    if any(each.trainable_bytes for each in layers) and not layers[-1].outputs[0].requires_grad:
+        raise fault(
+            "gradient-mismatch",
+            "the loss does not depend on any trainable parameter, so nothing would train",
+            "look for detach(), argmax() or torch.no_grad() on the way to the loss",
+            last.location,
+        )
+
+
+def _read_ties(layers: list[Layer]) -> list[Tie]:
+    ties = []
+    for parameter, holders in shared_parameters(layers):
+        name = next(n for n, each in layers[holders[0]].named_parameters() if each is parameter)
+        check_sendable(parameter, f"the tied parameter `{name}`")
+        sizes = tuple(map(sympy.Integer, parameter.shape))
+        names = tuple(layers[index].name for index in holders)
+        ties.append(Tie(names, TensorType(name, parameter.dtype, sizes, parameter.requires_grad)))
+    return ties

@@ -1,0 +1,1 @@
+"""What a pass costs, in time and in bytes."""

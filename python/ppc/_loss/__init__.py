@@ -1,0 +1,1 @@
+"""Makes a loss's microbatches add up to its value on the whole batch."""

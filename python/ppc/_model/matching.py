@@ -1,0 +1,207 @@
+"""Checks that a captured model, or a list of layers, is what a plan was proved for.
+
+Both sides are in the JSON form of a model file, which leaves out what is zero or false, and writes
+64-bit numbers as strings.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ppc._base.errors import Error, bad_input
+from ppc._base.layers import Layer
+from ppc._base.values import DTYPE_NAMES, layout_from_names
+from ppc._capture.capture import capture
+from ppc._model.data import Dim
+from ppc._model.model import Model, Weights, check_padding
+
+Part = dict[str, Any]
+_REMEDY = "compile this model, or pass the one that the plan was compiled from"
+_HELD_BY_A_PASS = re.compile(r"memory\.(forward|backward\w*)\.bytes\w*")
+
+
+def copies(declared: Part) -> list[Part]:
+    """The layers, counting repeats."""
+    return [layer for layer in declared["layers"] for _ in range(max(1, layer.get("repeat", 1)))]
+
+
+def check_layers(declared: Part, layers: list[Layer]) -> None:
+    """The caller has compared their numbers."""
+    for planned, layer in zip(copies(declared), layers, strict=True):
+        weights = Weights.of(layer)
+        for difference in _weight_differences(declared, planned, weights):
+            raise _other_layer(layer, difference)
+        check_padding(declared, layer.name, weights)
+
+
+def check_memory(
+    declared: Part, layers: list[Layer], device: torch.device, autocast: torch.dtype | None
+) -> None:
+    """A file does not say what its layers compute, so this captures the given ones again."""
+    rows = max(int(declared["batch"].get(name, 2)) for name in ("micro", "eval_micro"))
+    example, dynamic = _example(declared)
+    modules, loss_fn = [each.module for each in layers], layers[-1].loss_fn
+    assert loss_fn
+    model = capture(
+        modules, loss_fn, example, dynamic=dynamic, autocast=autocast, device=device, max_rows=rows
+    )
+    ours = _document_like(declared, model)["layers"]
+    for planned, own, layer in zip(copies(declared), ours, layers, strict=True):
+        for difference in _cost_differences(planned, own):
+            raise _other_layer(layer, difference)
+
+
+def _other_layer(layer: Layer, difference: str) -> Error:
+    return bad_input(
+        f"{layer.title} is not the plan's: {difference}",
+        "pass the layers that were captured, or capture and compile these",
+        layer.location,
+    )
+
+
+def _example(declared: Part) -> tuple[tuple[Any, Any], dict[str, dict[int, Dim]]]:
+    """With no values, and with the dimensions that vary in it."""
+    assumptions = "\n".join(declared.get("assume", ()))
+    steps = dict(re.findall(r"^\((\w+) % (\d+)\) == 0$", assumptions, re.M))
+    dims = {
+        each["name"]: Dim(
+            each["name"], int(each["min"]), int(each["max"]), int(steps.get(each["name"], 1))
+        )
+        for each in declared.get("symbols", ())
+    }
+    sizes = {"b": 2, **{name: dim.largest for name, dim in dims.items()}}
+    dtypes = {name.upper(): dtype for dtype, name in DTYPE_NAMES.items()}
+    fields: dict[str, dict[str, torch.Tensor]] = {"x": {}, "y": {}}
+    dynamic = {}
+    for each in declared["data"]:
+        name, shape = each["name"], each.get("shape", ())
+        fields[name.partition(".")[0]][name] = torch.empty(
+            [int(sizes.get(size, size)) for size in shape],
+            dtype=dtypes[each["dtype"]],
+            device="meta",
+        )
+        dynamic[name] = {axis: dims[size] for axis, size in enumerate(shape) if size in dims}
+    x, y = (layout_from_names(list(each)).build(each.values()) for each in fields.values())
+    return (x, y), dynamic
+
+
+def _document_like(declared: Part, model: Model) -> Part:
+    settings = {name: int(size) for name, size in declared["batch"].items() if "micro" in name}
+    return model._document({**settings, "optimizer_states": _optimizer_states(declared)})
+
+
+def _optimizer_states(declared: Part) -> float:
+    return float(declared.get("capture", {}).get("optimizer_states", 0))
+
+
+def check_model(declared: Part, model: Model, path: str) -> None:
+    def refusal(difference: str) -> Error:
+        return bad_input(f"{path} is the plan of another model: {difference}", _REMEDY)
+
+    planned = copies(declared)
+    if len(planned) != len(model.layers):
+        raise refusal(f"it has {len(planned)} layers, and this one has {len(model.layers)}")
+    ours = _document_like(declared, model)
+    for what, read in _WHOLE.items():
+        if read(declared) != read(ours) and ("capture" in declared or what not in _CAPTURE):
+            raise refusal(f"it has {what} {read(declared)}, and this one has {what} {read(ours)}")
+    for theirs, own, layer in zip(planned, ours["layers"], model.layers, strict=True):
+        differences = (
+            *_type_differences(theirs, own),
+            *_weight_differences(declared, theirs, layer.weights),
+            *_cost_differences(theirs, own),
+        )
+        if differences:
+            raise refusal(f"in layer `{layer.name}`, {differences[0]}")
+
+
+def _types(tensors: list[Part]) -> str:
+    texts = (
+        f"{each['dtype'].lower()}[{', '.join(each.get('shape', ()))}]"
+        + (" with a gradient" if each.get("requires_grad") else "")
+        for each in tensors
+    )
+    return f"({', '.join(texts)})"
+
+
+def _ties(model: Part) -> list[tuple[list[int], str]]:
+    names = [layer.get("name") for layer in copies(model)]
+    return sorted(
+        ([i for i, name in enumerate(names) if name in tie["layers"]], _types([tie["parameter"]]))
+        for tie in model.get("ties", ())
+    )
+
+
+_CAPTURE: dict[str, Any] = {
+    "the device": lambda model: model.get("capture", {}).get("device"),
+    "autocast": lambda model: model.get("capture", {}).get("autocast", "none").lower(),
+}
+_WHOLE: dict[str, Any] = {
+    **_CAPTURE,
+    "the dimensions": lambda model: sorted(
+        f"{each['name']} = {each.get('min', 0)}..{each.get('max', 0)}"
+        for each in model.get("symbols", ())
+    ),
+    "the assumptions": lambda model: sorted(model.get("assume", ())),
+    "the data": lambda model: {each["name"]: _types([each]) for each in model.get("data", ())},
+    "the ties": _ties,
+}
+
+
+def _type_differences(planned: Part, own: Part) -> Iterator[str]:
+    for side in ("inputs", "outputs"):
+        theirs, ours = (_types(each.get(side, [])) for each in (planned, own))
+        if theirs != ours:
+            yield f"the {side} are {ours}, but the plan has {theirs}"
+
+
+def _weight_differences(declared: Part, planned: Part, weights: Weights) -> Iterator[str]:
+    """Parameters may have been frozen since, which only saves memory."""
+    room = int(planned.get("cost", {}).get("parameter_bytes", 0))
+    if "module" not in planned:
+        needed = weights.parameter_bytes + weights.trainable_bytes
+        if 0 < room < needed:
+            yield f"its parameters and gradients take {needed:,} bytes, but the plan has {room:,}"
+        return
+    total, trainable = (
+        int(planned["module"].get(n, 0)) for n in ("weight_bytes", "trainable_bytes")
+    )
+    if weights.parameter_bytes != total:
+        yield f"its parameters take {weights.parameter_bytes:,} bytes, but the plan has {total:,}"
+    elif weights.trainable_bytes > trainable:
+        yield f"it trains {weights.trainable_bytes:,} bytes, but the plan has {trainable:,}"
+    # A buffer may have grown since, within the room for what the layer stores.
+    spare = room - total - weights.trainable_bytes * (1 + _optimizer_states(declared))
+    if weights.buffer_bytes > spare and "memory" in planned["cost"]:
+        yield f"its buffers take {weights.buffer_bytes:,} bytes, but the plan has {int(spare):,}"
+
+
+def _cost_differences(planned: Part, own: Part) -> Iterator[str]:
+    """A plan may have more bytes than are needed. No proof depends on its times."""
+    spared = "module" in planned and not planned["module"].get("writes_input")
+    if spared and own["module"]["writes_input"]:
+        yield "it writes to its input, but the plan's does not"
+    theirs, ours = planned.get("cost", {}), own["cost"]
+    if "memory" not in theirs:
+        return  # Such a plan proves no peak.
+    if "memory" not in ours:
+        yield "the plan has its memory, but that could not be traced here"
+    allowed = dict(_sizes(theirs))
+    # Freezing a weight can move work to another pass. One pass runs at a time, so it can have the
+    # room of the gradient that is no longer stored.
+    freed = max(0, int(theirs.get("parameter_bytes", 0)) - int(ours.get("parameter_bytes", 0)))
+    for name, needed in _sizes(ours):
+        if name == "memory.replay_bytes" and not planned.get("recompute"):
+            continue
+        if needed > allowed.get(name, 0) + (freed if _HELD_BY_A_PASS.fullmatch(name) else 0):
+            yield f"{name} is {needed:,}, but the plan has {allowed.get(name, 0):,}"
+
+
+def _sizes(part: Any, path: str = "") -> Iterator[tuple[str, int]]:
+    for name, value in part.items() if isinstance(part, dict) else enumerate(part):
+        if isinstance(value, dict | list):
+            yield from _sizes(value, f"{path}{name}.")
+        elif "bytes" in str(name):
+            yield f"{path}{name}", int(value)

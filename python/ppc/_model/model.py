@@ -1,0 +1,347 @@
+"""A captured model, and its form as a model file."""
+
+import json
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from fractions import Fraction
+from typing import Any, Unpack
+
+import torch
+
+from ppc import _native
+from ppc._base import modes
+from ppc._base.errors import Diagnostic, bad_input, unknown_name, warn
+from ppc._base.expressions import Point, evaluate
+from ppc._base.layers import Layer
+from ppc._base.values import DTYPE_NAMES, Layout, TensorType, Values
+from ppc._costs.costs import Cost, CostModel, EstimatedCost
+from ppc._costs.memory import SMALL_TENSORS, Member, Memory, Pass, Until, scalable, with_copies
+from ppc._fakes.signature import Refusal
+from ppc._model.data import Dim
+from ppc._model.settings import Settings, checked, sections, with_cluster
+
+_ADAM_STATES = 2
+_SMALL_SUM_BYTES = (25 << 20) // 4  # Below this, the executor puts a gradient in a shared bucket.
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What a layer's parameters and normalisations are like, apart from their values."""
+
+    parameter_bytes: int
+    trainable_bytes: int
+    buffer_bytes: int
+    halves: tuple[int, ...]  # the bytes of each trainable parameter of 16 bits
+    batch_statistics: frozenset[str]  # the phases in which it normalises over the rows
+    recurrent: bool  # The real kernels of these layers are not those that fake tensors take.
+    in_eval_mode: tuple[modes.InEvalMode, ...]
+
+    @classmethod
+    def of(cls, layer: Layer) -> "Weights":
+        sizes = {each: each.numel() * each.element_size() for each in layer.parameters()}
+        trainable = {each: size for each, size in sizes.items() if each.requires_grad}
+        phases = set()
+        for module in layer.modules():
+            if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+                phases |= {"train"} if module.training else set()
+                phases |= {"train", "eval"} if module.running_mean is None else set()
+        return cls(
+            sum(sizes.values()),
+            sum(trainable.values()),
+            sum(each.numel() * each.element_size() for each in layer.buffers()),
+            tuple(size for each, size in trainable.items() if each.element_size() == 2),
+            frozenset(phases),
+            any(isinstance(module, torch.nn.RNNBase) for module in layer.modules()),
+            modes.in_eval_mode(layer),
+        )
+
+
+@dataclass(frozen=True)
+class CapturedLayer:
+    name: str
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+    reads: tuple[str, ...]
+    trainable_bytes: int
+    weight_bytes: int  # of all its parameters and buffers
+
+    layout: Layout = field(repr=False)  # of what it is called with
+    unpack: bool = field(repr=False)
+    refusals: tuple[Refusal, ...] = field(repr=False)
+    row_limit: int | None = field(repr=False)
+    costs: CostModel = field(repr=False)
+    traced: EstimatedCost = field(repr=False)  # It gives the bytes, also where times are measured.
+    weights: Weights = field(repr=False)
+    writes_input: bool = field(repr=False)
+
+    @property
+    def eval_mode(self) -> list[str]:
+        """The names of its modules that must stay in that mode."""
+        return modes.that_must_stay(self.weights.in_eval_mode, self.traced.eval_kinds)
+
+
+@dataclass(frozen=True)
+class Tie:
+    layers: tuple[str, ...]
+    parameter: TensorType
+
+
+@dataclass
+class Model:
+    """What `ppc.capture` found. It holds no module and no tensor."""
+
+    name: str
+    x: Values
+    y: Values
+    example_rows: int
+    dims: tuple[Dim, ...]
+    assumptions: tuple[str, ...]
+    layers: tuple[CapturedLayer, ...]
+    ties: tuple[Tie, ...]
+    autocast: torch.dtype | None
+    device_type: str
+    eval_fault: Diagnostic | None  # With one, the plan has no evaluation.
+    strided: tuple[str, ...] = ()  # the fields of the example that are not contiguous
+    _last_settings: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def costs(
+        self, rows: int, optimizer_states: float = _ADAM_STATES, eval_rows: int = 0
+    ) -> list[Cost]:
+        """Of each layer, for a microbatch with every other dimension at its largest."""
+        point = {"b": rows, **{dim.name: dim.largest for dim in self.dims}}
+        memories = self._memories(point)
+        if eval_rows > rows > 0 and not self.eval_fault:
+            larger = self._memories(point | {"b": eval_rows})
+            memories = scalable(memories, larger, Fraction(rows, eval_rows))
+        costs = []
+        for layer, memory in zip(self.layers, memories, strict=True):
+            weights = layer.weights
+            # The gradients of 16-bit parameters are summed in 32 bits.
+            held = max(layer.weight_bytes, weights.trainable_bytes + memory.state_bytes)
+            held += sum(weights.halves) + math.ceil(layer.trainable_bytes * (1 + optimizer_states))
+            # They are rounded when no pass runs, whose bytes would cover the small tensors.
+            held += SMALL_TENSORS if weights.halves else 0
+            complete = memory.complete and not weights.recurrent
+            saved = memory.own_activation_bytes + memory.shared_activation_bytes
+            deferred = memory.own_weight_grad_bytes + memory.shared_weight_grad_bytes
+            costs.append(
+                Cost(
+                    *layer.costs.at(point),
+                    activation_bytes=saved,
+                    weight_grad_bytes=deferred if complete else saved,
+                    parameter_bytes=held + memory.lasting_bytes,
+                    memory=memory if complete else None,
+                )
+            )
+        return costs
+
+    @property
+    def _strided_data(self) -> list[str]:
+        """Tokens and labels are often views, even where the example's are not."""
+        types = (*self.x.types, *self.y.types)
+        return [t.name for t in types if t.name in self.strided or not t.dtype.is_floating_point]
+
+    def _memories(self, point: Point) -> list[Memory]:
+        types = {each.name: each for each in (*self.x.types, *self.y.types)}
+        known: dict[Any, Memory] = {}  # Layers that look alike were traced once.
+        chain: list[Memory] = []
+        after_product = False
+        for index, layer in enumerate(self.layers):
+            key = id(layer.traced), index == 0, after_product
+            if key not in known:
+                known[key] = layer.traced.memory(point, index == 0, after_product)
+            # It is given copies of the data that is strided, and of all of it if it writes.
+            copied = [name for name in layer.reads if name in self._strided_data]
+            copied += layer.reads if layer.writes_input else ()
+            copies = sum(_type_bytes(types[name], point) for name in copied)
+            memory = known[key].holding(copies, Until.WEIGHT_GRADIENT)
+            if copies:  # What seemed a view of the data may be one of a copy.
+                outputs = (replace(e, bytes=e.bytes or e.type_bytes) for e in memory.outputs)
+                memory = replace(memory, outputs=tuple(outputs))
+            chain.append(memory)
+            after_product |= known[key].has_product
+        return with_copies(chain)
+
+    def save(self, path: str | os.PathLike[str], **settings: Unpack[Settings]) -> None:
+        """Writes a .pb, .txtpb or .json file for the `ppc` command.
+
+        The settings are those of `ppc.compile`, and add to those of its latest call on this model.
+        Without a batch size, the example counts as one microbatch.
+        """
+        given = checked(settings)
+        inherited = dict(self._last_settings)
+        if given.keys() & {"world_size", "nodes", "devices_per_node"}:
+            for name in ("world_size", "nodes", "devices_per_node"):
+                inherited.pop(name, None)
+        if given or inherited:
+            given = with_cluster({**inherited, **given})
+        else:
+            warn(
+                f"{os.fspath(path)} has no cluster, which `ppc compile` needs: save it after "
+                "ppc.compile, or pass world_size=, pipeline=, micro= and accumulation= to save; "
+                "or add them later with `ppc import --model`"
+            )
+        # Costs mean nothing without the rows that they are for: `ppc import` scales from these.
+        if not given.keys() & {"micro", "global_batch"}:
+            given["micro"] = self.example_rows
+        _native.save_model(self._to_json(given), os.fspath(path))
+
+    def __str__(self) -> str:
+        lines = [f"{self.name}: x is {self.x}, y is {self.y}"]
+        for layer in self.layers:
+            takes = ", ".join([*map(str, layer.inputs), *layer.reads])
+            lines.append(f"  {layer.name}: {takes} -> {', '.join(map(str, layer.outputs))}")
+        lines += [f"  {' and '.join(tie.layers)} share {tie.parameter.name}" for tie in self.ties]
+        return "\n".join(lines)
+
+    def _to_json(self, given: dict[str, Any]) -> str:
+        return json.dumps(self._document(given))
+
+    def _document(self, given: dict[str, Any]) -> dict[str, Any]:
+        states = given.get("optimizer_states", _ADAM_STATES)
+        costs = self.costs(_micro_rows(given), states, given.get("eval_micro", 0))
+        recomputed = self._recomputed(given.get("recompute", False))
+        pads_eval = any(layer.refusals for layer in self.layers) and not any(
+            "eval" in layer.weights.batch_statistics for layer in self.layers
+        )
+        document = {
+            "name": self.name,
+            "capture": {
+                "device": self.device_type,
+                "optimizer_states": states,
+                "strided_data": self._strided_data,
+            },
+            "symbols": [
+                {"name": dim.name, "min": dim.min, "max": dim.max, "varies": "BY_MICROBATCH"}
+                for dim in self.dims
+            ],
+            "assume": self.assumptions,
+            "data": _tensors((*self.x.types, *self.y.types)),
+            "layers": [
+                _layer(layer, cost, layer.name in recomputed)
+                for layer, cost in zip(self.layers, costs, strict=True)
+            ],
+            "ties": [_tie(tie, states) for tie in self.ties],
+            **sections(given, pads_eval),
+        }
+        if self.eval_fault:
+            del document["eval_set"]
+        if self.autocast is not None:
+            document["capture"]["autocast"] = DTYPE_NAMES[self.autocast].upper()
+        for layer in self.layers:
+            check_padding(document, layer.name, layer.weights)
+        return document
+
+    def _recomputed(self, chosen: Any) -> set[str]:
+        names = [layer.name for layer in self.layers]
+        if isinstance(chosen, bool):
+            return set(names if chosen else ())
+        if isinstance(chosen, str) or not isinstance(chosen, Iterable):
+            raise bad_input(f"recompute is {chosen!r}", "give True, or a list of names or indices")
+        indices = range(-len(names), len(names))
+        wanted = {
+            names[each] if isinstance(each, int) and each in indices else each for each in chosen
+        }
+        for unknown in wanted - set(names):
+            raise unknown_name("layer", unknown, names)
+        return wanted
+
+
+def check_padding(document: dict[str, Any], name: str, weights: Weights) -> None:
+    """Padding repeats a row, and only the loss leaves it out."""
+    for phase in sorted(weights.batch_statistics, reverse=True):
+        if document.get(f"{phase}_set", {}).get("last_batch") == "PAD":
+            prefix = "eval_" if phase == "eval" else ""
+            raise bad_input(
+                f'with {prefix}last_batch="pad", the padding would enter the batch statistics of '
+                f"layer `{name}`",
+                f'use {prefix}last_batch="drop", or "keep" with {prefix}samples=',
+            )
+
+
+def _type_bytes(given: TensorType, point: Point) -> int:
+    return int(math.prod(evaluate(size, point) for size in given.sizes) * given.dtype.itemsize)
+
+
+def _micro_rows(given: dict[str, Any]) -> int:
+    """The rows to state costs for. Sizes that do not fit together are the compiler's to report."""
+    if "micro" in given or "global_batch" not in given:
+        return int(given.get("micro", 1))
+    replicas = max(1, given["nodes"] * given["devices_per_node"] // given.get("pipeline", 1))
+    return max(1, int(given["global_batch"] // (given.get("accumulation", 1) * replicas)))
+
+
+def _tensors(types: Iterable[TensorType]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": each.name,
+            "dtype": DTYPE_NAMES[each.dtype].upper(),
+            "shape": each.shape,
+            "requires_grad": each.requires_grad,
+        }
+        for each in types
+    ]
+
+
+def _layer(layer: CapturedLayer, cost: Cost, recompute: bool) -> dict[str, Any]:
+    return {
+        "name": layer.name,
+        "inputs": _tensors(layer.inputs),
+        "outputs": _tensors(layer.outputs),
+        "reads": layer.reads,
+        "cost": {name: round(each, 3) for name, each in vars(cost).items() if name != "memory"}
+        | ({"memory": _memory(cost.memory, layer.weights)} if cost.memory else {}),
+        "recompute": recompute,
+        "module": {
+            "weight_bytes": layer.weights.parameter_bytes,
+            "trainable_bytes": layer.weights.trainable_bytes,
+            "writes_input": layer.writes_input,
+            "eval_mode": layer.eval_mode,
+        },
+    }
+
+
+def _memory(memory: Memory, weights: Weights) -> dict[str, Any]:
+    packed = [size for size in weights.halves if 2 * size < _SMALL_SUM_BYTES]
+    return {
+        "forward": {"bytes": memory.forward.bytes},
+        "backward": asdict(memory.backward),
+        "backward_input": asdict(memory.backward_input),
+        "backward_weight": _without_parts(memory.backward_weight),
+        "eval_bytes": memory.eval_bytes,
+        "inputs": [{"needed": each.needed.name, "strided": each.strided} for each in memory.inputs],
+        "outputs": list(map(_output, memory.outputs)),
+        "shared_activation_bytes": memory.shared_activation_bytes,
+        "shared_weight_grad_bytes": memory.shared_weight_grad_bytes,
+        "opaque": memory.opaque,
+        "replay_bytes": memory.replay_bytes,
+        "packed_gradients": len(packed),
+        "packed_bytes": sum(packed),
+    }
+
+
+def _without_parts(whole: Pass) -> dict[str, int]:
+    return {name: each for name, each in asdict(whole).items() if "with" not in name}
+
+
+def _output(member: Member) -> dict[str, Any]:
+    views = {"view_of_input": member.view_of_input, "view_of_output": member.view_of_output}
+    storage = {name: each for name, each in views.items() if each is not None}
+    return {
+        "needed": member.needed.name,
+        **(storage or {"bytes": member.bytes}),
+        "frees_gradient": member.frees_gradient,
+        "strided": member.strided,
+    }
+
+
+def _tie(tie: Tie, optimizer_states: float) -> dict[str, Any]:
+    size = _type_bytes(tie.parameter, {})
+    widths = max(1, 4 // tie.parameter.dtype.itemsize) + optimizer_states
+    return {
+        "layers": tie.layers,
+        "parameter": _tensors([tie.parameter])[0],
+        "parameter_bytes": size + (int(size * widths) if tie.parameter.requires_grad else 0),
+    }

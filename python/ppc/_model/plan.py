@@ -1,0 +1,195 @@
+"""Compiles and verifies a captured model, with the same libraries as the `ppc` command."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
+
+import torch
+from torch import nn
+
+from ppc import _native
+from ppc._base import modes
+from ppc._base.errors import Diagnostic, Error, bad_input, warn
+from ppc._base.expressions import evaluate
+from ppc._base.layers import Layer
+from ppc._base.values import DTYPE_NAMES
+from ppc._model import matching
+from ppc._model.model import Model
+from ppc._model.settings import Settings, checked, with_cluster
+
+_HARMFUL = ("batch-mismatch", "out-of-memory")
+
+
+@dataclass(frozen=True)
+class Stage:
+    layers: range
+    rank: int  # within the pipeline
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """One training step, as the model's costs predict it. Reductions count as free."""
+
+    step_seconds: float
+    bubble: float  # the share of the step in which even the busiest rank idles
+    peak_bytes: tuple[int, ...]  # on each pipeline rank
+
+
+class Plan:
+    """A plan that the verifier has proved. `ppc.compile` and `ppc.load_plan` make one."""
+
+    def __init__(self, proof: _native.Plan, model: Model | None) -> None:
+        summary = proof.summary()
+        sizes = summary["sizes"]
+        self._proof = proof
+        self._summary = summary
+        self._declared: dict[str, Any] = json.loads(summary["model"])
+        self.model = model
+        captured = self._declared.get("capture", {})
+        dtypes = {name.upper(): dtype for dtype, name in DTYPE_NAMES.items()}
+        # Files of the first release say neither, and nor need those that are written by hand.
+        self.device_type: str | None = model.device_type if model else captured.get("device")
+        self.autocast: torch.dtype | None = (
+            model.autocast if model else dtypes.get(captured.get("autocast", ""))
+        )
+        self._knows_autocast = model is not None or "capture" in self._declared
+        self.digest: str = summary["digest"]
+        self.schedule: str = summary["schedule"].lower()
+        self.world_size: int = sizes["world"]
+        self.pipeline: int = sizes["pipeline"]
+        self.data: int = sizes["data"]
+        self.micro: int = sizes["micro"]
+        self.eval_micro: int = sizes["eval_micro"]
+        self.accumulation: int = sizes["accumulation"]
+        self.stages = tuple(Stage(range(at, at + n), rank) for at, n, rank in summary["stages"])
+        self.proved: tuple[str, ...] = tuple(summary["proved"])
+        self.assumed: tuple[str, ...] = tuple(summary["assumed"])
+        # The command only warns of these: a dataset with no microbatch, and ties that cannot fit.
+        if faults := [each for each in summary["warnings"] if each.code in _HARMFUL]:
+            raise Error(replace(each, severity="error") for each in faults)
+        for diagnostic in summary["warnings"]:
+            warn(str(diagnostic))
+
+    def simulate(self) -> Simulation:
+        nanoseconds, bubble, peak_bytes = self._proof.simulate()
+        return Simulation(nanoseconds / 1e9, bubble, tuple(peak_bytes))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .pb, .txtpb or .json file, for `ppc.load_plan` or the `ppc` command."""
+        self._proof.save(os.fspath(path))
+
+    def _check_layers(self, layers: list[Layer], device: torch.device) -> None:
+        """Refuses layers, or a device, for which the proof does not hold."""
+        if self.device_type not in (None, device.type):
+            raise bad_input(
+                f"the model was captured for {self.device_type}, but the pipeline runs on "
+                f"{device.type}, where its types and its memory may differ",
+                f'capture it with device="{device.type}", or pass Pipeline '
+                f'device="{self.device_type}"',
+            )
+        matching.check_layers(self._declared, layers)
+        proves_peak = any(line.startswith("the peak") for line in self.proved)
+        if proves_peak and self.model is None and "capture" in self._declared:
+            kept = self._in_eval_mode(layers, range(len(layers)))
+            with modes.with_modes(layers, lambda module: module not in kept):
+                matching.check_memory(self._declared, layers, device, self.autocast)
+
+    def _in_eval_mode(self, layers: list[Layer], indices: Iterable[int]) -> dict[nn.Module, str]:
+        """The modules of these layers for which the proof covers no other mode."""
+        found: dict[nn.Module, str] = {}
+        planned = matching.copies(self._declared)
+        for index in indices:
+            names = planned[index].get("module", {}).get("eval_mode", [])
+            if self.model is not None and "module" not in planned[index]:
+                names = self.model.layers[index].eval_mode
+            found |= modes.find(layers[index], names)
+        return found
+
+    def _writes_input(self, index: int) -> bool:
+        """Where that is not known, it may."""
+        if self.model is not None:
+            return self.model.layers[index].writes_input
+        module = matching.copies(self._declared)[index].get("module")
+        return module is None or bool(module.get("writes_input"))
+
+    def __repr__(self) -> str:
+        return (
+            f"<ppc.Plan {self.digest}: {self.schedule}, "
+            f"pipeline {self.pipeline} x data {self.data}, "
+            f"{self.accumulation} microbatches of {self.micro}, "
+            f"layers per stage {[len(stage.layers) for stage in self.stages]}>"
+        )
+
+
+def compile(model: Model, **settings: Unpack[Settings]) -> Plan:
+    """Partitions and schedules the model, and proves the plan. Raises `Error` with every fault.
+
+    It talks to no other rank: equal models and settings give equal plans.
+    """
+    if not isinstance(model, Model):
+        raise bad_input(
+            f"a {type(model).__name__} cannot be compiled", "pass it to ppc.capture first"
+        )
+    given = model._last_settings = with_cluster(checked(settings))
+    try:
+        proof = _native.compile(model._to_json(given), model.name, given.get("effort", 1))
+    except Error as error:
+        raise Error(_with_cause(each, model) for each in error.diagnostics) from None
+    return Plan(proof, model)
+
+
+def load_plan(path: str | os.PathLike[str], model: Model | None = None) -> Plan:
+    """Reads a plan and proves it again. Raises `Error` if `model` is not the plan's.
+
+    A file does not say how a layer's tensors are wrapped. Pass the captured `model` if layers
+    exchange more than plain tuples and dicts of tensors.
+    """
+    if model is not None and not isinstance(model, Model):
+        raise bad_input(
+            f"a {type(model).__name__} is not a captured model", "pass what ppc.capture returns"
+        )
+    plan = Plan(_native.load_plan(os.fspath(path)), model)
+    if model is not None:
+        matching.check_model(plan._declared, model, os.fspath(path))
+    return plan
+
+
+def _with_cause(diagnostic: Diagnostic, model: Model) -> Diagnostic:
+    """Adds what capture saw the layer do, at the sizes for which the verifier found the fault."""
+    if any(each.label.startswith("assumption") for each in diagnostic.locations):
+        return replace(diagnostic, notes=(*diagnostic.notes, *_causes_of_assumptions(model)))
+    if diagnostic.code != "shape-mismatch" or "b" not in diagnostic.witness:
+        return diagnostic
+    point = {**{dim.name: dim.largest for dim in model.dims}, **diagnostic.witness}
+    policies = (
+        '"drop"'
+        if any(each.weights.batch_statistics for each in model.layers)
+        else '"drop" or "pad"'
+    )
+    labels = " ".join(each.label for each in diagnostic.locations)
+    for layer in (each for each in model.layers if f"layer `{each.name}`" in labels):
+        for refusal in (each for each in layer.refusals if evaluate(each.condition, point)):
+            return replace(
+                diagnostic,
+                locations=(refusal.location,),
+                notes=(
+                    *diagnostic.notes,
+                    f"layer `{layer.name}` does not work then: {refusal.reason}",
+                ),
+                help="make the layer work for these sizes; or rule them out, with another micro, "
+                f"last_batch={policies}, or a narrower ppc.Dim",
+            )
+    return diagnostic
+
+
+def _causes_of_assumptions(model: Model) -> list[str]:
+    notes = [
+        f"layer `{layer.name}` takes a path of its own for each row count, as len(x) does, and was "
+        f"tried up to {layer.row_limit} rows: use x.shape[0], or raise capture's max_rows"
+        for layer in model.layers
+        if layer.row_limit
+    ]
+    reasons = [(layer.name, each.reason) for layer in model.layers for each in layer.refusals[:1]]
+    return notes + [f"layer `{name}` has limits: {reason}" for name, reason in reasons]

@@ -1,0 +1,135 @@
+"""How to spread and batch a model: the keywords of `ppc.compile` and `Model.save`."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict, get_type_hints
+
+from ppc import _native
+from ppc._base.errors import bad_input, unknown_name
+from ppc._cluster import distributed
+
+LastBatch = Literal["keep", "drop", "pad"]
+
+
+class Settings(TypedDict, total=False):
+    """docs/python.md describes each. A setting of None counts as left out."""
+
+    pipeline: int
+    data: int
+    world_size: int
+    nodes: int
+    devices_per_node: int
+
+    micro: int
+    accumulation: int
+    global_batch: int
+    samples: int
+    last_batch: LastBatch
+    sharding: Literal["padded", "exact"]
+    eval_micro: int
+    eval_samples: int
+    eval_last_batch: LastBatch
+
+    schedule: str
+    stages_per_rank: int
+    placement: Literal["looped", "v"]
+    layers_per_stage: Sequence[int]
+    recompute: bool | Sequence[int | str]
+    effort: int
+
+    memory_bytes: int
+    activation_limit_bytes: int
+    optimizer_states: float
+    latency_us: float
+    bytes_per_second: float
+
+
+_TYPES = get_type_hints(Settings)
+
+
+def checked(settings: Settings) -> dict[str, Any]:
+    given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    for name, value in given.items():
+        if name not in _TYPES:
+            raise unknown_name("setting", name, list(_TYPES))
+        if _TYPES[name] is int:
+            given[name] = _positive(name, value)
+        elif _TYPES[name] is float and not (
+            isinstance(value, int | float) and 0 <= value < math.inf
+        ):
+            raise bad_input(f"{name} is {value!r}", "give a finite number that is not negative")
+        elif name == "layers_per_stage":
+            counts = value if isinstance(value, Sequence) else [None]
+            given[name] = [_positive(f"an entry of {name}", each) for each in counts]
+        elif (choices := _choices(name)) and value not in choices:
+            raise unknown_name(name, value, choices)
+    return given
+
+
+def _choices(name: str) -> list[str]:
+    if name == "schedule":
+        return [each.lower() for each in _native.schedule_names()]
+    return [each for each in getattr(_TYPES[name], "__args__", ()) if isinstance(each, str)]
+
+
+def _positive(name: str, value: Any) -> int:
+    # 80e9 is a natural way to write a size.
+    whole = int(value) if isinstance(value, float) and value.is_integer() else value
+    limit = 1 << (63 if name.endswith(("bytes", "samples")) else 32)
+    if isinstance(whole, bool) or not hasattr(whole, "__index__") or not 0 < whole < limit:
+        raise bad_input(f"{name} is {value!r}", f"give a whole number from 1 to {limit - 1:,}")
+    return operator.index(whole)
+
+
+def with_cluster(given: dict[str, Any]) -> dict[str, Any]:
+    """Fills in `nodes` and `devices_per_node`, from the other settings or the running job."""
+    nodes, devices = given.get("nodes"), given.get("devices_per_node")
+    world = given.get("world_size") or (nodes and devices and nodes * devices)
+    if not world and "data" in given and "pipeline" in given:
+        world = distributed.world_size() or given["data"] * given["pipeline"]
+    world = world or distributed.world_size()
+    if not world:
+        raise bad_input(
+            "the cluster is not known, and is never guessed",
+            "run under torchrun, or pass world_size=, or nodes= and devices_per_node=",
+        )
+    if not nodes and not devices:
+        nodes, devices = distributed.nodes_and_devices(world)
+    devices = devices or world // (nodes or 1)
+    nodes = nodes or world // devices
+    if nodes * devices != world:
+        raise bad_input(
+            f"{nodes} nodes of {devices} devices do not make a world of {world}",
+            "correct nodes, devices_per_node or world_size",
+        )
+    return {**given, "nodes": nodes, "devices_per_node": devices}
+
+
+def _section(given: dict[str, Any], *same: str, **renamed: str) -> dict[str, Any]:
+    fields = {**{name: name for name in same}, **renamed}
+    values = {field: given[name] for field, name in fields.items() if name in given}
+    return {
+        field: each.upper() if isinstance(each, str) else each for field, each in values.items()
+    }
+
+
+def sections(given: dict[str, Any], pads_eval: bool) -> dict[str, Any]:
+    """The parts of a model file that the settings decide."""
+    cluster = ("nodes", "devices_per_node", "pipeline", "data", "memory_bytes")
+    train_set = _section(given, "samples", "last_batch", "sharding")
+    eval_set = _section(given, "sharding", samples="eval_samples", last_batch="eval_last_batch")
+    # Evaluation must count every row, even if some layer takes only full microbatches.
+    if pads_eval and "eval_samples" not in given and "eval_last_batch" not in given:
+        eval_set["last_batch"] = "PAD"
+    parts = {
+        "cluster": _section(given, *cluster, "latency_us", "bytes_per_second"),
+        "batch": _section(
+            given, "micro", "accumulation", "eval_micro", **{"global": "global_batch"}
+        ),
+        "partition": _section(given, "stages_per_rank", "placement", "layers_per_stage"),
+        "schedule": _section(given, "activation_limit_bytes", kind="schedule"),
+        "train_set": train_set,
+    }
+    # An empty eval_set still says that the job evaluates.
+    return {**{name: part for name, part in parts.items() if part}, "eval_set": eval_set}

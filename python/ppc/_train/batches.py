@@ -1,0 +1,101 @@
+"""Turns what the trainer passes to a step into microbatches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from ppc import _native
+from ppc._base.errors import bad_input, warn
+from ppc._base.values import Layout, flatten
+
+Fields: TypeAlias = dict[str, torch.Tensor]
+
+
+@dataclass
+class Microbatch:
+    fields: Fields
+    padding_rows: int = 0
+
+
+class Batcher:
+    """`check_cut` is told the rows of a batch that is about to be cut, and whether it trains."""
+
+    def __init__(self, x: Layout, y: Layout, check_cut: Callable[[int, bool], None]) -> None:
+        self._layouts = {"x": x, "y": y}
+        self._target_names = y.names("y")
+        self._check_cut = check_cut
+
+    def is_listed(self, x: Any, y: Any) -> bool:
+        """A list is one of microbatches, unless it is a batch of the example's own form."""
+        root, value = ("y", y) if x is None else ("x", x)
+        if not isinstance(value, list):
+            return False
+        layout = self._layouts[root]
+        return not layout.is_sequence or flatten(value, root)[0].names(root) != layout.names(root)
+
+    def prepare(
+        self, executor: _native.Executor, x: Any, y: Any, training: bool
+    ) -> list[Microbatch]:
+        if self.is_listed(x, y):
+            microbatches = [Microbatch(self._fields(*each, training)) for each in self._pairs(x, y)]
+            for each in microbatches if executor.pads(training) else ():
+                if len(parts := executor.cut(each.fields, training)) == 1:
+                    each.fields, each.padding_rows = parts[0]
+            return microbatches
+        batch = self._fields(x, y, training)
+        rows = max((len(each) for each in batch.values() if each.dim()), default=0)
+        self._check_cut(rows, training)
+        parts = executor.cut(batch, training)
+        if rows and not parts:
+            warn('the batch is less than one microbatch, so last_batch="drop" left none of it')
+        return [Microbatch(fields, padding) for fields, padding in parts]
+
+    def _pairs(self, x: Any, y: Any) -> list[tuple[Any, Any]]:
+        if y is None and self._target_names and x and self._is_pair(x[0]):
+            return [(each[0], each[1]) for each in x]
+        xs, ys = ([None] * len(x or y or ()) if each is None else each for each in (x, y))
+        if not isinstance(ys, list) or len(xs) != len(ys):
+            raise bad_input(
+                f"x is a list of {len(xs)} microbatches, but y is not",
+                "pass two lists of one length, or one list of (x, y) pairs",
+            )
+        return list(zip(xs, ys, strict=True))
+
+    def _is_pair(self, value: Any) -> bool:
+        names = flatten(value, "a microbatch")[0].names("x")
+        return (
+            isinstance(value, tuple | list)
+            and len(value) == 2
+            and names != self._layouts["x"].names("x")
+        )
+
+    def _fields(self, x: Any, y: Any, training: bool) -> Fields:
+        fields: Fields = {}
+        for root, value in (("x", x), ("y", y)):
+            if value is None:
+                continue
+            layout, tensors = flatten(value, f"`{root}`")
+            constants, captured = layout.constants(root), self._layouts[root].constants(root)
+            if constants != captured:
+                raise bad_input(
+                    f"`{root}` has the constants {constants}, but the example had {captured}",
+                    "pass values that change as tensors",
+                )
+            fields.update(zip(layout.names(root), tensors, strict=True))
+        for name in (name for name, each in fields.items() if each.requires_grad and training):
+            raise bad_input(
+                f"`{name}` requires a gradient, but a step gives none to its data",
+                "make what computes it the first layer; or if that is not to train, detach it",
+            )
+        return fields
+
+
+def concatenate(outputs: list[Any]) -> Any:
+    """Joins the microbatches' outputs along their rows."""
+    flat = [flatten(output, "the output") for output in outputs]
+    columns = zip(*(tensors for _, tensors in flat), strict=True)
+    return flat[0][0].build(
+        torch.cat(each) if each[0].dim() else torch.stack(each) for each in columns
+    )

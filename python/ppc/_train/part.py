@@ -1,0 +1,232 @@
+"""The state of a pipeline: this rank's part of the model, and the way back to the whole."""
+
+import copy
+import uuid
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from ppc._base import modes
+from ppc._base.errors import bad_input
+from ppc._base.layers import Layer, attach
+from ppc._cluster import absent
+from ppc._cluster.distributed import Rendezvous
+from ppc._cluster.team import Meeting, Team
+from ppc._model.plan import Plan
+from ppc._split import split
+from ppc._train import buffers, materialize
+from ppc._train.holding import Holding, has_parameters
+from ppc._train.loader import Positions
+from ppc._train.unset import Watch, refuse_any
+
+LOSS = "loss_fn."  # how the names of the loss's own tensors start
+_TEAM_KEY = "ppc/team"
+
+
+class Part(nn.Module):
+    """Holds this rank's layers, under their names in the unsplit model."""
+
+    plan: Plan
+    device: torch.device
+    pipeline_rank: int
+    data_rank: int
+
+    def _place(
+        self,
+        layers: list[Layer],
+        own: list[int],
+        where: Rendezvous,
+        init: materialize.Initializer | None,
+    ) -> None:
+        """Gives this rank's layers their values. All ranks have met, and will again after it."""
+        if where.rank == 0:
+            where.store.set(_TEAM_KEY, uuid.uuid4().hex)
+        self._holding = Holding(self.plan, layers, where.rank)
+        self._holding.fetch()
+        # Before they move to the device, which unties them.
+        self._shared_buffers = buffers.find_shared(self.plan, layers, own)
+        materialize.place({index: layers[index] for index in own}, self.device, init)
+        self._unset = Watch(each for index in own for each in layers[index].modules())
+
+    def _register(
+        self, layers: list[Layer], own: list[int], where: Rendezvous, timeout: float
+    ) -> None:
+        """A tied parameter gets all its names, so checkpoints do not depend on the partition."""
+        held = {parameter for index in own for parameter in layers[index].parameters()}
+        for index, layer in enumerate(layers):
+            members = layer.members.items() if index in own else layer.named_parameters()
+            for path, member in members:
+                if index in own or member in held:
+                    attach(self, path, member)
+        self._trained = {each: name for i in own for name, each in layers[i].named_parameters()}
+        self._tables = [module._parameters for i in own for module in layers[i].modules()]
+        self._in_eval_mode = self.plan._in_eval_mode(layers, own)
+        self._paths = [f"{path}." for layer in layers for path in layer.members]
+        self._own_paths = tuple(f"{path}." for index in own for path in layers[index].members)
+        self._placeholder = [] if held else [nn.Parameter(torch.empty(0, device=self.device))]
+        loss = layers[-1].loss_fn
+        self._loss_learns = isinstance(loss, nn.Module) and has_parameters(loss)
+        self._can_drift = self.plan.data > 1 and any(
+            buffers.saved_names(module) for layer in layers for module in layer.modules()
+        )
+        self._loaders = Positions()
+        self._has_drifted = False  # since the replicas' buffers were last made equal
+
+        name = where.store.get(_TEAM_KEY).decode()
+        self._team = Team(name, where.rank, where.world, where.store_host, timeout)
+        if self._shared_buffers:
+            with self._team.meeting("ppc.Pipeline") as meeting:
+                buffers.align(meeting, self._shared_buffers)
+        self._unset.resume()
+        del self._shared_buffers, self._unset
+        self._holding.claim(self._team)
+        if self.plan.pipeline > 1:
+            split.guard_saving(layers[0].module)
+
+    def _before_training(self) -> None:
+        self._check()
+        modes.refuse_training(self._in_eval_mode)
+        self._holding.release()
+        present = {id(each) for table in self._tables for each in table.values()}
+        for parameter, name in self._trained.items():
+            if id(parameter) not in present:
+                raise bad_input(
+                    f"`{name}` was replaced by another tensor, which the pipeline would not train",
+                    "load with assign=False; or make a new Pipeline, and a new optimizer",
+                )
+        self._holding.history.has_trained = self._has_drifted = True
+
+    def _before_evaluation(self) -> None:
+        self._check()
+        if self._can_drift and self._has_drifted:
+            with self._team.meeting("an evaluation") as meeting:
+                self._align_buffers(meeting)
+
+    def _check(self) -> None:
+        self._holding.check()
+        refuse_any(self.modules())
+
+    def _align_buffers(self, meeting: Meeting) -> None:
+        """Each replica's running statistics follow its own data. The first one's are the model."""
+        if self._can_drift:
+            buffers.align(meeting, buffers.find_saved(self, self.pipeline_rank))
+        self._has_drifted = False
+
+    def __getstate__(self) -> NoReturn:
+        raise bad_input("a Pipeline cannot be pickled or copied", absent.WHOLE_MODEL)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """This rank's. With none it gives an empty one, since optimizers refuse an empty list."""
+        yield from super().parameters(recurse)
+        yield from self._placeholder
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """It also takes the whole model's, and passes over the other ranks' layers.
+
+        If it raises, this rank's layers are as they were.
+        """
+        with undone_on_error(self):
+            return self._load(state_dict, strict, assign)
+
+    def _load(self, state_dict: Mapping[str, Any], strict: bool, assign: bool = False) -> Any:
+        if assign:
+            raise bad_input("the pipeline holds on to its parameters", "load with assign=False")
+        self._holding.check()
+        self._holding.release()
+        own, kept = self.state_dict(), OrderedDict(state_dict)
+        foreign = tuple(path for path in self._paths if path not in self._own_paths)
+        for name in state_dict:
+            if name not in own and name.startswith(foreign):
+                del kept[name]
+        for name in filter(self._is_loss_constant, own):
+            kept.setdefault(name, own[name])
+        vars(kept).update(getattr(state_dict, "__dict__", {}))  # the modules' versions
+        return super().load_state_dict(kept, strict)
+
+    def _is_loss_constant(self, name: str) -> bool:
+        """Such as class weights, which the unsplit model has no place for."""
+        return name.startswith(LOSS) and not self._loss_learns
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """Every rank calls this. Rank 0 gets a copy of the whole model's, and the others `{}`.
+
+        Its tensors are on the CPU, under their names in the unsplit model, and tied as there.
+        """
+        with self._team.meeting("pipe.full_state_dict") as meeting:
+            self._check()
+            state = self.state_dict(keep_vars=True)
+            offered: dict[str, str] = {}  # Each name's value is sent under the first that it has.
+            firsts: dict[int, str] = {}
+            for name, value in state.items() if self.data_rank == 0 else ():
+                if not self._is_loss_constant(name):
+                    is_tensor = isinstance(value, torch.Tensor)
+                    offered[name] = firsts.setdefault(id(value), name) if is_tensor else name
+            to_send, names, versions = meeting.decide((offered, state._metadata), _choose_senders)
+            values = {name: state[name] for name in to_send}
+            if meeting.rank == 0:
+                values = {name: _copy_to_host(each) for name, each in values.items()}
+                values.update(meeting.exchange({}, {rank for rank, _ in names.values()} - {0}))
+            else:
+                list(meeting.exchange({0: values} if values else {}, ()))
+            meeting.decide()
+        if meeting.rank != 0:
+            return {}
+        order = {path: index for index, path in enumerate(self._paths)}
+        whole: Any = OrderedDict(
+            (name, values[names[name][1]])
+            for name in sorted(names, key=lambda name: _position(name, order))
+        )
+        whole._metadata = versions
+        return whole  # type: ignore[no-any-return]
+
+
+def _position(name: str, order: Mapping[str, int]) -> int:
+    starts = (name[: index + 1] for index, letter in enumerate(name) if letter == ".")
+    return next((order[each] for each in starts if each in order), len(order))
+
+
+def _choose_senders(offers: list[tuple[dict[str, str], dict[str, Any]]]) -> list[Any]:
+    """Each rank learns what to send, and rank 0 also where each name's value comes from."""
+    names: dict[str, tuple[int, str]] = {}
+    versions: dict[str, Any] = OrderedDict()
+    for rank, (offered, metadata) in enumerate(offers):
+        for name, first in offered.items():
+            names.setdefault(name, names.get(first, (rank, first)))
+        for path, entry in metadata.items():
+            # The empty module that only carries a tied parameter's name has the lowest version.
+            if entry.get("version", 0) >= versions.get(path, {}).get("version", 0):
+                versions[path] = entry
+    sends: list[list[str]] = [[] for _ in offers]
+    for rank, first in dict.fromkeys(names.values()):
+        sends[rank].append(first)
+    return [(sends[0], names, versions), *((each, {}, {}) for each in sends[1:])]
+
+
+def _copy_to_host(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    return copy.deepcopy(value)
+
+
+@contextmanager
+def undone_on_error(model: nn.Module) -> Iterator[None]:
+    """PyTorch loads all that fits before it complains of the rest."""
+    state = model.state_dict(keep_vars=True)
+    backup: Any = OrderedDict(
+        (name, _copy_to_host(each)) for name, each in state.items() if not absent.is_absent(each)
+    )
+    backup._metadata = getattr(state, "_metadata", None)
+    unset = Watch(model.modules())
+    try:
+        with absent.removed_again_on_error(model):
+            yield
+    except BaseException:
+        nn.Module.load_state_dict(model, backup, strict=False)
+        unset.resume()
+        raise

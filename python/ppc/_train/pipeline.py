@@ -1,0 +1,300 @@
+"""Runs a plan on this rank's PyTorch modules."""
+
+import math
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+
+from ppc import _native
+from ppc._base.errors import Error, bad_input
+from ppc._base.layers import Layers, LossFunction, read_layers
+from ppc._cluster import distributed
+from ppc._loss.loss import Loss
+from ppc._loss.mean_over import MeanOver, StatedMean
+from ppc._model.plan import Plan
+from ppc._train import clipping, materialize
+from ppc._train.batches import Batcher, concatenate
+from ppc._train.declared import read_setting
+from ppc._train.loader import Loader
+from ppc._train.part import Part
+from ppc._train.runner import Runner, match_ties, read_interfaces
+from ppc._train.streams import LayerStreams
+
+
+class Pipeline(Part):
+    """This rank's part of a model. Every rank makes the same calls, in the same order.
+
+    As a module it holds only this rank's layers, under their names in the unsplit model.
+
+    When a call fails, the rank at fault raises its own exception and the others raise `ppc.Error`.
+    Parameters and gradients stay as they were, and the pipeline cannot be used again.
+
+    Args:
+        plan: From `ppc.compile` or `ppc.load_plan`.
+        layers: All of them, as captured. This rank's are moved to its device, and not copied.
+        loss_fn: As captured.
+        mean_over: What `loss_fn` averages over: "rows", "tokens" (the elements of `y` other than
+            `ignore_index`), or a function from a microbatch's `y` to its count. Default: worked
+            out from `loss_fn`. One that contradicts `loss_fn` is refused.
+        autocast: The dtype to run under. Default: as captured.
+        device: Default: the GPU that the layers are on, or else this rank's GPU if there is one.
+        init: Fills the own tensors of a module that was on the meta device. Default: its
+            `reset_parameters`.
+        timeout: Seconds that a call may go without progress.
+        startup_timeout: The same for this constructor.
+        trace: Record a timeline for `write_trace`.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        layers: Layers,
+        loss_fn: LossFunction,
+        *,
+        mean_over: MeanOver | None = None,
+        ignore_index: int | None = None,
+        autocast: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        init: materialize.Initializer | None = None,
+        timeout: float = 600,
+        startup_timeout: float = 600,
+        trace: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(plan, Plan):
+            raise bad_input(
+                f"a {type(plan).__name__} is not a plan", "pass what ppc.compile returns"
+            )
+        if not (0 < timeout < 1e9 and 0 < startup_timeout < 1e9):
+            raise bad_input(
+                "a timeout is out of range", "give a positive, finite number of seconds"
+            )
+        given = read_layers(layers, loss_fn)
+        self.plan = plan
+        self.device = distributed.choose_device(device, given)
+        self._autocast = autocast or plan.autocast
+        self._loss_scale = 1.0  # by which the present gradients are multiplied
+        options: dict[str, Any] = {
+            "timeout": timeout,
+            "startup_timeout": startup_timeout,
+            "trace": bool(trace),
+        }
+        refusal: Exception | None = None
+        try:
+            interfaces = read_interfaces(plan, given)
+            plan._check_layers(given, self.device)
+            stated = StatedMean(mean_over, ignore_index, interfaces.target)
+            setting = read_setting(plan, given, interfaces, self.device, self._autocast)
+            self._loss = loss = Loss(setting, stated)
+            self._batcher = Batcher(interfaces.layouts[0], interfaces.target, loss.check_cut)
+            options |= {"count_size": loss.count_size, "metric_size": loss.metric_size}
+            ties = match_ties(plan, given)
+        except Exception as error:
+            refusal = error  # Raised now, it would leave the other ranks waiting.
+        self._streams = streams = LayerStreams()
+        runners: dict[int, Runner] = {}
+
+        # The executor calls this once the ranks have met, so all of them hear of a failure in it.
+        def make_runner(index: int) -> Runner:
+            if refusal:
+                raise refusal
+            if not runners:
+                rank = next(stage.rank for stage in plan.stages if index in stage.layers)
+                own = {
+                    i: given[i] for each in plan.stages if each.rank == rank for i in each.layers
+                }
+                self._place(given, sorted(own), where, init)
+                for i, layer in own.items():
+                    runners[i] = Runner(plan, layer, i, interfaces, ties, loss, streams)
+            return runners[index]
+
+        try:
+            where = distributed.rendezvous(plan.world_size, self.device, startup_timeout)
+            options["device"] = str(self.device)
+            self._executor = _native.Executor(plan._proof, where, make_runner, options)
+        finally:
+            if refusal:  # It comes before whatever else went wrong.
+                raise refusal
+        # Also at exit, or ranks that are still in their last call would take this one for dead.
+        self._close = weakref.finalize(self, self._executor.close)
+        self.pipeline_rank, self.data_rank = self._executor.position()
+        self._last_runner = runners.get(len(given) - 1)
+        if not self.has_outputs:
+            loss.leave_to_last_stage()
+        self._register(given, sorted(runners), where, timeout)
+        if plan.pipeline > 1:
+            clipping.guard(self)
+
+    @property
+    def has_outputs(self) -> bool:
+        """Whether this rank holds the last layer."""
+        return self._last_runner is not None
+
+    def loader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
+        """This replica's batches of a dataset, the same on all its ranks. Each pass is an epoch.
+
+        Args:
+            dataset: The whole of it, on every rank. It needs `__len__` and `__getitem__`.
+            batch_size: The rows of one replica. Default: those of one step.
+            options: `shuffle`; `seed`, for the order and the augmentations; `training=False`, for
+                the sizes of evaluation; and DataLoader's, such as `collate_fn` and `num_workers`.
+        """
+        loader = Loader(self.plan, self._executor, dataset, batch_size, **options)
+        self._loaders.add(loader)
+        return loader
+
+    def train_step(
+        self, x: Any, y: Any = None, *, total_weight: float | None = None, loss_scale: float = 1.0
+    ) -> Any:
+        """Adds the gradient of the loss over all replicas to `.grad`.
+
+        Returns what `loss_fn` would for the whole batch: the loss, or `(loss, metrics)`.
+
+        Args:
+            x: This replica's whole batch, or a list of microbatches, or a list of `(x, y)` pairs.
+            y: Likewise. A rank may pass None for what its layers do not read.
+            total_weight: To accumulate one mean over several calls: their rows in all, or what
+                else `mean_over` counts.
+            loss_scale: Multiplies the gradients, but not the result; see `GradScaler`.
+        """
+        with self._stopping_all_on_error():
+            self._before_training()
+            if loss_scale != self._loss_scale and any(
+                p.grad is not None for p in self.parameters()
+            ):
+                self._rescale(loss_scale)
+            microbatches = self._batcher.prepare(self._executor, x, y, training=True)
+            is_listed = self._batcher.is_listed(x, y)
+            self._loss.check_parts(len(microbatches) if is_listed else 1)
+            total, counts = self._loss.begin_step(microbatches, is_listed, total_weight)
+            with self._precision(), self._streams.step(training=True):
+                loss = self._executor.train_step(
+                    microbatches,
+                    total,
+                    loss_scale,
+                    counts,
+                    self._loss.take_totals,
+                    self._loss.terms,
+                )
+        self._loss_scale = loss_scale
+        return self._loss.read(loss, self._executor.metrics(), training=True)
+
+    def eval_step(self, x: Any, y: Any = None, *, return_outputs: bool = False) -> Any:
+        """What `loss_fn` gives over all replicas, in eval mode, for a batch of any size.
+
+        With `return_outputs`, gives `(loss, outputs)`. Where `has_outputs` holds, these are the
+        last layer's: joined for a batch, and a list for a list. On other ranks they are None.
+        """
+        if not return_outputs or self._last_runner is None:
+            loss = self.evaluate([(x, y)])
+            return (loss, None) if return_outputs else loss
+        outputs: list[Any] = []
+        self._last_runner.outputs = outputs
+        try:
+            loss = self.evaluate([(x, y)])
+        finally:
+            self._last_runner.outputs = None
+        return loss, outputs if self._batcher.is_listed(x, y) or not outputs else concatenate(
+            outputs
+        )
+
+    def evaluate(self, batches: Iterable[tuple[Any, Any]]) -> Any:
+        """What `loss_fn` gives over a whole pass. Replicas may differ in their batch counts."""
+        if self.plan.model and self.plan.model.eval_fault:
+            raise Error([self.plan.model.eval_fault])
+        size = self.plan.accumulation
+        with self._stopping_all_on_error(), self._eval_mode():
+            self._before_evaluation()
+            for number, (x, y) in enumerate(batches):
+                microbatches = self._batcher.prepare(self._executor, x, y, training=False)
+                is_listed = self._batcher.is_listed(x, y)
+                self._loss.check_parts(number + (len(microbatches) if is_listed else 1))
+                for start in range(0, max(1, len(microbatches)), size):
+                    part = microbatches[start : start + size]
+                    self._loss.begin_evaluation(part, is_listed)
+                    with self._precision(), self._streams.step(training=False):
+                        self._executor.eval_step(part)
+            loss = self._executor.finish_eval(self._loss.terms)
+        return self._loss.read(loss, self._executor.metrics(), training=False)
+
+    def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
+        """Clips by the norm over the whole model, and returns that norm on every rank.
+
+        It first takes out any loss scale. Gradients that are not finite are left as they are.
+        """
+        with self._stopping_all_on_error():
+            norm, overflow = self._executor.clip(max_norm, self._loss_scale)
+        if not overflow:
+            self._loss_scale = 1.0
+        return self._loss.scalar(math.inf if overflow and math.isfinite(norm) else norm)
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Rank 0 writes all ranks' timelines since the last such call, for Perfetto."""
+        self._executor.write_trace(os.fspath(path))
+
+    def close(self) -> None:
+        """Frees the connections and buffers. That also happens on deletion, and at exit."""
+        self._close()
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        raise bad_input("a pipeline has no forward of its own", "call train_step or eval_step")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._abandon(error)
+        self.close()
+
+    def _abandon(self, error: BaseException) -> None:
+        self._executor.abandon(f"{type(error).__name__}: {error}")
+
+    def _rescale(self, loss_scale: float) -> None:
+        for parameter in self.parameters():
+            if parameter.grad is not None and 0 < loss_scale < math.inf:
+                parameter.grad.mul_(loss_scale / self._loss_scale)
+
+    @contextmanager
+    def _stopping_all_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._abandon(error)
+            raise
+
+    @contextmanager
+    def _precision(self) -> Iterator[None]:
+        """One region spans the step, so that each weight is cast once for all microbatches."""
+        kind = self.device.type
+        around = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        if self.plan._knows_autocast and (self._autocast or around) != self.plan.autocast:
+            raise bad_input(
+                f"autocast is {self._autocast or around} here, but the model was captured with "
+                f"{self.plan.autocast}, and the types that ranks exchange depend on it",
+                "pass the same autocast= to ppc.capture",
+            )
+        if self._autocast is None:
+            yield
+            return
+        torch.clear_autocast_cache()  # An enclosing region may hold casts of older weights.
+        with torch.autocast(kind, self._autocast):
+            yield
+
+    @contextmanager
+    def _eval_mode(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.modules()]
+        self.eval()
+        # This fused path keeps whole score matrices, which the memory proof does not count.
+        fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast_path)
+            for module, training in modes:
+                module.training = training
