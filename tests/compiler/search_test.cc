@@ -83,9 +83,10 @@ TEST_SUITE("search") {
       // Ask Z3 directly, so that the bound under test prunes nothing.
       Diagnostics none;
       const Job job = *AnalyzeModel(file.model, file.source, none);
-      const Pipeline pipeline = Boundaries(job, Phase::kTrain)
-                                    .PipelineOf(Place(std::vector(costs.size(), 1), ranks,
-                                                      vee ? Placement::kVee : Placement::kLooped));
+      const Pipeline pipeline =
+          Boundaries(job, Phase::kTrain)
+              .PipelineOf(AssignRanks(std::vector(costs.size(), 1), ranks,
+                                      vee ? Placement::kVee : Placement::kLooped));
       const ppc::Chain chain(pipeline);
       int64_t optimum = found.step_time;
       REQUIRE(SolveExactly(chain, Limits(ranks, limit), optimum, 100'000'000,

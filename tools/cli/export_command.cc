@@ -48,7 +48,7 @@ std::string Render(const ExportArguments& arguments, Report& report) {
   if (arguments.to == "torch-csv") return TorchCsv(*loaded.plan, arguments.output, report);
   const Simulation simulation = Simulate(*loaded.plan, true);
   return arguments.to == "html" ? TimelinePage(title, *loaded.plan, simulation, loaded.findings)
-                                : PerfettoTrace(simulation);
+                                : PerfettoTimeline(simulation);
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace ppc::tools {
 
 // Nothing here is a user's text, so it is written without a JSON library, which for a million
 // events would take gigabytes.
-std::string PerfettoTrace(const Simulation& simulation) {
+std::string PerfettoTimeline(const Simulation& simulation) {
   const auto microseconds = [](int64_t nanoseconds) {
     return fmt::format("{}.{:03}", nanoseconds / 1000, nanoseconds % 1000);
   };

@@ -7,6 +7,6 @@
 namespace ppc::tools {
 
 // The simulated step in the Trace Event JSON that Perfetto opens. The simulation needs its events.
-std::string PerfettoTrace(const Simulation& simulation);
+std::string PerfettoTimeline(const Simulation& simulation);
 
 }  // namespace ppc::tools

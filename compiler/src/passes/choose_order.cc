@@ -24,7 +24,7 @@ bool ChooseOrder(Draft& draft) {
   if (named == nullptr) return Search(draft);
   const Shape shape{static_cast<int>(job.sizes.pp), *request.chunks,
                     static_cast<int>(job.sizes.accumulation)};
-  draft.layout = Place(split(shape.ranks * shape.chunks), shape.ranks, named->placement);
+  draft.layout = AssignRanks(split(shape.ranks * shape.chunks), shape.ranks, named->placement);
   draft.order = named->order(shape);
   return true;
 }

@@ -109,7 +109,7 @@ class Player {
 
 ActionLists PlayBest(const Shape& shape, const std::function<Block(int rank)>& block_of, int peak) {
   const Layout layout =
-      Place(std::vector(size_t{2} * shape.ranks, 1), shape.ranks, Placement::kVee);
+      AssignRanks(std::vector(size_t{2} * shape.ranks, 1), shape.ranks, Placement::kVee);
   const Pipeline unit = UnitPipeline(layout.ranks, shape.ranks, shape.microbatches);
   ActionLists on_time = Player(shape, block_of, peak, false).Play();
   ActionLists hurried = Player(shape, block_of, peak, true).Play();

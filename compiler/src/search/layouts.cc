@@ -118,7 +118,7 @@ std::vector<Layout> PromisingLayouts(Boundaries& boundaries, const LayoutRequest
   const Job& job = boundaries.job();
   const int ranks = static_cast<int>(job.sizes.pp);
   const auto place = [&](std::vector<int> counts) {
-    return Place(std::move(counts), ranks, arrangement.placement);
+    return AssignRanks(std::move(counts), ranks, arrangement.placement);
   };
   if (!request.layer_counts.empty()) return {place(request.layer_counts)};
 
@@ -165,8 +165,8 @@ Layout LeanestLayout(Boundaries& train, Boundaries& eval, const LayoutRequest& r
   }
   // Long strides, since a cut may have to cross several wide activations to reach a narrow one.
   constexpr int kStride = 8;
-  return Climb(Place(BalancedSplit(LayerBytes(job), stages), ranks, arrangement.placement), score,
-               effort, kStride);
+  return Climb(AssignRanks(BalancedSplit(LayerBytes(job), stages), ranks, arrangement.placement),
+               score, effort, kStride);
 }
 
 std::optional<std::vector<Layout>> AllLayouts(const Job& job, const LayoutRequest& request,
@@ -182,7 +182,7 @@ std::optional<std::vector<Layout>> AllLayouts(const Job& job, const LayoutReques
   std::vector<Layout> layouts;
   layouts.reserve(splits.size());
   for (std::vector<int>& split : splits) {
-    layouts.push_back(Place(std::move(split), ranks, arrangement.placement));
+    layouts.push_back(AssignRanks(std::move(split), ranks, arrangement.placement));
   }
   return layouts;
 }

@@ -12,7 +12,7 @@ int RankOf(int stage, int ranks, Placement placement) {
   return placement == Placement::kVee ? std::min(stage, 2 * ranks - 1 - stage) : stage % ranks;
 }
 
-Layout Place(std::vector<int> layer_counts, int ranks, Placement placement) {
+Layout AssignRanks(std::vector<int> layer_counts, int ranks, Placement placement) {
   Layout layout{std::move(layer_counts)};
   for (int stage = 0; stage < std::ssize(layout.layer_counts); ++stage) {
     layout.ranks.push_back(RankOf(stage, ranks, placement));
@@ -114,7 +114,7 @@ const Boundaries::Crossing& Boundaries::Before(int copy) {
   return *known;
 }
 
-StageMemory Boundaries::MemoryAt(const StagePlace& place) {
+StageMemory Boundaries::MemoryAt(const StageSpan& place) {
   if (!job_.layers.front().memory) return MemoryOfStage(job_, place, phase_);  // That is quick.
   const auto [entry, is_new] = memory_.try_emplace(place);
   if (is_new) entry->second = MemoryOfStage(job_, place, phase_);
@@ -156,8 +156,8 @@ Pipeline Boundaries::PipelineOf(const Layout& layout) {
   int first_copy = 0;
   for (size_t i = 0; i < layout.ranks.size(); first_copy += layout.layer_counts[i++]) {
     const int rank = layout.ranks[i];
-    const StagePlace place{first_copy, layout.layer_counts[i], i > 0 && layout.ranks[i - 1] == rank,
-                           i + 1 < layout.ranks.size() && layout.ranks[i + 1] == rank};
+    const StageSpan place{first_copy, layout.layer_counts[i], i > 0 && layout.ranks[i - 1] == rank,
+                          i + 1 < layout.ranks.size() && layout.ranks[i + 1] == rank};
     PipelineStage& stage = pipeline.stages.emplace_back(
         PipelineStage{rank, job_.WorkOf(first_copy, place.count), MemoryAt(place)});
     pipeline.resident[rank].parameters += stage.work.parameter_bytes;

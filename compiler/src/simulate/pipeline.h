@@ -23,7 +23,7 @@ struct Layout {
 
   bool operator==(const Layout&) const = default;
 };
-Layout Place(std::vector<int> layer_counts, int ranks, Placement placement);
+Layout AssignRanks(std::vector<int> layer_counts, int ranks, Placement placement);
 
 struct PipelineStage {
   int rank = 0;
@@ -86,13 +86,13 @@ class Boundaries {
   };
   // The boundary just before this layer, counting repeats.
   const Crossing& Before(int copy);
-  StageMemory MemoryAt(const StagePlace& place);
+  StageMemory MemoryAt(const StageSpan& place);
   void AddTiesAndData(const Layout& layout, Pipeline& pipeline);
 
   const Job& job_;
   Phase phase_;
   std::vector<std::optional<Crossing>> known_;  // before each layer, and between its copies
-  std::map<StagePlace, StageMemory> memory_;
+  std::map<StageSpan, StageMemory> memory_;
   std::vector<int64_t> data_bytes_;  // of each field, in one step
 };
 

@@ -39,7 +39,7 @@ std::string DescribeCall(const Call& call) {
       return "FinishEval";
     case Call::Kind::kNorm:
       return "ClipGradients";
-    case Call::Kind::kTrace:
+    case Call::Kind::kTimeline:
       return "WriteTrace";
   }
   return {};
@@ -67,7 +67,7 @@ std::string DescribeOp(const v1::Op& op) {
   }
 }
 
-std::string DescribePlace(const Activity& activity) {
+std::string DescribeProgress(const Activity& activity) {
   const std::string call = DescribeCall(activity.call);
   if (!activity.in_call) return "outside the executor, after " + call;
   const std::optional<std::string> op = DescribeOpAt(activity.call, activity.op);
@@ -75,7 +75,7 @@ std::string DescribePlace(const Activity& activity) {
 }
 
 std::string DescribeActivity(const Activity& activity) {
-  std::string text = DescribePlace(activity);
+  std::string text = DescribeProgress(activity);
   if (!activity.awaited.empty()) text += ", waiting for " + DescribeRanks(activity.awaited);
   if (!activity.device_op) return text;
   text += "; its device is at " +

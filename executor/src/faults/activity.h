@@ -11,7 +11,7 @@
 namespace ppc::runtime {
 
 struct Call {
-  enum class Kind { kStartup, kTrain, kEval, kEvalEnd, kNorm, kTrace };
+  enum class Kind { kStartup, kTrain, kEval, kEvalEnd, kNorm, kTimeline };
 
   Kind kind = Kind::kStartup;
   int64_t step = 0;                          // of training or evaluation
@@ -33,7 +33,7 @@ std::string DescribeCall(const Call& call);
 // "FORWARD of stage 1, microbatch 2".
 std::string DescribeOp(const v1::Op& op);
 // "in train step 3, at FORWARD of stage 1, microbatch 2 (operation 14)".
-std::string DescribePlace(const Activity& activity);
+std::string DescribeProgress(const Activity& activity);
 // The place, and whom the rank waits for.
 std::string DescribeActivity(const Activity& activity);
 // "rank 3", "ranks 1, 2 and 5"; a long list is cut short.

@@ -73,7 +73,7 @@ struct Watchdog::State {
 
   Transport* transport = nullptr;
   int neighbour = 0;
-  Socket lifeline;
+  Socket to_neighbour;
 
   std::optional<Alarm> raised;  // by this rank
   Clock::time_point raised_at;
@@ -161,7 +161,7 @@ struct Watchdog::State {
   }
 
   void CheckNeighbour() {
-    if (departure || !lifeline.Broken()) return;
+    if (departure || !to_neighbour.Broken()) return;
     Raise({.cause = Cause::kRankLost,
            .culprit = neighbour,
            .silent_ranks = 1,
@@ -298,7 +298,7 @@ void Watchdog::RunMonitor() {
         state.Raise({.cause = Cause::kInterrupted,
                      .culprit = state.rendezvous.rank,
                      .text = fmt::format("rank {} was interrupted {}", state.rendezvous.rank,
-                                         DescribePlace(state.activity))});
+                                         DescribeProgress(state.activity))});
       }
     }
     state.CheckTransport();
@@ -321,10 +321,10 @@ void Watchdog::Watch(Transport& transport) {
   state_->transport = &transport;
 }
 
-void Watchdog::Watch(int rank, Socket lifeline, Socket own_end) {
+void Watchdog::Watch(int rank, Socket to_neighbour, Socket own_end) {
   const Lock lock(state_->mutex);
   state_->neighbour = rank;
-  state_->lifeline = std::move(lifeline);
+  state_->to_neighbour = std::move(to_neighbour);
   own_end_ = std::move(own_end);
 }
 
@@ -388,7 +388,7 @@ void Watchdog::Report(const std::exception_ptr& error) {
 void Watchdog::Report(const std::string& reason) {
   Lock lock(state_->mutex);
   const int rank = state_->rendezvous.rank;
-  const std::string place = DescribePlace(state_->activity);
+  const std::string place = DescribeProgress(state_->activity);
   lock.unlock();
   RaiseAndWait({.culprit = rank,
                 .text = fmt::format("rank {} failed {}: {}", rank, place,

@@ -39,8 +39,8 @@ class Watchdog {
 
   // The transport must outlive the watchdog.
   void Watch(Transport& transport);
-  // `lifeline` breaks when the process of `rank` ends, as a peer's will when `own_end` closes.
-  void Watch(int rank, Socket lifeline, Socket own_end);
+  // `to_neighbour` breaks when the process of `rank` ends, as a peer's will when `own_end` closes.
+  void Watch(int rank, Socket to_neighbour, Socket own_end);
 
   // These two throw RunError once the job has stopped.
   void BeginCall(const Call& call);

@@ -14,10 +14,11 @@ void GradientReduction::Prepare(int64_t bucket_bytes, Handshake& handshake) {
   std::vector<std::string> layout;
   for (const auto& [accumulator, sharded] : members_) {
     const at::Tensor& tensor = accumulator->parameter();
-    layout.push_back(fmt::format(
-        "{}{} {}", sharded ? "sharded " : "", DescribeTensor(tensor),
-        tensor.requires_grad() ? fmt::format("in bucket {}", Place(*accumulator, bucket_bytes))
-                               : "frozen"));
+    layout.push_back(
+        fmt::format("{}{} {}", sharded ? "sharded " : "", DescribeTensor(tensor),
+                    tensor.requires_grad()
+                        ? fmt::format("in bucket {}", AddToBucket(*accumulator, bucket_bytes))
+                        : "frozen"));
   }
   handshake.CompareLayout(name_, group_->ranks(), layout);
   if (reduced_.empty()) return;
@@ -26,7 +27,7 @@ void GradientReduction::Prepare(int64_t bucket_bytes, Handshake& handshake) {
 
 // Sharing saves latency, but a bucket takes all its memory at its first gradient. So a large
 // parameter goes alone.
-size_t GradientReduction::Place(Accumulator& accumulator, int64_t bucket_bytes) {
+size_t GradientReduction::AddToBucket(Accumulator& accumulator, int64_t bucket_bytes) {
   const at::TensorOptions options = accumulator.SumOptions();
   const int64_t most = bucket_bytes / static_cast<int64_t>(options.dtype().itemsize());
   const int64_t elements = accumulator.parameter().numel();

@@ -39,7 +39,7 @@ class GradientReduction {
     bool sharded;
   };
 
-  size_t Place(Accumulator& accumulator, int64_t bucket_bytes);
+  size_t AddToBucket(Accumulator& accumulator, int64_t bucket_bytes);
 
   std::string name_;
   RankGroup* group_;

@@ -11,14 +11,14 @@ namespace {
 class WatchedTransfer : public Transfer {
  public:
   WatchedTransfer(std::unique_ptr<Transfer> inner, std::span<const int> awaited, Watchdog& watchdog,
-                  Tracer& tracer)
-      : inner_(std::move(inner)), awaited_(awaited), watchdog_(watchdog), tracer_(tracer) {
+                  Timeline& timeline)
+      : inner_(std::move(inner)), awaited_(awaited), watchdog_(watchdog), timeline_(timeline) {
     if (inner_) watchdog_.NoteTransfer(awaited_);
   }
 
   void Wait() override {
     if (!inner_) return;
-    const Tracer::Span span(tracer_);
+    const Timeline::Span span(timeline_);
     watchdog_.Await(awaited_, [&] { inner_->Wait(); });
     inner_.reset();
   }
@@ -27,7 +27,7 @@ class WatchedTransfer : public Transfer {
   std::unique_ptr<Transfer> inner_;
   std::span<const int> awaited_;
   Watchdog& watchdog_;
-  Tracer& tracer_;
+  Timeline& timeline_;
 };
 
 enum Axis : unsigned { kPipeline = 1, kData = 2, kContext = 4, kTensor = 8, kAllAxes = 15 };
@@ -79,12 +79,12 @@ bool UsesWorld(const Job& job) {
 
 }  // namespace
 
-RankGroup::RankGroup(std::vector<int> ranks, int own_rank, Watchdog& watchdog, Tracer& tracer)
+RankGroup::RankGroup(std::vector<int> ranks, int own_rank, Watchdog& watchdog, Timeline& timeline)
     : ranks_(std::move(ranks)),
       others_(ranks_),
       index_(std::ranges::find(ranks_, own_rank) - ranks_.begin()),
       watchdog_(watchdog),
-      tracer_(tracer) {
+      timeline_(timeline) {
   std::erase(others_, own_rank);
 }
 
@@ -97,7 +97,7 @@ template <typename Issue>
 std::unique_ptr<Transfer> RankGroup::Start(bool has_traffic, std::span<const int> awaited,
                                            const Issue& issue) {
   return std::make_unique<WatchedTransfer>(has_traffic ? watchdog_.Await(awaited, issue) : nullptr,
-                                           awaited, watchdog_, tracer_);
+                                           awaited, watchdog_, timeline_);
 }
 
 // Layers call this class too, and Gloo would reduce the wrong elements of a strided tensor.
@@ -151,8 +151,8 @@ std::unique_ptr<Transfer> RankGroup::ReduceScatter(const at::Tensor& part,
                [&] { return inner_->ReduceScatter(part, whole); });
 }
 
-Groups::Groups(const VerifiedPlan& plan, int rank, Watchdog& watchdog, Tracer& tracer)
-    : rank_(rank), watchdog_(watchdog), tracer_(tracer) {
+Groups::Groups(const VerifiedPlan& plan, int rank, Watchdog& watchdog, Timeline& timeline)
+    : rank_(rank), watchdog_(watchdog), timeline_(timeline) {
   const Job& job = plan.job();
   const auto along = [&](unsigned axes) { return RanksAlong(axes, job.sizes, rank); };
   peers_ = MessagePeers(plan.plan(), job.sizes.PositionOf(rank).pp_rank);
@@ -175,7 +175,7 @@ RankGroup* Groups::Add(const std::string& kind, std::vector<int> ranks, bool sha
   }
   std::string name = fmt::format("{}-{}", kind, ranks.front());
   entries_.push_back({std::move(name), shared,
-                      std::make_unique<RankGroup>(std::move(ranks), rank_, watchdog_, tracer_)});
+                      std::make_unique<RankGroup>(std::move(ranks), rank_, watchdog_, timeline_)});
   return entries_.back().group.get();
 }
 

@@ -18,7 +18,7 @@ namespace ppc::runtime {
 // traffic.
 class RankGroup : public Communicator {
  public:
-  RankGroup(std::vector<int> ranks, int own_rank, Watchdog& watchdog, Tracer& tracer);
+  RankGroup(std::vector<int> ranks, int own_rank, Watchdog& watchdog, Timeline& timeline);
 
   void Connect(Transport& transport, const std::string& name, std::vector<int> peers);
 
@@ -44,14 +44,14 @@ class RankGroup : public Communicator {
   std::vector<int> others_;
   int index_;
   Watchdog& watchdog_;
-  Tracer& tracer_;
+  Timeline& timeline_;
   Communicator* inner_ = nullptr;
 };
 
 // Groups with the same members share a communicator, since each costs device memory.
 class Groups {
  public:
-  Groups(const VerifiedPlan& plan, int rank, Watchdog& watchdog, Tracer& tracer);
+  Groups(const VerifiedPlan& plan, int rank, Watchdog& watchdog, Timeline& timeline);
 
   // Makes the communicators, in an order that is the same on every rank.
   void Connect(Transport& transport);
@@ -80,7 +80,7 @@ class Groups {
 
   int rank_;
   Watchdog& watchdog_;
-  Tracer& tracer_;
+  Timeline& timeline_;
   std::vector<int> peers_;
   std::vector<Entry> entries_;
   RankGroup* pipeline_ = nullptr;

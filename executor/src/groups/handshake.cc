@@ -139,7 +139,7 @@ void Handshake::ComparePlans(const std::string& digest) {
   Put("agreed", "yes");
 }
 
-bool Handshake::TieLifelines() {
+bool Handshake::ConnectToNextRank() {
   const std::optional<std::string> own_address = OwnAddress(rendezvous_.store);
   if (own_address && IsLoopback(*own_address)) {
     watchdog_.Guard([&] { rendezvous_.store->add("on-loopback", 1); });
@@ -148,19 +148,20 @@ bool Handshake::TieLifelines() {
   // Nothing is ever accepted or sent: the kernel completes the connection, and resets it when the
   // listening process ends.
   Socket own_end = own_address ? Socket::Listen(*own_address, 0) : Socket();
-  Put("lifeline", fmt::format("{} {} {}", own_end.port(), own_address.value_or("-"), HostName()));
+  Put("listener", fmt::format("{} {} {}", own_end.port(), own_address.value_or("-"), HostName()));
 
   const int neighbour = (rendezvous_.rank + 1) % rendezvous_.world;
-  std::istringstream in(Get("lifeline", neighbour));
+  std::istringstream in(Get("listener", neighbour));
   int port = 0;
   std::string address;
   std::string host;
   in >> port >> address >> host;
   const bool reachable = port != 0 && (!IsLoopback(address) || host == HostName());
-  Socket lifeline = reachable ? Socket::Connect(address, port, std::chrono::seconds(5)) : Socket();
+  Socket to_neighbour =
+      reachable ? Socket::Connect(address, port, std::chrono::seconds(5)) : Socket();
   // A store without addresses, as among the threads of one process, is no cause for a warning.
-  const bool tied = lifeline.valid() || !own_address;
-  watchdog_.Watch(neighbour, std::move(lifeline), std::move(own_end));
+  const bool tied = to_neighbour.valid() || !own_address;
+  watchdog_.Watch(neighbour, std::move(to_neighbour), std::move(own_end));
   return tied;
 }
 

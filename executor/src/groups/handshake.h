@@ -34,7 +34,7 @@ class Handshake {
 
   // Connects each rank to the next, in a ring, so that the end of a process is seen at once, where
   // a transport may not see it at all. Returns false where that neighbour cannot be reached.
-  bool TieLifelines();
+  bool ConnectToNextRank();
 
   // Throws unless `lines` are the same as on the first of `ranks`. `what` names them.
   void CompareLayout(const std::string& what, std::span<const int> ranks,
@@ -45,7 +45,7 @@ class Handshake {
   void AwaitAll();
 
   // If all ranks reach the store over loopback, has Gloo and NCCL listen nowhere else. It comes
-  // after TieLifelines and AwaitAll.
+  // after ConnectToNextRank and AwaitAll.
   void ConfineToLoopback();
 
  private:

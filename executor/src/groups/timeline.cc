@@ -70,23 +70,24 @@ void AppendEvents(c10d::Store& store, int rank, std::string& out) {
 
 }  // namespace
 
-Tracer::Span::Span(Tracer& tracer, const Call* call, const v1::Op* op) : tracer_(tracer) {
-  if (!tracer.enabled_) return;
-  index_ = std::ssize(tracer.records_);
-  tracer.records_.push_back({call ? std::optional(*call) : std::nullopt, op, tracer.Now()});
+Timeline::Span::Span(Timeline& timeline, const Call* call, const v1::Op* op) : timeline_(timeline) {
+  if (!timeline.enabled_) return;
+  index_ = std::ssize(timeline.records_);
+  timeline.records_.push_back({call ? std::optional(*call) : std::nullopt, op, timeline.Now()});
 }
 
-Tracer::Span::~Span() {
-  if (index_ >= 0 && std::uncaught_exceptions() == 0) tracer_.records_[index_].end = tracer_.Now();
+Timeline::Span::~Span() {
+  if (index_ >= 0 && std::uncaught_exceptions() == 0)
+    timeline_.records_[index_].end = timeline_.Now();
 }
 
-Tracer::Tracer(bool enabled, at::Device device)
+Timeline::Timeline(bool enabled, at::Device device)
     : enabled_(enabled),
       device_(device),
       clock_offset_(Nanoseconds<std::chrono::system_clock>() -
                     Nanoseconds<std::chrono::steady_clock>()) {}
 
-Tracer::Instant Tracer::Now() const {
+Timeline::Instant Timeline::Now() const {
   Instant now{Nanoseconds<std::chrono::steady_clock>() + clock_offset_};
   if (!device_.is_cpu()) {
     now.event = std::make_unique<c10::Event>(device_.type(), c10::EventFlag::BACKEND_DEFAULT);
@@ -95,7 +96,7 @@ Tracer::Instant Tracer::Now() const {
   return now;
 }
 
-void Tracer::EndCall() {
+void Timeline::EndCall() {
   if (!enabled_ || device_.is_cpu()) return;
   // The device is idle, so this last event happens now, and dates the others.
   Instant last = Now();
@@ -109,7 +110,7 @@ void Tracer::EndCall() {
   }
 }
 
-std::string Tracer::TakeEvents(int rank, const Sizes& sizes) {
+std::string Timeline::TakeEvents(int rank, const Sizes& sizes) {
   const Position at = sizes.PositionOf(rank);
   std::string out = fmt::format(
       R"({{"ph":"M","pid":{},"name":"process_name","args":{{"name":"rank {}: pipeline {}, data {}"}}}})",
@@ -126,8 +127,8 @@ std::string Tracer::TakeEvents(int rank, const Sizes& sizes) {
   return out;
 }
 
-void GatherTrace(const std::string& events, const Rendezvous& rendezvous, Watchdog& watchdog,
-                 const std::filesystem::path& path) {
+void GatherTimelines(const std::string& events, const Rendezvous& rendezvous, Watchdog& watchdog,
+                     const std::filesystem::path& path) {
   c10d::Store& store = *rendezvous.store;
   if (rendezvous.rank != 0) {
     const int writer = 0;

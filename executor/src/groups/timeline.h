@@ -17,27 +17,27 @@
 
 namespace ppc::runtime {
 
-class Tracer {
+class Timeline {
  public:
   // Records its own lifetime. On a device, that is the time between two points of the stream.
   class Span {
    public:
     // A wait for other ranks.
-    explicit Span(Tracer& tracer) : Span(tracer, nullptr, nullptr) {}
-    Span(Tracer& tracer, const Call& call) : Span(tracer, &call, nullptr) {}
-    Span(Tracer& tracer, const v1::Op& op) : Span(tracer, nullptr, &op) {}
+    explicit Span(Timeline& timeline) : Span(timeline, nullptr, nullptr) {}
+    Span(Timeline& timeline, const Call& call) : Span(timeline, &call, nullptr) {}
+    Span(Timeline& timeline, const v1::Op& op) : Span(timeline, nullptr, &op) {}
     ~Span();
     Span(const Span&) = delete;
     Span& operator=(const Span&) = delete;
 
    private:
-    Span(Tracer& tracer, const Call* call, const v1::Op* op);
+    Span(Timeline& timeline, const Call* call, const v1::Op* op);
 
-    Tracer& tracer_;
+    Timeline& timeline_;
     int64_t index_ = -1;
   };
 
-  Tracer(bool enabled, at::Device device);
+  Timeline(bool enabled, at::Device device);
 
   bool enabled() const { return enabled_; }
   // Reads the device's times for the call that has just ended.
@@ -67,7 +67,7 @@ class Tracer {
 };
 
 // Brings every rank's events to rank 0, which writes the file. The store's keys must be fresh.
-void GatherTrace(const std::string& events, const Rendezvous& rendezvous, Watchdog& watchdog,
-                 const std::filesystem::path& path);
+void GatherTimelines(const std::string& events, const Rendezvous& rendezvous, Watchdog& watchdog,
+                     const std::filesystem::path& path);
 
 }  // namespace ppc::runtime

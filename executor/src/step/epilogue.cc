@@ -65,21 +65,21 @@ Epilogue::Epilogue(Worker& worker, Phase phase, const AgreedStep& step, const St
                    [&] { return fmt::format("on rank {}", worker.rendezvous.rank); });
 }
 
-Ballot Epilogue::OwnSymbols() const {
-  Ballot ballot(std::ssize(job_.symbols));
+SharedValues Epilogue::OwnSymbols() const {
+  SharedValues offers(std::ssize(job_.symbols));
   const Symbols late = options_.late_symbols ? options_.late_symbols() : Symbols();
   for (const Symbols* symbols : {&step_.symbols, &options_.symbols, &late}) {
     for (const auto& [name, value] : *symbols) {
       const int symbol = SymbolIndex(job_, name);
-      ballot.Offer(symbol, value);
-      if (ballot.Get(symbol) == value) continue;
+      offers.Offer(symbol, value);
+      if (offers.Get(symbol) == value) continue;
       throw Error(Code::kBadInput,
                   fmt::format("{} was {} at the start of the step, and is {} at its end",
-                              Quoted(name), *ballot.Get(symbol), value),
+                              Quoted(name), *offers.Get(symbol), value),
                   "give each symbol one value in a step");
     }
   }
-  return ballot;
+  return offers;
 }
 
 // Each rank checks all the others too, so that none enters a collective that another refuses.

@@ -22,7 +22,7 @@ class Epilogue {
   at::Tensor RunCollective(int index);
 
  private:
-  Ballot OwnSymbols() const;
+  SharedValues OwnSymbols() const;
   // The names' values as `rank` sees them.
   Lookup ValuesOn(int rank) const;
   int64_t ValueOf(const Expr& expr, const CollectiveSpec& spec) const;
@@ -36,7 +36,7 @@ class Epilogue {
   SymbolRules rules_;
   Symbols by_step_;
   std::span<const int> ranks_;  // those that shared their symbols
-  std::optional<Ballot> shared_;
+  std::optional<SharedValues> shared_;
 };
 
 // The number of steps that a replica's evaluation pass must have, if the proof relied on it.

@@ -18,8 +18,8 @@ using runtime::Call;
 using runtime::Prologue;
 using runtime::ProvedEvalSteps;
 using runtime::Step;
+using runtime::Timeline;
 using runtime::Totals;
-using runtime::Tracer;
 using runtime::Worker;
 
 class Executor::Impl {
@@ -94,14 +94,14 @@ class Executor::Impl {
 
   void WriteTrace(const std::filesystem::path& path) {
     const Rendezvous& all = worker_.rendezvous;
-    const std::string events = worker_.tracer.TakeEvents(all.rank, worker_.job().sizes);
-    Run({Call::Kind::kTrace}, [&] {
-      if (!worker_.tracer.enabled()) {
+    const std::string events = worker_.timeline.TakeEvents(all.rank, worker_.job().sizes);
+    Run({Call::Kind::kTimeline}, [&] {
+      if (!worker_.timeline.enabled()) {
         throw Error(Code::kBadInput, "no trace was recorded", "set ExecutorOptions::trace");
       }
       const auto store =
-          WatchedStore(fmt::format("trace/{}", ++traces_), all.store, worker_.watchdog);
-      GatherTrace(events, {store, all.rank, all.world}, worker_.watchdog, path);
+          WatchedStore(fmt::format("trace/{}", ++timelines_written_), all.store, worker_.watchdog);
+      GatherTimelines(events, {store, all.rank, all.world}, worker_.watchdog, path);
       return true;
     });
   }
@@ -118,10 +118,10 @@ class Executor::Impl {
       const c10::DeviceGuard on_device(worker_.options.device);
       worker_.watchdog.BeginCall(call);
       auto result = [&] {
-        const Tracer::Span span(worker_.tracer, call);
+        const Timeline::Span span(worker_.timeline, call);
         return body();
       }();
-      worker_.tracer.EndCall();
+      worker_.timeline.EndCall();
       EndCall();
       return result;
     } catch (...) {
@@ -169,7 +169,7 @@ class Executor::Impl {
   int64_t eval_steps_ = 0;  // in this pass
   at::Tensor eval_terms_;
   Totals::Events eval_events_;
-  int traces_ = 0;
+  int timelines_written_ = 0;
 };
 
 Executor::Executor(VerifiedPlan plan, const Rendezvous& rendezvous, const LayerFactory& make_layer,

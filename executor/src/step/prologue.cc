@@ -100,11 +100,12 @@ bool Prologue::IsReal(int64_t field) const {
 AgreedStep Prologue::Agree(const Call& call, std::span<const Microbatch> given,
                            const StepOptions& options) {
   const Phase phase = call.kind == Call::Kind::kTrain ? Phase::kTrain : Phase::kEval;
-  Ballot own(DigestField(std::ssize(job_.data), 0));
+  SharedValues own(DigestField(std::ssize(job_.data), 0));
   OfferStep(call, std::ssize(given), options, own);
   for (int i = 0; i < std::ssize(given); ++i) OfferMicrobatch(i, given[i], own);
   const at::Tensor words = WithDigests(given, own);
-  const Ballot merged(worker_.AllReduceNow(worker_.groups->replica(), words, Reduction::kMax));
+  const SharedValues merged(
+      worker_.AllReduceNow(worker_.groups->replica(), words, Reduction::kMax));
   Settle(words, merged, /*real=*/false);
 
   AgreedStep step{.number = call.step,
@@ -128,7 +129,7 @@ AgreedStep Prologue::Agree(const Call& call, std::span<const Microbatch> given,
 }
 
 void Prologue::OfferStep(const Call& call, int64_t count, const StepOptions& options,
-                         Ballot& ballot) const {
+                         SharedValues& offers) const {
   if (count > job_.sizes.accumulation) {
     throw Error(Code::kBatchMismatch,
                 fmt::format("the step was given {} microbatches, but the plan has {}", count,
@@ -140,49 +141,50 @@ void Prologue::OfferStep(const Call& call, int64_t count, const StepOptions& opt
     throw Error(Code::kBadInput, fmt::format("the loss scale is {}", options.loss_scale),
                 "it must be finite and positive");
   }
-  ballot.Offer(kIsTraining, call.kind == Call::Kind::kTrain ? 1 : 0);
-  ballot.Offer(kStep, call.step);
-  if (count > 0) ballot.Offer(kCount, count);
+  offers.Offer(kIsTraining, call.kind == Call::Kind::kTrain ? 1 : 0);
+  offers.Offer(kStep, call.step);
+  if (count > 0) offers.Offer(kCount, count);
   // One key, so that a tensor group draws the same numbers however its ranks were seeded.
   if (worker_.groups->replica().rank() == 0) {
-    ballot.Offer(kRandomKey, static_cast<int64_t>(PeekRandomKey()));
+    offers.Offer(kRandomKey, static_cast<int64_t>(PeekRandomKey()));
   }
-  ballot.OfferReal(kLossScale, options.loss_scale);
+  offers.OfferReal(kLossScale, options.loss_scale);
   if (options.total_weight) {
-    ballot.OfferReal(kTotalWeight, CheckedWeight(*options.total_weight, "the total weight"));
+    offers.OfferReal(kTotalWeight, CheckedWeight(*options.total_weight, "the total weight"));
   }
   for (const auto& [name, value] : options.symbols) {
     const int symbol = SymbolIndex(job_, name);
     if (job_.symbols[symbol].varies == Varies::kByRank) continue;
     for (int i = 0; i < std::max<int64_t>(count, 1); ++i)
-      ballot.Offer(SymbolField(symbol, i), value);
+      offers.Offer(SymbolField(symbol, i), value);
   }
 }
 
-void Prologue::OfferMicrobatch(int index, const Microbatch& microbatch, Ballot& ballot) const {
+void Prologue::OfferMicrobatch(int index, const Microbatch& microbatch,
+                               SharedValues& offers) const {
   for (const auto& [name, value] : microbatch.symbols) {
     const int64_t field =
         name == "b" ? Block(index) + kRows : SymbolField(SymbolIndex(job_, name), index);
-    ballot.Offer(field, value);
-    if (ballot.Get(field) != value) {
+    offers.Offer(field, value);
+    if (offers.Get(field) != value) {
       throw Error(Code::kBadInput,
                   fmt::format("microbatch {} states that {} is {}, but in this step it is {}",
-                              index, Quoted(name), value, *ballot.Get(field)),
+                              index, Quoted(name), value, *offers.Get(field)),
                   "declare the symbol BY_MICROBATCH, and state it only in the microbatches");
     }
   }
-  for (const auto& [name, tensor] : microbatch.data) OfferSizes(index, name, tensor, ballot);
+  for (const auto& [name, tensor] : microbatch.data) OfferSizes(index, name, tensor, offers);
   if (microbatch.padding_rows != 0 || !microbatch.data.empty()) {
-    ballot.Offer(Block(index) + kPadding, microbatch.padding_rows);
+    offers.Offer(Block(index) + kPadding, microbatch.padding_rows);
   }
   if (microbatch.weight) {
-    ballot.OfferReal(Block(index) + kWeight,
+    offers.OfferReal(Block(index) + kWeight,
                      CheckedWeight(*microbatch.weight, FieldName(Block(index) + kWeight)));
   }
 }
 
 void Prologue::OfferSizes(int index, const std::string& name, const at::Tensor& tensor,
-                          Ballot& ballot) const {
+                          SharedValues& offers) const {
   const TensorType& type = job_.data[DataIndex(job_, name)];
   if (!tensor.defined() || tensor.dim() != std::ssize(type.shape)) {
     const Symbols none;
@@ -190,19 +192,19 @@ void Prologue::OfferSizes(int index, const std::string& name, const at::Tensor& 
                  LookupIn(none));
   }
   if (const int rows = RowDimension(type); rows >= 0) {
-    ballot.Offer(Block(index) + kRows, tensor.size(rows));
+    offers.Offer(Block(index) + kRows, tensor.size(rows));
     if (tensor.size(rows) == 0) return;  // Its other sizes mean nothing.
   }
   for (int i = 0; i < tensor.dim(); ++i) {
     const Expr& size = type.shape[i];
     if (size.kind() != Expr::Kind::kName || size.name() == "b") continue;
-    ballot.Offer(SymbolField(SymbolIndex(job_, size.name()), index), tensor.size(i));
+    offers.Offer(SymbolField(SymbolIndex(job_, size.name()), index), tensor.size(i));
   }
 }
 
-// Returns the ballot's words. Data on a device is digested there, and so the words go there too.
-at::Tensor Prologue::WithDigests(std::span<const Microbatch> given, Ballot& ballot) const {
-  if (worker_.groups->replica().size() == 1) return ballot.words();
+// Returns the offers as words. Data on a device is digested there, and so the words go there too.
+at::Tensor Prologue::WithDigests(std::span<const Microbatch> given, SharedValues& offers) const {
+  if (worker_.groups->replica().size() == 1) return offers.words();
   std::vector<std::pair<int64_t, Tensors>> runs;  // of neighbouring fields, from that one
   for (int64_t data = 0; data < std::ssize(job_.data); ++data) {
     for (int64_t i = 0; i < std::ssize(given); ++i) {
@@ -212,7 +214,7 @@ at::Tensor Prologue::WithDigests(std::span<const Microbatch> given, Ballot& ball
       if (tensor.layout() != at::kStrided || tensor.is_meta() || tensor.numel() == 0) continue;
       const int64_t field = DigestField(data, i);
       if (tensor.is_cpu() && !worker_.options.treat_as_gpu) {
-        ballot.Offer(field, DigestOnHost(tensor));
+        offers.Offer(field, DigestOnHost(tensor));
       } else if (!runs.empty() && runs.back().first + std::ssize(runs.back().second) == field &&
                  DigestsTogether(runs.back().second, tensor)) {
         runs.back().second.push_back(tensor);
@@ -221,15 +223,15 @@ at::Tensor Prologue::WithDigests(std::span<const Microbatch> given, Ballot& ball
       }
     }
   }
-  if (runs.empty()) return ballot.words();
-  at::Tensor words = ballot.words().to(worker_.options.device);
+  if (runs.empty()) return offers.words();
+  at::Tensor words = offers.words().to(worker_.options.device);
   for (const auto& [first, tensors] : runs)
-    Ballot::OfferAll(words, first, DigestsOnDevice(tensors));
+    SharedValues::OfferAll(words, first, DigestsOnDevice(tensors));
   return words;
 }
 
 // All ranks of the replica see the same dispute, so they can trade notes on it before they stop.
-void Prologue::Settle(const at::Tensor& own, const Ballot& merged, bool real) const {
+void Prologue::Settle(const at::Tensor& own, const SharedValues& merged, bool real) const {
   RankGroup& replica = worker_.groups->replica();
   for (int64_t field = 0; field < DigestField(0, 0); ++field) {
     if (!merged.Disputed(field) || IsReal(field) != real) continue;
@@ -239,11 +241,11 @@ void Prologue::Settle(const at::Tensor& own, const Ballot& merged, bool real) co
   }
 }
 
-void Prologue::CompareData(const at::Tensor& own, const Ballot& merged) const {
+void Prologue::CompareData(const at::Tensor& own, const SharedValues& merged) const {
   RankGroup& replica = worker_.groups->replica();
   for (int64_t field = DigestField(0, 0); field < merged.size(); ++field) {
     if (!merged.Disputed(field)) continue;
-    const Ballot all(worker_.AllGatherNow(replica, own.narrow(0, 2 * field, 2)));
+    const SharedValues all(worker_.AllGatherNow(replica, own.narrow(0, 2 * field, 2)));
     int first = 0;
     while (!all.Get(first)) ++first;
     int other = first;
@@ -264,23 +266,23 @@ void Prologue::CompareData(const at::Tensor& own, const Ballot& merged) const {
   }
 }
 
-AgreedMicrobatch Prologue::Read(int index, Phase phase, const Ballot& ballot) const {
+AgreedMicrobatch Prologue::Read(int index, Phase phase, const SharedValues& offers) const {
   const Feed& feed = job_.feed(phase);
   const int64_t block = Block(index);
   const int64_t rows =
-      index < ballot.Get(kCount).value_or(0) ? ballot.Get(block + kRows).value_or(feed.micro) : 0;
+      index < offers.Get(kCount).value_or(0) ? offers.Get(block + kRows).value_or(feed.micro) : 0;
   if (rows == 0) return {.index = index};
-  const int64_t padding = ballot.Get(block + kPadding).value_or(0);
+  const int64_t padding = offers.Get(block + kPadding).value_or(0);
   CheckRows(feed, index, rows, padding);
   if (padding == rows) return {.index = index};
 
   AgreedMicrobatch microbatch{index, rows, rows - padding};
   microbatch.weight =
-      ballot.GetReal(block + kWeight).value_or(static_cast<double>(microbatch.real_rows));
+      offers.GetReal(block + kWeight).value_or(static_cast<double>(microbatch.real_rows));
   microbatch.symbols["b"] = rows;
   const Where where = [&] { return fmt::format("in microbatch {}", index); };
   for (int i = 0; i < std::ssize(job_.symbols); ++i) {
-    const std::optional<int64_t> value = ballot.Get(SymbolField(i, index));
+    const std::optional<int64_t> value = offers.Get(SymbolField(i, index));
     if (!value && !std::ranges::binary_search(rules_.needed, i)) continue;
     microbatch.symbols[job_.symbols[i].name] = CheckedValue(job_.symbols[i], value, where);
   }
@@ -342,7 +344,7 @@ std::vector<double> Prologue::SumWeights(AgreedStep& step, const std::vector<dou
   if (replicas.size() == 1) return counts;
   const int64_t weight_field = Block(0);
   const int64_t first_count = weight_field + 1;
-  Ballot own(first_count + std::ssize(counts));
+  SharedValues own(first_count + std::ssize(counts));
   for (int64_t i = 0; i < std::ssize(counts); ++i) own.OfferReal(first_count + i, counts[i]);
   own.Offer(kStep, step.number);
   if (replicas.rank() == 0) own.Offer(kRandomKey, static_cast<int64_t>(step.random_key));
@@ -353,7 +355,7 @@ std::vector<double> Prologue::SumWeights(AgreedStep& step, const std::vector<dou
     own.Offer(kStepFields + SymbolIndex(job_, name), value);
   const at::Tensor gathered = worker_.AllGatherNow(replicas, own.words());
 
-  Ballot agreed(weight_field);
+  SharedValues agreed(weight_field);
   for (int64_t field = 0; field < weight_field; ++field) {
     const auto value = Unanimous(
         gathered, field, replicas.ranks(), [&] { return FieldName(field); }, IsReal(field));
@@ -361,7 +363,7 @@ std::vector<double> Prologue::SumWeights(AgreedStep& step, const std::vector<dou
   }
   step.total_weight = agreed.GetReal(kTotalWeight);
   step.random_key = static_cast<uint64_t>(*agreed.Get(kRandomKey));
-  const Ballot all(gathered);
+  const SharedValues all(gathered);
   const auto total = [&](int64_t field) {
     double sum = 0;
     for (int i = 0; i < replicas.size(); ++i) sum += *all.GetReal(i * own.size() + field);

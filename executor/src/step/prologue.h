@@ -35,8 +35,8 @@ class Prologue {
   std::vector<double> SumWeights(AgreedStep& step, const std::vector<double>& counts);
 
  private:
-  // A ballot has these fields, one for each symbol, a block for each microbatch, and then a digest
-  // for each field of the data in each microbatch.
+  // The offers have these fields, one for each symbol, a block for each microbatch, and then a
+  // digest for each field of the data in each microbatch.
   enum StepField { kIsTraining, kStep, kCount, kTotalWeight, kLossScale, kRandomKey, kStepFields };
   // A block has these, and one for each symbol.
   enum MicrobatchField { kRows, kPadding, kWeight, kMicrobatchFields };
@@ -47,14 +47,15 @@ class Prologue {
   std::string FieldName(int64_t field) const;
   bool IsReal(int64_t field) const;
 
-  void OfferStep(const Call& call, int64_t count, const StepOptions& options, Ballot& ballot) const;
-  void OfferMicrobatch(int index, const Microbatch& microbatch, Ballot& ballot) const;
+  void OfferStep(const Call& call, int64_t count, const StepOptions& options,
+                 SharedValues& offers) const;
+  void OfferMicrobatch(int index, const Microbatch& microbatch, SharedValues& offers) const;
   void OfferSizes(int index, const std::string& name, const at::Tensor& tensor,
-                  Ballot& ballot) const;
-  at::Tensor WithDigests(std::span<const Microbatch> given, Ballot& ballot) const;
-  void Settle(const at::Tensor& own, const Ballot& merged, bool real) const;
-  void CompareData(const at::Tensor& own, const Ballot& merged) const;
-  AgreedMicrobatch Read(int index, Phase phase, const Ballot& ballot) const;
+                  SharedValues& offers) const;
+  at::Tensor WithDigests(std::span<const Microbatch> given, SharedValues& offers) const;
+  void Settle(const at::Tensor& own, const SharedValues& merged, bool real) const;
+  void CompareData(const at::Tensor& own, const SharedValues& merged) const;
+  AgreedMicrobatch Read(int index, Phase phase, const SharedValues& offers) const;
   void TakeData(const Fields& given, AgreedMicrobatch& microbatch) const;
   void TakeStrided(int field, AgreedMicrobatch& microbatch) const;
 

@@ -12,12 +12,14 @@
 
 namespace ppc::runtime {
 
-// Each field is a value and its complement, so the elementwise maximum of several ballots holds
-// both the highest and the lowest offer. No value looks like an empty field.
-class Ballot {
+// Each field is a value and its complement, so the elementwise maximum of several shared values
+// holds both the highest and the lowest offer. No value looks like an empty field.
+class SharedValues {
  public:
-  explicit Ballot(int64_t fields) : Ballot(at::full({2 * fields}, kMinInt, at::kLong)) {}
-  explicit Ballot(at::Tensor words) : words_(std::move(words)), data_(words_.data_ptr<int64_t>()) {}
+  explicit SharedValues(int64_t fields)
+      : SharedValues(at::full({2 * fields}, kMinInt, at::kLong)) {}
+  explicit SharedValues(at::Tensor words)
+      : words_(std::move(words)), data_(words_.data_ptr<int64_t>()) {}
 
   const at::Tensor& words() const { return words_; }
   int64_t size() const { return words_.numel() / 2; }

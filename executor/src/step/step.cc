@@ -45,7 +45,7 @@ StepResult Step::Run() {
     if (Skips(ops[index])) continue;
     worker_.watchdog.BeginOp(index);
     worker_.transport->Label(index);
-    const Tracer::Span span(worker_.tracer, ops[index]);
+    const Timeline::Span span(worker_.timeline, ops[index]);
     Issue(ops[index]);
   }
   settled_ ? worker_.Synchronize() : Settle();

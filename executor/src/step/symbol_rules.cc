@@ -110,7 +110,7 @@ void CheckAssumptions(const SymbolRules& rules, const Lookup& values, const Wher
 
 std::optional<int64_t> Unanimous(const at::Tensor& gathered, int64_t field,
                                  std::span<const int> ranks, const Where& what, bool real) {
-  const Ballot all(gathered);
+  const SharedValues all(gathered);
   const int64_t fields = gathered.size(1) / 2;
   const auto show = [&](int64_t value) {
     return real ? fmt::to_string(std::bit_cast<double>(value)) : fmt::to_string(value);

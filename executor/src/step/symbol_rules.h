@@ -30,8 +30,8 @@ int SymbolIndex(const Job& job, const std::string& name);
 int64_t CheckedValue(const SymbolSpec& symbol, std::optional<int64_t> value, const Where& where);
 void CheckAssumptions(const SymbolRules& rules, const Lookup& values, const Where& where);
 
-// The one value that the ranks have for a field of their ballots, which are the rows of `gathered`.
-// `what` names the field, and `real` says that it holds a double.
+// The one value that the ranks have for a field of their shared values, which are the rows of
+// `gathered`. `what` names the field, and `real` says that it holds a double.
 std::optional<int64_t> Unanimous(const at::Tensor& gathered, int64_t field,
                                  std::span<const int> ranks, const Where& what, bool real = false);
 

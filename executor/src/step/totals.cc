@@ -10,7 +10,7 @@ namespace {
 
 // After the pair come a count of callers for each kind of call, and then these.
 constexpr int64_t kCallers = 2;
-constexpr int64_t kArguments = kCallers + static_cast<int>(Call::Kind::kTrace) + 1;
+constexpr int64_t kArguments = kCallers + static_cast<int>(Call::Kind::kTimeline) + 1;
 constexpr int64_t kEvents = kArguments + 1;
 constexpr int64_t kMetrics = kEvents + Totals::kEventCount;
 

@@ -111,7 +111,7 @@ Worker::Worker(VerifiedPlan verified, const Rendezvous& where, const LayerFactor
       prefix(ClaimPrefix(Checked(where), options)),
       rendezvous(where),
       position(job().sizes.PositionOf(where.rank)),
-      tracer(options.trace, options.device),
+      timeline(options.trace, options.device),
       watchdog(ForWatchdog(where, prefix),
                {options.timeout, options.startup_timeout, options.interrupted, position.dp_rank}) {
   try {
@@ -138,7 +138,7 @@ void Worker::Start(const LayerFactory& make_layer) {
     throw;
   }
   CheckJob();
-  if (!handshake.TieLifelines()) {
+  if (!handshake.ConnectToNextRank()) {
     Warn("the next rank cannot be reached directly, so its death may show only at the timeout");
   }
 
@@ -147,7 +147,7 @@ void Worker::Start(const LayerFactory& make_layer) {
     if (stage.rank() != position.pp_rank) continue;
     stages.try_emplace(index, job(), stage, make_layer, options.device);
   }
-  groups.emplace(plan, rank, watchdog, tracer);
+  groups.emplace(plan, rank, watchdog, timeline);
   gradients.emplace(job(), stages, *groups, rank, options.device);
   for (GradientReduction* reduction : gradients->reductions()) {
     reduction->Prepare(options.bucket_bytes, handshake);

@@ -63,7 +63,7 @@ struct Worker {
   const std::string prefix;  // of this executor's keys in the store
   Rendezvous rendezvous;
   const Position position;
-  Tracer tracer;
+  Timeline timeline;
   std::unique_ptr<Transport> transport;  // outlives the watchdog, which may abort it
   Watchdog watchdog;
   std::optional<Groups> groups;

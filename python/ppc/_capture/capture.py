@@ -29,7 +29,7 @@ from ppc._fakes.signature import Signature, first_point, read_signature
 from ppc._model.data import Data, Dynamic
 from ppc._model.model import CapturedLayer, Model, Tie, Weights
 from ppc._model.narrow import narrow
-from ppc._state.reach import find_places
+from ppc._state.reach import find_containers
 
 _DEFAULT_MAX_ROWS = 64
 
@@ -128,9 +128,9 @@ class _Reader:
         inputs = self.signatures[-1].outputs if self.signatures else self._data.x
         target = self._data.y if layer.loss_fn else NOTHING
         own = set(map(id, layer.parameters()))
-        places = functools.cache(lambda: find_places(layer))
+        containers = functools.cache(lambda: find_containers(layer))
         foreign = {key: name for key, name in self._trainable.items() if key not in own}
-        call = Call(layer, inputs, target, False, self._device, self._autocast, places, foreign)
+        call = Call(layer, inputs, target, False, self._device, self._autocast, containers, foreign)
         signature, survey = self._examine(call)
         _check_outputs(layer, signature.outputs)
         survey.refuse_side_losses()
@@ -146,8 +146,8 @@ class _Reader:
     def _examine(self, call: Call) -> tuple[Signature, Survey]:
         key = fingerprint(call.layer), call.inputs, self.domain
         signature, survey = self._known.get(key, (None, None))
-        # A layer that looks like another leaves its results in places of its own.
-        if signature and survey and not survey.leftovers:
+        # A layer that looks like another leaves its results in containers of its own.
+        if signature and survey and not survey.side_effects:
             return signature, replace(survey, call=replace(call, unpack=signature.unpack))
         typical = self._data.typical_point()
         survey = side_channels.survey(call, first_point(self.domain, typical) or typical)
@@ -207,7 +207,7 @@ class _Reader:
             refusals=signature.refusals,
             row_limit=signature.row_limit,
             costs=signature.cost,
-            traced=signature.cost,
+            counted=signature.cost,
             weights=Weights.of(call.layer),
             writes_input=signature.writes_input,
         )

@@ -31,7 +31,7 @@ def find_fault(
             for trained, expected in zip(surveys, signatures, strict=True):
                 call = trained.call
                 key = fingerprint(call.layer), call.inputs
-                if key not in known or known[key][1].leftovers:
+                if key not in known or known[key][1].side_effects:
                     signature = known[key][0] if key in known else None
                     point = first_point(domain, data.typical_point()) or trained.points[0]
                     survey = side_channels.survey(call, point)

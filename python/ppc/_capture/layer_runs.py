@@ -15,12 +15,12 @@ from ppc._base.layers import split_metrics
 from ppc._base.values import flatten
 from ppc._fakes import isolation
 from ppc._fakes.fake_ops import LikeReal
-from ppc._fakes.fake_run import Call, Path, Tracer, is_fault, tracing
+from ppc._fakes.fake_run import Call, FakeRun, Path, faking, is_fault
 from ppc._fakes.guesses import Heard, Way
 from ppc._fakes.labels import Labels, Mark, Probe, storage_of
 from ppc._fakes.side_losses import Backward
 from ppc._fakes.stand_ins import StandIns, Store, attributes_of
-from ppc._state.containers import MEMOIZED, Place, Slot
+from ppc._state.containers import MEMOIZED, Container, Slot
 from ppc._state.objects import ABSENT, map_members, members
 from ppc._state.unsettled import ASK, settled, unsettled
 
@@ -28,11 +28,11 @@ USUAL = Probe(False, 0.625)
 
 
 @dataclass(frozen=True, eq=False)
-class Leftover:
-    """An entry of a place, a tensor's contents, or an attribute of the output with that index."""
+class SideEffect:
+    """A write to a container's entry, a tensor, or an attribute of the output with that index."""
 
     writer: str
-    target: Place | torch.Tensor | int
+    target: Container | torch.Tensor | int
     key: Any
     value: Any  # with a Mark for each fake tensor
     before: Any = ABSENT
@@ -40,7 +40,7 @@ class Leftover:
 
     @property
     def slot(self) -> Slot:
-        if isinstance(self.target, Place):
+        if isinstance(self.target, Container):
             return self.target.slot(self.key)
         if isinstance(self.target, torch.Tensor):
             return storage_of(self.target), None
@@ -50,7 +50,7 @@ class Leftover:
     def name(self) -> str:
         if isinstance(self.target, int):
             return f"the attribute `{self.key}` of a tensor"
-        if isinstance(self.target, Place) and not isinstance(self.key, str):
+        if isinstance(self.target, Container) and not isinstance(self.key, str):
             return f"`{self.target.name}`"
         return f"`{self.key}`" if self.key else "a tensor"
 
@@ -66,10 +66,10 @@ class Scene:
 
     point: Point
     way: Way = field(default_factory=Way)
-    numbers: Sequence[Leftover] = ()  # will have other values in later steps
-    planted: Sequence[Leftover] = ()
+    numbers: Sequence[SideEffect] = ()  # will have other values in later steps
+    planted: Sequence[SideEffect] = ()
     probe: Probe = USUAL
-    restored: Sequence[Place] = ()  # are put back whole
+    restored: Sequence[Container] = ()  # are put back whole
     microbatches: int = 1
     watch: bool = True  # as for `standing_in`
 
@@ -77,7 +77,7 @@ class Scene:
 @dataclass
 class Outcome:
     results: dict[Any, int] = field(default_factory=dict)  # labels of outputs and gradients
-    leftovers: list[Leftover] = field(default_factory=list)
+    side_effects: list[SideEffect] = field(default_factory=list)
     passed: dict[int, int] = field(default_factory=dict)  # for an output that is an input, which
     side_loss: Error | None = None
     error: BaseException | None = None
@@ -87,11 +87,11 @@ class Outcome:
     filled_cache: bool = False
 
 
-def rehearse(call: Call, scene: Scene) -> Outcome:
-    return _Rehearsal(call, scene).perform()
+def run_amid(call: Call, scene: Scene) -> Outcome:
+    return _LayerRun(call, scene).perform()
 
 
-class _Rehearsal(Tracer):
+class _LayerRun(FakeRun):
     def __init__(self, call: Call, scene: Scene) -> None:
         super().__init__(call, scene.point, symbolic=False)
         self._scene = scene
@@ -99,7 +99,7 @@ class _Rehearsal(Tracer):
 
     def perform(self) -> Outcome:
         """Code that raises after a question about the data is a check, which good data passes."""
-        with tracing():
+        with faking():
             while True:
                 path = self._go(self._scene.way)
                 if not path.error or is_fault(path) or not self._guesser.avoid_last_answer():
@@ -115,10 +115,10 @@ class _Rehearsal(Tracer):
             self._guesser, partial(isolation.check_operation, call.foreign, self._mode)
         )
         numbers = [replace(each, value=unsettled(each.value)) for each in scene.numbers]
-        planted = [Store(place, {}) for place in scene.restored] + [
+        planted = [Store(container, {}) for container in scene.restored] + [
             Store(each.target, {each.key: self._filled(each.value)})
             for each in (*numbers, *scene.planted)
-            if isinstance(each.target, Place)
+            if isinstance(each.target, Container)
         ]
         with self._standing_in(planted, scene.watch) as weights:
             pairs = zip(weights.originals, weights.tensors, strict=True)
@@ -135,7 +135,7 @@ class _Rehearsal(Tracer):
             if storage_of(tensor) != storage:  # as after `buffer.data = value`
                 labels.written[storage_of(original)] = original
         outcome.probed = labels.probed
-        self._read_leftovers(weights)
+        self._read_side_effects(weights)
         raised = outcome.error if isinstance(outcome.error, Exception) else None
         return Path(self._point, (), error=raised, from_kernel=raised is like_real.failure)
 
@@ -174,23 +174,25 @@ class _Rehearsal(Tracer):
             if id(tensor) in positions:
                 outcome.passed[index] = positions[id(tensor)]
             for name, value in attributes_of(tensor).items():
-                outcome.leftovers.append(Leftover(layer.name, index, name, self._marked(value)))
+                outcome.side_effects.append(
+                    SideEffect(layer.name, index, name, self._marked(value))
+                )
         return tensors
 
-    def _read_leftovers(self, weights: StandIns) -> None:
+    def _read_side_effects(self, weights: StandIns) -> None:
         writer, outcome = self._call.layer.name, self._outcome
         for store in weights.stores:
-            if store.place.is_opaque:
-                outcome.filled_cache |= isinstance(store.place.holder, MEMOIZED)
+            if store.container.is_opaque:
+                outcome.filled_cache |= isinstance(store.container.holder, MEMOIZED)
                 continue
             for key, value in store.written.items():
                 before = store.before[key]
                 if value is not weights.by_original.get(id(before)):  # as after `buffer += 1`
                     entry = key, self._marked(value), before, key in store.unchanged
-                    outcome.leftovers.append(Leftover(writer, store.place, *entry))
-        names = {id(place.holder): place.name for place in self._call.places()}
+                    outcome.side_effects.append(SideEffect(writer, store.container, *entry))
+        names = {id(container.holder): container.name for container in self._call.containers()}
         for tensor in self._labels.written.values():
-            outcome.leftovers.append(Leftover(writer, tensor, names.get(id(tensor)), None))
+            outcome.side_effects.append(SideEffect(writer, tensor, names.get(id(tensor)), None))
 
     def _marked(self, value: Any) -> Any:
         def mark(each: Any) -> Any:

@@ -79,7 +79,7 @@ def _measure_all(calls: list[Call], data: Data, point: Point) -> list[Times]:
 
 
 def _measure_layer(call: Call, values: Tensors, target: Tensors) -> tuple[Times, Tensors]:
-    with standing_in(call.places(), lambda each: _copy_of(each, call.device)):
+    with standing_in(call.containers(), lambda each: _copy_of(each, call.device)):
         result = call.run(_fresh_inputs(call, values)[1], target)
         outputs = [each.detach() for each in flatten(result, "the output")[1]]
         del result

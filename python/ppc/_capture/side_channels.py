@@ -3,9 +3,9 @@
 That works in one process. In a pipeline the other layer may be on another rank, or at work on
 another microbatch, and the loss would be wrong without a word.
 
-Each layer first runs alone, which shows what it leaves. A layer that can reach another's leftovers
-then runs amid them, and amid other values in their stead, since a later step may leave those. Its
-outputs and gradients must be computed just as when it ran alone.
+Each layer first runs alone, which shows what it leaves. A layer that can reach another's side
+effects then runs amid them, and amid other values in their stead, since a later step may leave
+those. Its outputs and gradients must be computed just as when it ran alone.
 
 Both may begin in a later step, as under `if self.calls > 1000:`. So it is all done again with each
 comparison of a changing number going both ways.
@@ -23,13 +23,13 @@ import torch
 from ppc._base.errors import bad_input
 from ppc._base.expressions import Point
 from ppc._base.layers import fingerprint
-from ppc._capture.layer_runs import USUAL, Leftover, Outcome, Scene, rehearse
+from ppc._capture.layer_runs import USUAL, Outcome, Scene, SideEffect, run_amid
 from ppc._fakes.fake_run import Call, is_check, needs_data
 from ppc._fakes.guesses import Heard
 from ppc._fakes.labels import Mark, Probe, storage_of
 from ppc._fakes.signature import Signature
 from ppc._fakes.ways import Ways
-from ppc._state.containers import Place, Slot
+from ppc._state.containers import Container, Slot
 from ppc._state.objects import ABSENT, in_library, map_members, same
 
 _PROBES = (USUAL, Probe(True, 1_000_003.0), Probe(False, -1_000_003.0))
@@ -43,11 +43,11 @@ class Survey:
 
     call: Call
     points: tuple[Point, ...]
-    leftovers: tuple[Leftover, ...]
+    side_effects: tuple[SideEffect, ...]
     passed: dict[int, int]
     outcomes: tuple[Outcome, ...]
-    counters: tuple[Leftover, ...] = ()  # the numbers that each of its runs changes
-    numbers: tuple[Leftover, ...] = ()  # as in a Scene
+    counters: tuple[SideEffect, ...] = ()  # the numbers that each of its runs changes
+    numbers: tuple[SideEffect, ...] = ()  # as in a Scene
 
     @property
     def sites(self) -> set[int]:
@@ -74,10 +74,10 @@ def survey(call: Call, point: Point) -> Survey:
 
 
 def complete(first: Survey, signature: Signature) -> Survey:
-    """Adds the paths on which the layer writes to other places."""
+    """Adds the paths on which the layer writes to other containers."""
     result = replace(first, call=replace(first.call, unpack=signature.unpack))
     for point, slots in signature.runs[:_MOST_POINTS]:
-        if not (result.works and slots <= {each.slot for each in result.leftovers}):
+        if not (result.works and slots <= {each.slot for each in result.side_effects}):
             result = _extended(result, point)
     points = tuple(point for point, _ in signature.runs[:_MOST_POINTS])
     return replace(result, points=points)
@@ -88,20 +88,20 @@ def _extended(known: Survey, point: Point) -> Survey:
     runs = list(_each_way(call, Scene(point, numbers=known.numbers)))
     if any(outcome.error is None for _, outcome in runs):
         runs = [(scene, outcome) for scene, outcome in runs if not is_check(outcome.error)]
-    found = [each for scene, outcome in runs for each in _left(call, scene, outcome.leftovers)]
+    found = [each for scene, outcome in runs for each in _left(call, scene, outcome.side_effects)]
     outcomes, counters = [outcome for _, outcome in runs], []
     for scene, outcome in runs:
-        once = {x.slot: x for x in outcome.leftovers if isinstance(x.target, Place)}
+        once = {x.slot: x for x in outcome.side_effects if isinstance(x.target, Container)}
         if once and outcome.error is None:  # What it left may send its next run another way.
             twice = replace(scene, microbatches=2)
-            later = rehearse(call, twice).leftovers
+            later = run_amid(call, twice).side_effects
             counters += [once[x.slot] for x in later if x.slot in once and _counts(once[x.slot], x)]
             slots = {each.slot for each in found}
             found += _left(call, twice, [each for each in later if each.slot not in slots])
     return replace(
         known,
         points=(*known.points, point),
-        leftovers=(*known.leftovers, *found),
+        side_effects=(*known.side_effects, *found),
         passed=known.passed | {key: x for each in outcomes for key, x in each.passed.items()},
         outcomes=(*known.outcomes, *outcomes),
         counters=(*known.counters, *counters),
@@ -112,33 +112,33 @@ def _each_way(call: Call, start: Scene) -> Iterator[tuple[Scene, Outcome]]:
     ways = Ways()
     for way in ways:
         scene, modules = replace(start, way=way), set(sys.modules)
-        outcome = rehearse(call, scene)
+        outcome = run_amid(call, scene)
         if outcome.filled_cache or not all(map(in_library, set(sys.modules) - modules)):
-            # There is more to reach now, and what an import has set up is no leftover.
-            call.places.cache_clear()  # type: ignore[attr-defined]
-            outcome = rehearse(call, scene)
+            # There is more to reach now, and what an import has set up is no side effect.
+            call.containers.cache_clear()  # type: ignore[attr-defined]
+            outcome = run_amid(call, scene)
         ways.note(way, outcome.heard, outcome.error is None)
         yield scene, outcome
 
 
-def _counts(first: Leftover, second: Leftover) -> bool:
+def _counts(first: SideEffect, second: SideEffect) -> bool:
     return {type(first.value), type(second.value)} <= {int, float} and first.value != second.value
 
 
-def _left(call: Call, scene: Scene, found: list[Leftover]) -> list[Leftover]:
+def _left(call: Call, scene: Scene, found: list[SideEffect]) -> list[SideEffect]:
     kept = _merely_kept(call, scene, found)
     return [each for each in found if each.slot not in kept]
 
 
-def _merely_kept(call: Call, scene: Scene, found: list[Leftover]) -> set[Slot]:
+def _merely_kept(call: Call, scene: Scene, found: list[SideEffect]) -> set[Slot]:
     """Where the layer assigns what it found there, as when it saves and restores a setting."""
     changed = {each.slot for each in found if not each.is_unchanged}
     doubtful = [each for each in found if each.slot not in changed]
     others = {each.slot: replace(each, value=_varied(USUAL, each.value)) for each in doubtful}
     if not others:
         return set()
-    outcome = rehearse(call, replace(scene, planted=[*scene.planted, *others.values()]))
-    return others.keys() - {each.slot for each in outcome.leftovers if not each.is_unchanged}
+    outcome = run_amid(call, replace(scene, planted=[*scene.planted, *others.values()]))
+    return others.keys() - {each.slot for each in outcome.side_effects if not each.is_unchanged}
 
 
 def check(surveys: Sequence[Survey], earlier: Sequence[Survey] = ()) -> None:
@@ -150,7 +150,7 @@ def check(surveys: Sequence[Survey], earlier: Sequence[Survey] = ()) -> None:
         _check_all(later, earlier, looks_ahead=True)
 
 
-def _in_later_steps(now: Survey, numbers: list[Leftover]) -> Survey:
+def _in_later_steps(now: Survey, numbers: list[SideEffect]) -> Survey:
     if not (reached := _within_reach(now.call, numbers)):
         return now
     later = _extended(replace(now, numbers=tuple(reached)), now.points[0])
@@ -162,13 +162,13 @@ def _check_all(
     surveys: Sequence[Survey], earlier: Sequence[Survey], looks_ahead: bool = False
 ) -> None:
     checked = set()
-    attributes: list[Leftover] = []
+    attributes: list[SideEffect] = []
     for index, reader in enumerate(surveys):
         # In the order in which they write, between two runs of the reader.
         writers = [*earlier[index + 1 :], *earlier[:index], *surveys[index + 1 :], *surveys[:index]]
-        foreign = _within_reach(reader.call, _leftovers_of(writers)) + attributes
+        foreign = _within_reach(reader.call, _side_effects_of(writers)) + attributes
         if looks_ahead:  # A made-up answer may keep the reader from renewing a shared table.
-            own = {each.slot for each in reader.leftovers}
+            own = {each.slot for each in reader.side_effects}
             foreign = [each for each in foreign if each.has_data or each.slot not in own]
         if foreign:
             call = reader.call
@@ -181,39 +181,39 @@ def _check_all(
 
 def explain_failure(reader: Survey, earlier: Sequence[Survey]) -> None:
     """For a layer that fails alone: says so if it misses what an earlier one leaves."""
-    attributes: list[Leftover] = []
+    attributes: list[SideEffect] = []
     for each in earlier:
         attributes = _attributes_after(each, attributes)
-    if foreign := _within_reach(reader.call, _leftovers_of(earlier)) + attributes:
+    if foreign := _within_reach(reader.call, _side_effects_of(earlier)) + attributes:
         _check_reader(reader, foreign)
 
 
-def _leftovers_of(writers: Sequence[Survey]) -> list[Leftover]:
-    return [x for each in writers for x in each.leftovers if not isinstance(x.target, int)]
+def _side_effects_of(writers: Sequence[Survey]) -> list[SideEffect]:
+    return [x for each in writers for x in each.side_effects if not isinstance(x.target, int)]
 
 
-def _within_reach(call: Call, found: list[Leftover]) -> list[Leftover]:
-    holders = [place.holder for place in call.places()] if found else []
+def _within_reach(call: Call, found: list[SideEffect]) -> list[SideEffect]:
+    holders = [container.holder for container in call.containers()] if found else []
     reach = {*map(id, holders), *(storage_of(x) for x in holders if isinstance(x, torch.Tensor))}
     return [each for each in found if each.slot[0] in reach]
 
 
-def _attributes_after(layer: Survey, on_inputs: list[Leftover]) -> list[Leftover]:
+def _attributes_after(layer: Survey, on_inputs: list[SideEffect]) -> list[SideEffect]:
     passed = [
         replace(each, target=output)
         for output, given in layer.passed.items()
         for each in on_inputs
         if each.target == given
     ]
-    return passed + [each for each in layer.leftovers if isinstance(each.target, int)]
+    return passed + [each for each in layer.side_effects if isinstance(each.target, int)]
 
 
-def _check_reader(reader: Survey, foreign: list[Leftover]) -> None:
-    own = [each.target for each in reader.leftovers if isinstance(each.target, Place)]
+def _check_reader(reader: Survey, foreign: list[SideEffect]) -> None:
+    own = [each.target for each in reader.side_effects if isinstance(each.target, Container)]
     fragile: dict[Probe, set[Slot]] = {probe: set() for probe in _PROBES}
     for point in reader.points:
         # What the layer takes into its own state shows only in its next run.
-        twice = reader.leftovers and point is reader.points[0]
+        twice = reader.side_effects and point is reader.points[0]
         scene = Scene(point, restored=own, microbatches=2 if twice else 1, watch=False)
         ways = Ways()
         for way in ways:
@@ -229,11 +229,11 @@ class _Comparison:
         self._fragile = fragile  # where that probe makes the reader raise
         self._reader = reader
         self._scene = scene
-        self.alone = rehearse(reader.call, scene)
-        self.heard: Heard = self.alone.heard  # and what it asks only amid leftovers
+        self.alone = run_amid(reader.call, scene)
+        self.heard: Heard = self.alone.heard  # and what it asks only amid side effects
         self._fails_check = reader.works and is_check(self.alone.error)
 
-    def run(self, foreign: list[Leftover]) -> None:
+    def run(self, foreign: list[SideEffect]) -> None:
         last = list({each.slot: each for each in foreign}.values())
         self._compare(last, USUAL, real=True)
         if self._fails_check:
@@ -242,22 +242,22 @@ class _Comparison:
         first = list({each.slot: each for each in reversed(foreign)}.values())
         if any(not same(each.value, values[each.slot]) for each in first):
             self._compare(first, USUAL)
-        undone = [replace(x, value=x.before) for x in first if isinstance(x.target, Place)]
+        undone = [replace(x, value=x.before) for x in first if isinstance(x.target, Container)]
         missing = self._compare(undone, USUAL)
         # What the reader builds when it is missing, and then leaves alone, never varies.
-        built = {each.slot for each in (*self._reader.leftovers, *missing.leftovers)}
+        built = {each.slot for each in (*self._reader.side_effects, *missing.side_effects)}
         if built & values.keys():
-            own = [each for each in missing.leftovers if isinstance(each.target, Place)]
+            own = [each for each in missing.side_effects if isinstance(each.target, Container)]
             call = self._reader.call
             scene = replace(self._scene, planted=last + own, microbatches=1, watch=True)
-            written = rehearse(call, scene).leftovers
+            written = run_amid(call, scene).side_effects
             built -= {each.slot for each in written} - _merely_kept(call, scene, written)
         varying = [each for each in last if each.slot not in built or each.has_data]
         for probe in _PROBES:
             if chosen := [each for each in varying if each.slot not in self._fragile[probe]]:
                 self._vary(last, chosen, probe)
 
-    def _vary(self, last: list[Leftover], chosen: list[Leftover], probe: Probe) -> None:
+    def _vary(self, last: list[SideEffect], chosen: list[SideEffect], probe: Probe) -> None:
         slots = {each.slot for each in chosen}
         varied = [replace(each, value=_varied(probe, each.value)) for each in chosen]
         outcome = self._compare(varied + [each for each in last if each.slot not in slots], probe)
@@ -269,17 +269,17 @@ class _Comparison:
             for half in (chosen[: len(chosen) // 2], chosen[len(chosen) // 2 :]):
                 self._vary(last, half, probe)  # Code that only logs one must not hide the others.
 
-    def _rehearse(self, planted: list[Leftover], probe: Probe) -> Outcome:
+    def _run_amid(self, planted: list[SideEffect], probe: Probe) -> Outcome:
         scene = replace(self._scene, planted=planted, probe=probe)
-        return rehearse(self._reader.call, scene)
+        return run_amid(self._reader.call, scene)
 
-    def _compare(self, planted: list[Leftover], probe: Probe, real: bool = False) -> Outcome:
-        outcome = self._rehearse(planted, probe)
+    def _compare(self, planted: list[SideEffect], probe: Probe, real: bool = False) -> Outcome:
+        outcome = self._run_amid(planted, probe)
         sites = {each.site for each in self.heard.answers}
         self.heard.answers += [each for each in outcome.heard.answers if each.site not in sites]
         self.heard.drew |= outcome.heard.drew
         if self._differs(outcome, real):
-            self._refuse(planted, lambda x: self._differs(self._rehearse([x], probe), real))
+            self._refuse(planted, lambda x: self._differs(self._run_amid([x], probe), real))
         return outcome
 
     def _differs(self, outcome: Outcome, real: bool) -> bool:
@@ -294,10 +294,10 @@ class _Comparison:
         keys = {key for key, _ in alone.results.items() ^ outcome.results.items()}
         if not keys:
             return False
-        again = self._rehearse([], USUAL).results  # Some differ anyway, as a time would.
+        again = self._run_amid([], USUAL).results  # Some differ anyway, as a time would.
         return any(again.get(key) == alone.results.get(key) for key in keys)
 
-    def _refuse(self, planted: list[Leftover], matters: Callable[[Leftover], bool]) -> NoReturn:
+    def _refuse(self, planted: list[SideEffect], matters: Callable[[SideEffect], bool]) -> NoReturn:
         layer = self._reader.call.layer
         culprit = next(filter(matters, planted[:_MOST_SUSPECTS]), planted[0])
         raise bad_input(

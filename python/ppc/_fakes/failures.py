@@ -9,7 +9,7 @@ from ppc._base.errors import Diagnostic, Error
 from ppc._base.expressions import describe
 from ppc._base.layers import own_frame
 from ppc._base.values import DTYPE_NAMES, TENSOR, TensorType, Values
-from ppc._fakes.fake_run import Call, Path, fails_to_unpack, needs_data, trace_exactly
+from ppc._fakes.fake_run import Call, Path, fails_to_unpack, needs_data, run_at_sizes
 
 
 def describe_error(path: Path) -> str:
@@ -41,7 +41,7 @@ def _works_on_first_member(call: Call, path: Path) -> bool:
     if call.inputs.layout == TENSOR or not call.inputs.types:
         return False
     alone = replace(call, inputs=Values(TENSOR, call.inputs.types[:1]), unpack=False)
-    return trace_exactly(alone, path.point).error is None
+    return run_at_sizes(alone, path.point).error is None
 
 
 def _cast(values: Values, chosen: tuple[TensorType, ...], dtype: torch.dtype) -> Values:
@@ -62,7 +62,7 @@ def _working_dtype(call: Call, path: Path) -> str | None:
     for group in dict.fromkeys(groups):
         for dtype in (each for each in DTYPE_NAMES if each != group[0].dtype):
             inputs, target = (_cast(each, group, dtype) for each in (call.inputs, call.target))
-            if trace_exactly(replace(call, inputs=inputs, target=target), path.point).outputs:
+            if run_at_sizes(replace(call, inputs=inputs, target=target), path.point).outputs:
                 names = " and ".join(f"`{each.name}`" for each in group)
                 return f"it runs with {names} as {dtype}, not {group[0].dtype}: cast on either side"
     return None

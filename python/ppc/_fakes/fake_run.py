@@ -27,7 +27,7 @@ from ppc._fakes.guesses import Guesser, Heard, Way
 from ppc._fakes.stand_ins import StandIns, Store, standing_in
 from ppc._fakes.ways import Ways
 from ppc._state import generators
-from ppc._state.containers import Place, Slot
+from ppc._state.containers import Container, Slot
 
 _NEEDS_DATA = (
     "GuardOnDataDependentSymNode",
@@ -63,7 +63,7 @@ class Call:
     unpack: bool
     device: torch.device
     autocast: torch.dtype | None
-    places: Callable[[], list[Place]]  # found only for the layers that run
+    containers: Callable[[], list[Container]]  # found only for the layers that run
     foreign: Mapping[int, str]  # the names of other layers' trainable parameters, by id
     backward: bool = True  # whether to follow the memory of its backward pass too
 
@@ -97,17 +97,17 @@ class Path:
         return sympy.And(*self.conditions)
 
 
-def trace(call: Call, point: Point) -> Path:
-    path = Tracer(call, point, symbolic=True).trace()
+def run_on_fakes(call: Call, point: Point) -> Path:
+    path = FakeRun(call, point, symbolic=True).run()
     if path.error is None:
         return path
     # Some code fails only on symbolic sizes, and errors read better with numbers in them.
-    exact = trace_exactly(call, point)
+    exact = run_at_sizes(call, point)
     return exact if exact.error is None else replace(path, error=exact.error)
 
 
-def trace_exactly(call: Call, point: Point) -> Path:
-    return Tracer(call, point, symbolic=False).trace()
+def run_at_sizes(call: Call, point: Point) -> Path:
+    return FakeRun(call, point, symbolic=False).run()
 
 
 @contextmanager
@@ -129,7 +129,7 @@ def _recording_gradients() -> Iterator[None]:
 
 
 @contextmanager
-def tracing() -> Iterator[None]:
+def faking() -> Iterator[None]:
     with _quietly(), _recording_gradients(), enable_python_dispatcher():
         yield
 
@@ -188,7 +188,7 @@ def _with_unproved_memory(path: Path) -> Path:
     return replace(path, usage=replace(path.usage, recordings=recordings))
 
 
-class Tracer:
+class FakeRun:
     def __init__(self, call: Call, point: Point, symbolic: bool) -> None:
         # These take a second to import, which a trainer with a saved plan need not spend.
         from torch._dynamo.source import ConstantSource
@@ -212,9 +212,9 @@ class Tracer:
             self._ours[theirs] = symbol(name)
             self._conditions.append(symbol(name) >= 2)
 
-    def trace(self) -> Path:
+    def run(self) -> Path:
         ways, runs = Ways(), []
-        with tracing():
+        with faking():
             for way in ways:
                 path = self._go(way)
                 ways.note(way, self._guesser.heard, path.error is None)
@@ -252,7 +252,7 @@ class Tracer:
 
     def _go(self, way: Way) -> Path:
         self._guesser.follow(way, inspect.currentframe())
-        holders = (place.holder for place in self._call.places())
+        holders = (container.holder for container in self._call.containers())
         with generators.rigged(holders, self._call.layer.name, way.luck):
             return contextvars.copy_context().run(self._attempt)
 
@@ -260,7 +260,7 @@ class Tracer:
     def _standing_in(
         self, planted: Sequence[Store] = (), watch: bool = False
     ) -> Iterator[StandIns]:
-        with standing_in(self._call.places(), self._fake_weight, planted, watch) as weights:
+        with standing_in(self._call.containers(), self._fake_weight, planted, watch) as weights:
             yield weights
         self._guesser.heard.drew = weights.drew
 

@@ -124,14 +124,14 @@ class Backward(TorchDispatchMode):
     def _refuse(self, what: str, function: Any = None) -> None:
         layer = self._layer
         code = getattr(function, "__code__", None)
-        place = layer.location
+        container = layer.location
         self.fault = self.fault or bad_input(
             f"in {layer.title}, {what} gives a gradient that does not vanish with the incoming "
             "one, so it would get neither the microbatch's share of the batch nor the loss scale",
             "if it trains on a side loss, return that loss beside the output, have each later "
             "layer pass it on, and add it in loss_fn; if it is the loss, multiply by the incoming "
             "gradient",
-            Location(place.label, code.co_filename, code.co_firstlineno) if code else place,
+            Location(container.label, code.co_filename, code.co_firstlineno) if code else container,
         )
 
     def _vanishes(self, value: Any) -> bool:

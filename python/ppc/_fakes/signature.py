@@ -26,7 +26,7 @@ from ppc._base.expressions import (
 from ppc._base.values import Values
 from ppc._costs.costs import EstimatedCost
 from ppc._fakes.failures import describe_error, diagnose, is_about_arity
-from ppc._fakes.fake_run import Call, Path, concrete_shapes, same_structure, trace
+from ppc._fakes.fake_run import Call, Path, concrete_shapes, run_on_fakes, same_structure
 from ppc._state.containers import Slot
 
 _MANY_PATHS = 16  # Past this, the layer seems to take a path for each row count.
@@ -81,7 +81,7 @@ def _explore(
             return paths, max_rows
         if len(paths) >= _MANY_PATHS + _PATHS_PER_ROW * max_rows:
             return _give_up(call, paths), None
-        path = trace(call, point)
+        path = run_on_fakes(call, point)
         if is_about_arity(call, path):
             return [path], None
         paths.append(_simplified(path, domain))

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ppc._fakes.isolation import guarding_data
 from ppc._state import generators
 from ppc._state.assignments import Assignments
-from ppc._state.containers import ANY_KEY, ITERATORS, Place, Slot, copy_iterator
+from ppc._state.containers import ANY_KEY, ITERATORS, Container, Slot, copy_iterator
 from ppc._state.objects import ABSENT, Contents, differences, holds_resource, map_tensors, members
 from ppc._state.unsettled import UnsettledFloat, UnsettledInt
 
@@ -25,9 +25,9 @@ _FAKES_OWN = {"fake_device", "fake_mode", "constant", "real_tensor", "pytype", "
 
 @dataclass(frozen=True)
 class Store:
-    """What a run of a layer left in one place."""
+    """What a run of a layer left in one container."""
 
-    place: Place
+    container: Container
     written: Contents
     before: Contents = field(default_factory=dict)  # of the same entries
     unchanged: frozenset[Any] = frozenset()  # the keys that were given the value which they had
@@ -49,21 +49,21 @@ class StandIns:
         return any(
             pickle.dumps(each.written) != pickle.dumps(each.before)
             for each in self.stores
-            if issubclass(type(each.place.holder), generators.KINDS[1:])
+            if issubclass(type(each.container.holder), generators.KINDS[1:])
         )
 
     @property
     def slots(self) -> frozenset[Slot]:
-        stores = (each for each in self.stores if not each.place.is_opaque)
-        return frozenset(each.place.slot(key) for each in stores for key in each.written)
+        stores = (each for each in self.stores if not each.container.is_opaque)
+        return frozenset(each.container.slot(key) for each in stores for key in each.written)
 
 
 class _Cursor:
     """Stands in for an iterator. Its one entry, under the key None, is how far it has moved."""
 
-    def __init__(self, place: Place, start: int) -> None:
-        self.place = place
-        self.copy = copy_iterator(place.holder)
+    def __init__(self, container: Container, start: int) -> None:
+        self.container = container
+        self.copy = copy_iterator(container.holder)
         deque(itertools.islice(self.copy, abs(start)), maxlen=0)
         self._start = self._position()
 
@@ -86,21 +86,21 @@ def attributes_of(tensor: torch.Tensor) -> Contents:
 
 @contextmanager
 def standing_in(
-    places: Sequence[Place],
+    containers: Sequence[Container],
     make: Callable[[torch.Tensor], torch.Tensor],
     planted: Sequence[Store] = (),
     watch: bool = False,
 ) -> Iterator[StandIns]:
-    """Whatever the layer stores in its own places meanwhile is dropped, as are results elsewhere.
+    """What the layer stores in its own containers meanwhile is dropped, as are results elsewhere.
 
     Other changes elsewhere stay, since another thread or an import may have made them, unless a run
-    on these places with `watch` saw the layer assign there. Such a run is slower, and its stores
+    on these containers with `watch` saw the layer assign there. Such a run is slower, and its stores
     include assignments of the value that was there.
     """
     result, assignments = StandIns(), Assignments()
     additions: dict[int, Contents] = {}
     for store in planted:
-        additions.setdefault(id(store.place.holder), {}).update(store.written)
+        additions.setdefault(id(store.container.holder), {}).update(store.written)
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in result.by_original:
@@ -113,56 +113,71 @@ def standing_in(
         return result.by_original[id(tensor)]
 
     cursors = {
-        id(place.holder): _Cursor(place, additions.get(id(place.holder), {}).get(None, 0))
-        for place in places
-        if type(place.holder) in ITERATORS
+        id(container.holder): _Cursor(
+            container, additions.get(id(container.holder), {}).get(None, 0)
+        )
+        for container in containers
+        if type(container.holder) in ITERATORS
     }
-    originals = {place: place.read() for place in places if id(place.holder) not in cursors}
-    for place, contents in originals.items() if cursors else ():
+    originals = {
+        container: container.read()
+        for container in containers
+        if id(container.holder) not in cursors
+    }
+    for container, contents in originals.items() if cursors else ():
         for key, each in contents.items():
-            if id(each) in cursors and not place.is_opaque:
-                additions.setdefault(id(place.holder), {}).setdefault(key, cursors[id(each)].copy)
+            if id(each) in cursors and not container.is_opaque:
+                additions.setdefault(id(container.holder), {}).setdefault(
+                    key, cursors[id(each)].copy
+                )
     prepared = dict(originals)
     try:
-        for place, contents in originals.items():
-            changes = additions.get(id(place.holder), {})
-            if place.own and place.holds_values:
+        for container, contents in originals.items():
+            changes = additions.get(id(container.holder), {})
+            if container.own and container.holds_values:
                 replaced = {key: map_tensors(each, stand_in) for key, each in contents.items()}
                 changes = differences(contents, replaced) | changes
             if changes:
-                place.update(changes)
-                prepared[place] = place.read()
+                container.update(changes)
+                prepared[container] = container.read()
         with guarding_data(), assignments.watching() if watch else nullcontext():
             yield result
     finally:
-        result.stores += [Store(x.place, {None: 1}, {None: 0}) for x in cursors.values() if x.moved]
-        for place, original in originals.items():
-            double = result.by_original.get(id(place.holder))
-            before = prepared[place]
+        result.stores += [
+            Store(x.container, {None: 1}, {None: 0}) for x in cursors.values() if x.moved
+        ]
+        for container, original in originals.items():
+            double = result.by_original.get(id(container.holder))
+            before = prepared[container]
             if double is None:
-                contents = place.read()
+                contents = container.read()
             else:
-                before, contents = attributes_of(place.holder), attributes_of(double)
+                before, contents = attributes_of(container.holder), attributes_of(double)
             written = differences(before, contents)
-            assigned = assignments.keys_in(place, double)
-            place.assigned |= assigned
-            _undo(place, original, written, whole=place.own or id(place.holder) in additions)
+            assigned = assignments.keys_in(container, double)
+            container.assigned |= assigned
+            _undo(
+                container,
+                original,
+                written,
+                whole=container.own or id(container.holder) in additions,
+            )
             unchanged = frozenset(assigned & contents.keys() - written.keys())
             written |= {key: contents[key] for key in unchanged}
             if written:
                 was = {key: original.get(key, ABSENT) for key in written}
-                result.stores.append(Store(place, written, was, unchanged))
+                result.stores.append(Store(container, written, was, unchanged))
 
 
-def _undo(place: Place, original: Contents, written: Contents, whole: bool) -> None:
+def _undo(container: Container, original: Contents, written: Contents, whole: bool) -> None:
     if any(isinstance(each, MADE_UP) for each in members(written.values())):
-        place.takes_results = True
-    if whole or place.takes_results:
-        place.write(original)
+        container.takes_results = True
+    if whole or container.takes_results:
+        container.write(original)
         return
 
     def is_layers(key: Any) -> bool:
-        return bool(place.assigned & {key, ANY_KEY}) and not holds_resource(written[key])
+        return bool(container.assigned & {key, ANY_KEY}) and not holds_resource(written[key])
 
     if keys := list(filter(is_layers, written)):
-        place.update({key: original.get(key, ABSENT) for key in keys})
+        container.update({key: original.get(key, ABSENT) for key in keys})

@@ -19,7 +19,7 @@ from ppc._base.values import Values
 from ppc._fakes.stand_ins import StandIns, Store, standing_in
 from ppc._loss.graph import Source
 from ppc._loss.graph_builder import Recorder, Script
-from ppc._state.reach import find_places
+from ppc._state.reach import find_containers
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Fakes:
     def running(self, all_layers: bool, planted: Sequence[Store] = ()) -> Iterator[StandIns]:
         setting, logger = self._setting, logging.getLogger("torch._subclasses.fake_tensor")
         layers = setting.layers if all_layers else setting.layers[-1:]
-        places = {id(each.holder): each for layer in layers for each in find_places(layer)}
+        containers = {id(each.holder): each for layer in layers for each in find_containers(layer)}
         disabled, logger.disabled = logger.disabled, True
         try:
             with (
@@ -82,7 +82,7 @@ class Fakes:
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 enable_python_dispatcher(),
-                standing_in(list(places.values()), self._stand_in, planted, True) as stand_ins,
+                standing_in(list(containers.values()), self._stand_in, planted, True) as stand_ins,
                 self._mode,
                 torch.autocast(
                     setting.device.type, setting.autocast, setting.autocast is not None, False

@@ -318,7 +318,7 @@ class Loss:
                 self._sums.add_trusted(loss, counted.stated, self._share)
             elif result.counted is None:
                 terms, share = _terms(result, value, calls), self._share if at == 0 else 1
-                places = result.places_in(self._current.results[at])
+                places = result.containers_in(self._current.results[at])
                 for place, term, scale in zip(places, terms, result.scales, strict=True):
                     self._sums.add(at, place, term, share * self._inverse(term, scale, adjusted))
         if not self._is_training:

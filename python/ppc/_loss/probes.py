@@ -67,13 +67,15 @@ def _uses_own_state(setting: Setting, outputs: Values | None, run: Run) -> bool:
 
 
 def _counters(once: Sequence[Store], twice: Sequence[Store]) -> list[Store]:
-    later = {each.place.slot(key): value for each in twice for key, value in each.written.items()}
+    later = {
+        each.container.slot(key): value for each in twice for key, value in each.written.items()
+    }
     return [
-        Store(store.place, {key: unsettled(value)})
+        Store(store.container, {key: unsettled(value)})
         for store in once
         for key, value in store.written.items()
-        if {type(value), type(later.get(store.place.slot(key)))} <= {int, float}
-        and value != later[store.place.slot(key)]
+        if {type(value), type(later.get(store.container.slot(key)))} <= {int, float}
+        and value != later[store.container.slot(key)]
     ]
 
 
@@ -86,7 +88,7 @@ def _digests(
     outcome: bool = False,
 ) -> tuple[list[Any], list[Store]]:
     """Of calls in a row. Each comparison of a planted number has that outcome."""
-    generators = [*GLOBAL, *(each.place.holder for each in run.stores)]
+    generators = [*GLOBAL, *(each.container.holder for each in run.stores)]
 
     def call_in_a_row(script: Script) -> tuple[list[Any], list[Store]]:
         ASK.set(lambda: outcome)

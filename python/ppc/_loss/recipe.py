@@ -29,7 +29,7 @@ class Result:
     shape: tuple[int, ...] = ()
     dtype: torch.dtype = torch.float32
 
-    def places_in(self, other: "Result") -> list[int]:
+    def containers_in(self, other: "Result") -> list[int]:
         """Of its terms among those of a result that has them all."""
         return [
             0 if self.tail and at == 0 else other.scales.index(each, bool(other.tail))

@@ -72,14 +72,14 @@ class CapturedLayer:
     refusals: tuple[Refusal, ...] = field(repr=False)
     row_limit: int | None = field(repr=False)
     costs: CostModel = field(repr=False)
-    traced: EstimatedCost = field(repr=False)  # It gives the bytes, also where times are measured.
+    counted: EstimatedCost = field(repr=False)  # It gives the bytes, also where times are measured.
     weights: Weights = field(repr=False)
     writes_input: bool = field(repr=False)
 
     @property
     def eval_mode(self) -> list[str]:
         """The names of its modules that must stay in that mode."""
-        return modes.that_must_stay(self.weights.in_eval_mode, self.traced.eval_kinds)
+        return modes.that_must_stay(self.weights.in_eval_mode, self.counted.eval_kinds)
 
 
 @dataclass(frozen=True)
@@ -149,9 +149,9 @@ class Model:
         chain: list[Memory] = []
         after_product = False
         for index, layer in enumerate(self.layers):
-            key = id(layer.traced), index == 0, after_product
+            key = id(layer.counted), index == 0, after_product
             if key not in known:
-                known[key] = layer.traced.memory(point, index == 0, after_product)
+                known[key] = layer.counted.memory(point, index == 0, after_product)
             # It is given copies of the data that is strided, and of all of it if it writes.
             copied = [name for name in layer.reads if name in self._strided_data]
             copied += layer.reads if layer.writes_input else ()

@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import nn
 
-from ppc._state.containers import ANY_KEY, ARRAYS, Place
+from ppc._state.containers import ANY_KEY, ARRAYS, Container
 from ppc._state.objects import COLLECTIONS, in_library
 
 _STORES = {
@@ -36,13 +36,13 @@ class Assignments:
         self._libraries: dict[int, Any] = {}  # their globals
         self._importing = 0
 
-    def keys_in(self, place: Place, holder: Any = None) -> set[Any]:
-        """It errs on the side of too many. `holder` is what stood in for that of the place."""
-        keys = set(self._keys.get(id(place.holder if holder is None else holder), ()))
-        if isinstance(place.holder, CellType) and place.name in self._cells:
-            keys.add(place.name)
-        if self._unplaced and not place.is_opaque:
-            keys |= self._unplaced & place.read().keys()
+    def keys_in(self, container: Container, holder: Any = None) -> set[Any]:
+        """It errs on the side of too many. `holder` is what stood in for the container's."""
+        keys = set(self._keys.get(id(container.holder if holder is None else holder), ()))
+        if isinstance(container.holder, CellType) and container.name in self._cells:
+            keys.add(container.name)
+        if self._unplaced and not container.is_opaque:
+            keys |= self._unplaced & container.read().keys()
         return keys
 
     @contextmanager

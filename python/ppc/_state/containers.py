@@ -31,8 +31,8 @@ Slot = tuple[int, Any]  # names one entry, whichever search found its place
 
 
 @dataclass(eq=False)
-class Place:
-    """A container, class, closure's cell, context variable, generator, NumPy array, iterator or
+class Container:
+    """A collection, class, closure's cell, context variable, generator, NumPy array, iterator or
     function under lru_cache; or the attributes of a tensor, or of an object with slots."""
 
     holder: Any

@@ -1,4 +1,4 @@
-"""Finds the places that a layer's code can reach: attributes, containers, globals and caches."""
+"""Finds the containers that a layer's code can reach: attributes, collections, globals and caches."""
 
 import contextvars
 import functools
@@ -16,7 +16,7 @@ from torch import nn
 
 from ppc._base.layers import Layer
 from ppc._state import generators
-from ppc._state.containers import ARRAYS, ITERATORS, MEMOIZED, MOST_MEMBERS, SCRIPTED, Place
+from ppc._state.containers import ARRAYS, ITERATORS, MEMOIZED, MOST_MEMBERS, SCRIPTED, Container
 from ppc._state.objects import COLLECTIONS, has_slots, has_threads, in_library, is_helper, is_record
 
 _CONTAINERS = (dict, tuple, *COLLECTIONS)
@@ -35,29 +35,31 @@ _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _Found = tuple[str, Any]  # a value, and the name that led to it
 
 
-def find_places(layer: Layer) -> list[Place]:
+def find_containers(layer: Layer) -> list[Container]:
     return _search_all(_Search(), layer)
 
 
-def find_state(modules: list[nn.Module]) -> list[Place]:
-    """The modules' own places, less their hooks, and the global generators."""
+def find_state(modules: list[nn.Module]) -> list[Container]:
+    """The modules' own containers, less their hooks, and the global generators."""
     search = _NamedSearch()
     attributes = (item for module in modules for item in vars(module).items())
     roots = [("", each) for each in generators.GLOBAL]
     search.follow(roots + [item for item in attributes if item[0] not in _MACHINERY], own=True)
-    return [Place(vars(module), "", own=True) for module in modules] + search.places
+    return [Container(vars(module), "", own=True) for module in modules] + search.containers
 
 
-def find_shared_state(layer: Layer, installed: bool) -> list[Place]:
-    """The other places that the layer's code names. The code of installed packages names many."""
-    return [place for place in _search_all(_NamedSearch(installed), layer) if not place.own]
+def find_shared_state(layer: Layer, installed: bool) -> list[Container]:
+    """The other containers that the layer's code names. Installed packages name many."""
+    return [
+        container for container in _search_all(_NamedSearch(installed), layer) if not container.own
+    ]
 
 
-def _search_all(search: "_Search", layer: Layer) -> list[Place]:
+def _search_all(search: "_Search", layer: Layer) -> list[Container]:
     own = [("", each) for each in (*map(vars, layer.modules()), *generators.GLOBAL)]
     search.follow(own, own=True)
     search.follow([("", each) for each in (layer.loss_fn, *layer.modules())], own=False)
-    return search.places
+    return search.containers
 
 
 @functools.lru_cache(8192)
@@ -89,7 +91,7 @@ class _Search:
     """Breadth first, so that the limit cuts off only what is far from the layer."""
 
     def __init__(self) -> None:
-        self.places: list[Place] = []
+        self.containers: list[Container] = []
         self._seen: dict[int, Any] = {}
         self._open: deque[_Found] = deque()
         self._deferred: list[_Found] = []
@@ -121,9 +123,9 @@ class _Search:
         self._seen[id(value)] = value
         return True
 
-    def _add(self, holder: Any, name: str, own: bool = False) -> Place:
-        self.places.append(Place(holder, name, own))
-        return self.places[-1]
+    def _add(self, holder: Any, name: str, own: bool = False) -> Container:
+        self.containers.append(Container(holder, name, own))
+        return self.containers[-1]
 
     def _tensor(self, name: str, value: torch.Tensor, own: bool) -> None:
         if self._is_new(value):

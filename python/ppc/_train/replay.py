@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ppc._base.layers import Layer
-from ppc._state.containers import ITERATORS, MEMOIZED, MOST_MEMBERS, Place, copy_iterator
+from ppc._state.containers import ITERATORS, MEMOIZED, MOST_MEMBERS, Container, copy_iterator
 from ppc._state.objects import ABSENT, COLLECTIONS, Contents, differences, map_tensors
 from ppc._state.reach import find_shared_state, find_state
 
@@ -23,20 +23,22 @@ _LEAVES = (str, bytes, int, float, bool, type(None), torch.Tensor)
 
 @dataclass
 class _State:
-    contents: dict[Place, Contents] = field(default_factory=dict)
-    lengths: dict[Place, int] = field(default_factory=dict)  # of lists too long to copy
+    contents: dict[Container, Contents] = field(default_factory=dict)
+    lengths: dict[Container, int] = field(default_factory=dict)  # of lists too long to copy
 
     def replace(self, copies: dict[int, torch.Tensor]) -> None:
-        for place, key, value in self.entries() if copies else ():
-            self.contents[place][key] = map_tensors(value, lambda each: copies.get(id(each), each))
+        for container, key, value in self.entries() if copies else ():
+            self.contents[container][key] = map_tensors(
+                value, lambda each: copies.get(id(each), each)
+            )
 
-    def entries(self) -> list[tuple[Place, Any, Any]]:
+    def entries(self) -> list[tuple[Container, Any, Any]]:
         """Those that may hold tensors."""
         return [
-            (place, key, value)
-            for place, contents in self.contents.items()
+            (container, key, value)
+            for container, contents in self.contents.items()
             for key, value in contents.items()
-            if issubclass(type(value), (torch.Tensor, tuple)) and place.holds_values
+            if issubclass(type(value), (torch.Tensor, tuple)) and container.holds_values
         ]
 
 
@@ -48,8 +50,8 @@ class Replayer:
         self._layer = layer
         self._modules = layer.modules()
         self._saved: dict[int, _State] = {}
-        self._shared: dict[Place, Contents] = {}  # as last seen
-        self._changed: list[Place] = []
+        self._shared: dict[Container, Contents] = {}  # as last seen
+        self._changed: list[Container] = []
         self._runs = 0
 
     @contextmanager
@@ -57,8 +59,8 @@ class Replayer:
         before = self._read()
         copies: dict[int, torch.Tensor] = {}
         watched: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        for place, _, value in before.entries():
-            map_tensors(value, functools.partial(_note, copies, watched, _is_log(place)))
+        for container, _, value in before.entries():
+            map_tensors(value, functools.partial(_note, copies, watched, _is_log(container)))
         yield
         self._runs += 1
         before.replace(copies)
@@ -71,24 +73,29 @@ class Replayer:
     @contextmanager
     def replay(self, microbatch: int) -> Iterator[None]:
         saved = self._saved.pop(microbatch)
-        present = {place: place.read() for place in saved.contents}
-        tails = {place: place.holder[length:] for place, length in saved.lengths.items()}
+        present = {container: container.read() for container in saved.contents}
+        tails = {
+            container: container.holder[length:] for container, length in saved.lengths.items()
+        }
         try:
             _install(saved.contents)
-            for place, length in saved.lengths.items():
-                del place.holder[length:]
+            for container, length in saved.lengths.items():
+                del container.holder[length:]
             yield
         finally:
             _install(present)
-            for place, length in saved.lengths.items():
-                place.holder[length:] = tails[place]
+            for container, length in saved.lengths.items():
+                container.holder[length:] = tails[container]
 
-    def _read_shared(self) -> dict[Place, Contents]:
-        """Of the places that only installed packages name, it keeps those that a trial changed."""
-        shared = {place: _contents(place) for place in self._shared}
-        changes = {place: differences(self._shared[place], each) for place, each in shared.items()}
+    def _read_shared(self) -> dict[Container, Contents]:
+        """Of the containers that only installed packages name, it keeps those a trial changed."""
+        shared = {container: _contents(container) for container in self._shared}
+        changes = {
+            container: differences(self._shared[container], each)
+            for container, each in shared.items()
+        }
         if self._runs <= _TRIAL_RUNS:
-            self._changed += [place for place in shared if changes[place]]
+            self._changed += [container for container in shared if changes[container]]
         elif not any(_has_new_parts(*each) for each in changes.items()):
             return shared
         found = find_shared_state(self._layer, installed=self._runs < _TRIAL_RUNS)
@@ -100,12 +107,12 @@ class Replayer:
     def _read(self) -> _State:
         shared = self._shared = self._read_shared()
         state = _State()
-        own = {place: _contents(place) for place in find_state(self._modules)}
-        for place, contents in (own | shared).items():
-            if _is_long(place):
-                state.lengths[place] = len(place.holder)
+        own = {container: _contents(container) for container in find_state(self._modules)}
+        for container, contents in (own | shared).items():
+            if _is_long(container):
+                state.lengths[container] = len(container.holder)
             else:
-                state.contents[place] = {
+                state.contents[container] = {
                     key: copy_iterator(each) if type(each) in ITERATORS else each
                     for key, each in contents.items()
                 }
@@ -144,27 +151,27 @@ def _is_equal(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
     return bool(address(tensor) == address(copy)) or torch.equal(tensor, copy)
 
 
-def _contents(place: Place) -> Contents:
-    return {} if _is_long(place) else place.read()
+def _contents(container: Container) -> Contents:
+    return {} if _is_long(container) else container.read()
 
 
-def _has_new_parts(place: Place, changes: Contents) -> bool:
-    if place.is_opaque or _is_log(place):
+def _has_new_parts(container: Container, changes: Contents) -> bool:
+    if container.is_opaque or _is_log(container):
         return False
     return not all(each is ABSENT or isinstance(each, _LEAVES) for each in changes.values())
 
 
-def _install(state: dict[Place, Contents]) -> None:
-    for place, contents in state.items():
-        place.write(contents)
+def _install(state: dict[Container, Contents]) -> None:
+    for container, contents in state.items():
+        container.write(contents)
 
 
-def _is_long(place: Place) -> bool:
-    return isinstance(place.holder, list) and len(place.holder) > MOST_MEMBERS
+def _is_long(container: Container) -> bool:
+    return isinstance(container.holder, list) and len(container.holder) > MOST_MEMBERS
 
 
-def _is_log(place: Place) -> bool:
-    return isinstance(place.holder, COLLECTIONS) and len(place.holder) > _MOST_COPIES
+def _is_log(container: Container) -> bool:
+    return isinstance(container.holder, COLLECTIONS) and len(container.holder) > _MOST_COPIES
 
 
 def _may_change(tensor: torch.Tensor) -> bool:

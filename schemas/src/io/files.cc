@@ -142,8 +142,8 @@ std::string EncodeText(const pb::Message& message) {
   return text;
 }
 
-void RecordPlaces(const pb::Message& message, const std::string& prefix, const SourceMap& source,
-                  v1::ModelSource& record) {
+void RecordPositions(const pb::Message& message, const std::string& prefix, const SourceMap& source,
+                     v1::ModelSource& record) {
   const pb::Reflection& reflection = *message.GetReflection();
   std::vector<const pb::FieldDescriptor*> fields;
   reflection.ListFields(message, &fields);
@@ -156,15 +156,15 @@ void RecordPlaces(const pb::Message& message, const std::string& prefix, const S
           prefix + std::string(field->name()) + (repeated ? fmt::format("[{}]", i) : "");
       const SourceMap::Position position = source.Exact(path);
       if (position.line > 0) {
-        v1::ModelSource::Place& place = *record.add_places();
+        v1::ModelSource::Position& place = *record.add_places();
         place.set_path(path);
         place.set_line(position.line);
         place.set_column(position.column);
       }
       if (field->message_type() == nullptr) continue;
-      RecordPlaces(repeated ? reflection.GetRepeatedMessage(message, field, i)
-                            : reflection.GetMessage(message, field),
-                   path + ".", source, record);
+      RecordPositions(repeated ? reflection.GetRepeatedMessage(message, field, i)
+                               : reflection.GetMessage(message, field),
+                      path + ".", source, record);
     }
   }
 }
@@ -296,7 +296,7 @@ std::shared_ptr<v1::Plan> NewPlan() {
 v1::ModelSource RecordSource(const v1::Model& model, const SourceMap& source) {
   v1::ModelSource record;
   record.set_file(Printable(std::filesystem::path(source.file()).filename().string()));
-  RecordPlaces(model, "", source, record);
+  RecordPositions(model, "", source, record);
   return record;
 }
 
@@ -307,7 +307,7 @@ SourceMap ModelSourceOf(const PlanFile& file) {
     return file.source.Within("model");
   }
   auto places = std::make_shared<std::map<std::string, SourceMap::Position, std::less<>>>();
-  for (const v1::ModelSource::Place& place : record.places()) {
+  for (const v1::ModelSource::Position& place : record.places()) {
     (*places)[place.path()] = {static_cast<int>(place.line()), static_cast<int>(place.column())};
   }
   return SourceMap(FindModelFile(record.file(), file.source.file()),

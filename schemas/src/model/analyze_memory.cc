@@ -140,7 +140,7 @@ void CheckTies(const v1::Model& model, const SourceMap& source, Job& job, Diagno
       out.Error(Code::kBadInput,
                 fmt::format("the tie's parameter_bytes are less than the {} that its type takes",
                             ByteSize(Saturate(by_type))))
-          .At(TiePlace(source, i))
+          .At(LocateTie(source, i))
           .Help("count the weight, its gradient and its optimizer state");
     }
     for (const int index : std::set(tie.layers.begin(), tie.layers.end())) {
@@ -154,7 +154,7 @@ void CheckTies(const v1::Model& model, const SourceMap& source, Job& job, Diagno
     out.Error(Code::kBadInput,
               fmt::format("the layer's ties take {}, which is more than its parameter_bytes",
                           ByteSize(Saturate(tied[i]))))
-        .At(LayerPlace(source, i, layer.name))
+        .At(LocateLayer(source, i, layer.name))
         .Help("count a tied parameter in the parameter_bytes of each of its layers");
   }
 }
@@ -171,7 +171,7 @@ WideInt AnalyzeMemory(const v1::Model& model, const SourceMap& source, Job& job,
   WideInt total = 0;
   for (int i = 0; i < model.layers_size(); ++i) {
     LayerSpec& spec = job.layers[i];
-    LayerReader reader(model.layers(i), spec, job, LayerPlace(source, i, spec.name), out);
+    LayerReader reader(model.layers(i), spec, job, LocateLayer(source, i, spec.name), out);
     spec.memory = std::make_shared<const LayerMemory>(reader.Read(any_recomputed));
     total += reader.total() * spec.repeat;
   }

@@ -116,7 +116,7 @@ class Analyzer {
   void ReadAssumptions() {
     for (int i = 0; i < model_.assume_size(); ++i) {
       const std::string& text = model_.assume(i);
-      const Location where = AssumptionPlace(source_, i);
+      const Location where = LocateAssumption(source_, i);
       const auto condition = AnalyzeExpression(text, Scope::kAssumptions, job_, where, out_);
       if (!condition) continue;
       const auto fits = [&](Scope scope) {
@@ -132,22 +132,22 @@ class Analyzer {
   }
 
   template <typename PlaceOf>
-  Tuple ReadTuple(const Tensors& tensors, PlaceOf place_of) {
+  Tuple ReadTuple(const Tensors& tensors, PlaceOf locate) {
     Tuple tuple;
     if (tensors.empty() ||
-        !AtMost(tensors.size(), limits::kTupleMembers, "tensors in one list", place_of(0))) {
+        !AtMost(tensors.size(), limits::kTupleMembers, "tensors in one list", locate(0))) {
       return tuple;
     }
     for (int i = 0; i < tensors.size(); ++i) {
-      const auto type = AnalyzeTensor(tensors[i], Scope::kLayers, job_, place_of(i), out_);
+      const auto type = AnalyzeTensor(tensors[i], Scope::kLayers, job_, locate(i), out_);
       tuple.push_back(type.value_or(TensorType{.name = tensors[i].name()}));
     }
     return tuple;
   }
 
   void ReadData() {
-    const auto place_of = [&](int i) { return DataPlace(source_, i, model_.data(i).name()); };
-    job_.data = ReadTuple(model_.data(), place_of);
+    const auto locate = [&](int i) { return LocateData(source_, i, model_.data(i).name()); };
+    job_.data = ReadTuple(model_.data(), locate);
     for (int i = 0; i < std::ssize(job_.data); ++i) {
       const std::string& name = job_.data[i].name;
       if (!name.empty() && std::ranges::count(data_names_, name) == 0) {
@@ -155,7 +155,7 @@ class Analyzer {
         continue;
       }
       data_names_.emplace_back();
-      Refuse(place_of(i),
+      Refuse(locate(i),
              name.empty() ? "a data field has no name" : Quoted(name) + " is declared twice",
              "give each data field its own name, for layers to read it by");
     }
@@ -174,12 +174,12 @@ class Analyzer {
                      .repeat = static_cast<int>(std::max(1U, layer.repeat())),
                      .recompute = layer.recompute()};
       spec.inputs = ReadTuple(layer.inputs(), [&](int m) {
-        return MemberPlace(source_, i, spec.name, Side::kInput, m);
+        return LocateMember(source_, i, spec.name, Side::kInput, m);
       });
       spec.outputs = ReadTuple(layer.outputs(), [&](int m) {
-        return MemberPlace(source_, i, spec.name, Side::kOutput, m);
+        return LocateMember(source_, i, spec.name, Side::kOutput, m);
       });
-      const Location where = LayerPlace(source_, i, spec.name);
+      const Location where = LocateLayer(source_, i, spec.name);
       for (const std::string& name : layer.reads()) {
         spec.reads.push_back(Resolve(name, data_names_, "data field", where));
       }
@@ -211,14 +211,14 @@ class Analyzer {
   void CheckEnds() {
     const LayerSpec& first = job_.layers.front();
     if (!first.inputs.empty()) {
-      Refuse(MemberPlace(source_, 0, first.name, Side::kInput, 0),
+      Refuse(LocateMember(source_, 0, first.name, Side::kInput, 0),
              "the first layer has inputs, but no layer comes before it",
              "declare them as `data`, and name them in the layer's `reads`");
     }
     const LayerSpec& last = job_.layers.back();
     if (last.outputs.size() != 1 || !last.outputs[0].shape.empty() ||
         !IsFloating(last.outputs[0].dtype)) {
-      Refuse(LayerPlace(source_, model_.layers_size() - 1, last.name),
+      Refuse(LocateLayer(source_, model_.layers_size() - 1, last.name),
              "the last layer's only output must be the loss, a floating-point scalar",
              "write outputs { name: \"loss\" dtype: F32 requires_grad: true }");
     }
@@ -253,7 +253,7 @@ class Analyzer {
   void ReadTies() {
     for (int i = 0; i < model_.ties_size(); ++i) {
       const v1::Tie& tie = model_.ties(i);
-      const Location where = TiePlace(source_, i);
+      const Location where = LocateTie(source_, i);
       if (!AtMost(tie.layers_size(), limits::kDeclarations, "layers in one tie", where)) continue;
       TieSpec spec;
       for (const std::string& name : tie.layers()) {
@@ -275,7 +275,7 @@ class Analyzer {
                           .kind = static_cast<CollectiveKind>(given.kind()),
                           .group = static_cast<Group>(given.group()),
                           .phase = static_cast<Phase>(given.phase())};
-      const Location where = CollectivePlace(source_, i, spec.name);
+      const Location where = LocateCollective(source_, i, spec.name);
       CheckCollectiveFields(given, where);
       const auto parse = [&](const std::string& text) {
         return AnalyzeExpression(text, Scope::kCollectives, job_, where, out_);

@@ -89,7 +89,7 @@ struct Segment {
 
 class Microbatch {
  public:
-  Microbatch(const Job& job, const StagePlace& place) : job_(&job), place_(place) {}
+  Microbatch(const Job& job, const StageSpan& place) : job_(&job), place_(place) {}
 
   void Forward(StageMemory& stage) {
     Blocks values = Given(First().inputs, &Member::type_bytes, place_.after_local);
@@ -317,7 +317,7 @@ class Microbatch {
   }
 
   const Job* job_;
-  StagePlace place_;
+  StageSpan place_;
   Heap heap_;
   std::vector<Segment> segments_;
   Blocks handed_;  // to the next stage on this rank, which holds them until its backward
@@ -327,7 +327,7 @@ int64_t Scaled(WideInt bytes, int64_t rows, int64_t from_rows) {
   return Saturate(-FloorDivide(-bytes * rows, from_rows));
 }
 
-StageMemory FromTotals(const Job& job, const StagePlace& place, Phase phase) {
+StageMemory FromTotals(const Job& job, const StageSpan& place, Phase phase) {
   const Work work = job.WorkOf(place.first_copy, place.count);
   const int64_t graph = work.activation_bytes + work.transient_bytes;
   if (phase == Phase::kEval) {
@@ -342,7 +342,7 @@ StageMemory FromTotals(const Job& job, const StagePlace& place, Phase phase) {
       .weight_peak = work.weight_grad_bytes};
 }
 
-int64_t RoundedBucketBytes(const Job& job, const StagePlace& place) {
+int64_t RoundedBucketBytes(const Job& job, const StageSpan& place) {
   constexpr WideInt kLargest = (25 << 20) / 2;  // for the executor's default bucket_bytes
   WideInt gradients = 0;
   WideInt bytes = 0;
@@ -355,7 +355,7 @@ int64_t RoundedBucketBytes(const Job& job, const StagePlace& place) {
 
 }  // namespace
 
-StageMemory MemoryOfStage(const Job& job, const StagePlace& place, Phase phase) {
+StageMemory MemoryOfStage(const Job& job, const StageSpan& place, Phase phase) {
   if (!job.layers.front().memory) return FromTotals(job, place, phase);
   StageMemory stage{.itemized = true};
   Microbatch whole(job, place);

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, Ppc
+from conftest import Ppc
 
 JOBS = Path(__file__).resolve().parent / "recorded" / "jobs.py"
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")

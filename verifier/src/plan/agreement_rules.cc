@@ -32,8 +32,8 @@ Diagnostic& ReportMember(Code code, const TupleEnd& producer, const TupleEnd& co
                                MemberName(producer.tuple, member),
                                producer.tuple[member].ToString(values), consumer.subject,
                                consumer.verb, consumer.tuple[member].ToString(values)))
-      .At(consumer.place_of(member))
-      .At(producer.place_of(member));
+      .At(consumer.locate(member))
+      .At(producer.locate(member));
 }
 
 void ReportArity(const TupleEnd& producer, const TupleEnd& consumer, Diagnostics& out) {
@@ -54,7 +54,7 @@ void ReportArity(const TupleEnd& producer, const TupleEnd& consumer, Diagnostics
             fmt::format("{} {} {}, but {} {} {}", producer.subject, producer.verb,
                         Count(std::ssize(producer.tuple), "tensor"), consumer.subject,
                         consumer.verb, consumer.tuple.size()))
-      .At(longer.place_of(shown))
+      .At(longer.locate(shown))
       .Note(fmt::format("{} {} {}", producer.subject, producer.verb, ListMembers(producer.tuple)))
       .Note(fmt::format("{} {} {}", consumer.subject, consumer.verb, ListMembers(consumer.tuple)))
       .With({{"sent", std::ssize(producer.tuple)}, {"received", std::ssize(consumer.tuple)}})
@@ -74,8 +74,8 @@ void ReportGradient(const TupleEnd& producer, const TupleEnd& consumer, int memb
                               producer.subject, name, consumer.subject)
                 : fmt::format("{} sends back a gradient for {}, but {} expects none",
                               consumer.subject, name, producer.subject))
-      .At(consumer.place_of(member))
-      .At(producer.place_of(member))
+      .At(consumer.locate(member))
+      .At(producer.locate(member))
       .Note(fmt::format("the gradient tuple has {} at {}, and {} at {}", Count(expected, "member"),
                         producer.subject, returned, consumer.subject))
       .With({{"member", member}})
@@ -115,7 +115,7 @@ void CheckAgreedTuple(const TupleEnd& producer, const TupleEnd& consumer, Diagno
   if (producer.tuple.empty() && consumer.tuple.empty()) {
     out.Error(Code::kBadInput,
               fmt::format("{} {} nothing to {}", producer.subject, producer.verb, consumer.subject))
-        .At(producer.place_of(0))
+        .At(producer.locate(0))
         .Help("declare the tensors that pass between the layers, as outputs and as inputs");
   }
   for (int member = 0; member < std::ssize(producer.tuple); ++member) {
@@ -124,8 +124,8 @@ void CheckAgreedTuple(const TupleEnd& producer, const TupleEnd& consumer, Diagno
     out.Error(Code::kBadInput,
               fmt::format("{} is {}, which cannot carry a gradient",
                           MemberName(producer.tuple, member), DtypeName(type.dtype)))
-        .At(producer.place_of(member))
-        .At(consumer.place_of(member))
+        .At(producer.locate(member))
+        .At(consumer.locate(member))
         .Help("remove requires_grad from both ends");
   }
 }
@@ -145,11 +145,11 @@ void AgreementRule::CheckLayers(int producer, int consumer,
   const LayerSpec& before = context_.job.layers[producer];
   const LayerSpec& after = context_.job.layers[consumer];
   TupleEnd from{before.outputs, "layer " + Quoted(before.name), "returns", [&](int m) {
-                  return MemberPlace(context_.source, producer, before.name, Side::kOutput, m);
+                  return LocateMember(context_.source, producer, before.name, Side::kOutput, m);
                 }};
   TupleEnd to{
       after.inputs, producer == consumer ? "its next copy" : "layer " + Quoted(after.name), "takes",
-      [&](int m) { return MemberPlace(context_.source, consumer, after.name, Side::kInput, m); }};
+      [&](int m) { return LocateMember(context_.source, consumer, after.name, Side::kInput, m); }};
   if (const auto start = stage_starts.find(after.first_copy);
       producer != consumer && start != stage_starts.end()) {
     std::tie(from.subject, from.verb) =
@@ -212,7 +212,7 @@ void AgreementRule::CheckShape(const TupleEnd& producer, const TupleEnd& consume
   if (is_new) {
     answer->second = context_.FindMicrobatch(
         fault, fmt::format("{} and {} are always equal", sent.ToString(), received.ToString()),
-        consumer.place_of(member));
+        consumer.locate(member));
   }
   if (!answer->second) return;
   const MicrobatchExample& example = *answer->second;

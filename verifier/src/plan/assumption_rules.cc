@@ -25,7 +25,7 @@ Expr Undefined(const Job& job, int index, Scope scope) {
 void CheckDefined(const ProofContext& context, int index) {
   const Job& job = context.job;
   const Assumption& assumption = job.assumptions[index];
-  const Location where = AssumptionPlace(context.source, index);
+  const Location where = LocateAssumption(context.source, index);
   const std::string claim = Quoted(assumption.text) + " always has a value";
   const auto report = [&](const Lookup& lookup) -> Diagnostic& {
     return context.out
@@ -61,7 +61,7 @@ Diagnostic& ReportAll(const ProofContext& context, Scope scope, std::string mess
   Diagnostic& error = context.out.Error(Code::kBadInput, std::move(message));
   for (int i = 0; i < std::ssize(context.job.assumptions) && error.locations.size() < 8; ++i) {
     if (!(context.job.assumptions[i].*scope)) continue;
-    Location where = AssumptionPlace(context.source, i);
+    Location where = LocateAssumption(context.source, i);
     where.label = "assumption " + Quoted(context.job.assumptions[i].text);
     error.At(std::move(where));
   }

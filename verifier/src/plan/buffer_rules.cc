@@ -14,30 +14,30 @@
 namespace ppc {
 namespace {
 
-int32_t LastUse(const Action& recv, const Timeline& timeline, const WaitPlaces& waits) {
-  const StageLayout& layout = timeline.layout();
+int32_t LastUse(const Action& recv, const ActionIndex& actions, const WaitIndices& waits) {
+  const StageLayout& layout = actions.layout();
   const auto wait_for = [&](ActionKind kind, int stage) {
     const Action send{kind, stage, recv.microbatch};
-    return layout.Needs(send) ? waits[timeline.Label(send)] : Timeline::kAbsent;
+    return layout.Needs(send) ? waits[actions.Label(send)] : ActionIndex::kAbsent;
   };
-  int32_t last = Timeline::kAbsent;
+  int32_t last = ActionIndex::kAbsent;
   for (int stage = recv.stage;
        stage >= 0 && stage < layout.stage_count() && layout.rank[stage] == layout.rank[recv.stage];
        stage += recv.carries_gradient() ? -1 : 1) {
-    last = std::max({last, timeline.WeightGradientAt(stage, recv.microbatch),
+    last = std::max({last, actions.WeightGradientAt(stage, recv.microbatch),
                      wait_for(ActionKind::kSendGradient, stage)});
     if (recv.carries_gradient()) continue;
-    last = std::max({last, timeline.At({ActionKind::kForward, stage, recv.microbatch}),
+    last = std::max({last, actions.At({ActionKind::kForward, stage, recv.microbatch}),
                      wait_for(ActionKind::kSendActivation, stage)});
   }
   return last;
 }
 
-void CheckReuse(const PlanProgram& plan, int rank, const Timeline& timeline,
-                const WaitPlaces& waits, Diagnostics& out) {
+void CheckReuse(const PlanProgram& plan, int rank, const ActionIndex& actions,
+                const WaitIndices& waits, Diagnostics& out) {
   struct Occupant {
-    int32_t recv = Timeline::kAbsent;
-    int32_t last_use = Timeline::kAbsent;
+    int32_t recv = ActionIndex::kAbsent;
+    int32_t last_use = ActionIndex::kAbsent;
   };
   const v1::RankProgram& list = plan.rank(rank);
   const v1::Model& model = plan.plan.model();
@@ -46,7 +46,7 @@ void CheckReuse(const PlanProgram& plan, int rank, const Timeline& timeline,
     const v1::Op& op = list.ops(index);
     if (op.kind() != v1::Op::RECV) continue;
     const Occupant previous =
-        std::exchange(slots[op.slot()], {index, LastUse(*ActionOf(op), timeline, waits)});
+        std::exchange(slots[op.slot()], {index, LastUse(*ActionOf(op), actions, waits)});
     if (previous.last_use < index || out.Flooded(Code::kBadDataflow)) continue;
     out.Error(Code::kBadDataflow,
               fmt::format("on rank {}, {} overwrites slot {} while it is in use", rank,
@@ -83,9 +83,9 @@ void CheckFit(const PlanProgram& plan, int rank, int index, const ProofContext& 
 
 }  // namespace
 
-WaitPlaces CheckWaits(const PlanProgram& plan, const Timeline& timeline, Diagnostics& out) {
-  const StageLayout& layout = timeline.layout();
-  WaitPlaces waits(timeline.label_count(), Timeline::kAbsent);
+WaitIndices CheckWaits(const PlanProgram& plan, const ActionIndex& actions, Diagnostics& out) {
+  const StageLayout& layout = actions.layout();
+  WaitIndices waits(actions.label_count(), ActionIndex::kAbsent);
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
     const v1::RankProgram& list = plan.rank(rank);
     const auto report = [&](int index, const Action& send, std::string_view fault,
@@ -100,19 +100,19 @@ WaitPlaces CheckWaits(const PlanProgram& plan, const Timeline& timeline, Diagnos
       if (list.ops(index).kind() != v1::Op::WAIT) continue;
       const Action send = SendEndedBy(list.ops(index));
       const bool issued = layout.rank[send.stage] == rank &&
-                          timeline.At(send) != Timeline::kAbsent && timeline.At(send) < index;
+                          actions.At(send) != ActionIndex::kAbsent && actions.At(send) < index;
       if (!issued) {
         report(index, send, "waits for a send that it has not issued:",
                "move the wait after its send, or remove it");
-      } else if (std::exchange(waits[timeline.Label(send)], index) != Timeline::kAbsent) {
+      } else if (std::exchange(waits[actions.Label(send)], index) != ActionIndex::kAbsent) {
         report(index, send, "waits twice for", "remove one wait");
       }
     }
     for (int index = 0; index < list.ops_size(); ++index) {
       if (list.ops(index).kind() != v1::Op::SEND) continue;
       const Action send = *ActionOf(list.ops(index));
-      if (layout.rank[send.stage] != rank || timeline.At(send) != index ||
-          waits[timeline.Label(send)] != Timeline::kAbsent) {
+      if (layout.rank[send.stage] != rank || actions.At(send) != index ||
+          waits[actions.Label(send)] != ActionIndex::kAbsent) {
         continue;
       }
       report(index, send, "never waits for",
@@ -122,11 +122,11 @@ WaitPlaces CheckWaits(const PlanProgram& plan, const Timeline& timeline, Diagnos
   return waits;
 }
 
-void CheckSlots(const PlanProgram& plan, const Timeline& timeline, const WaitPlaces& waits,
+void CheckSlots(const PlanProgram& plan, const ActionIndex& actions, const WaitIndices& waits,
                 const ProofContext& context) {
   std::set<std::pair<uint32_t, uint64_t>> checked;  // type and slot size
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
-    CheckReuse(plan, rank, timeline, waits, context.out);
+    CheckReuse(plan, rank, actions, waits, context.out);
     const v1::RankProgram& list = plan.rank(rank);
     for (int index = 0; index < list.ops_size(); ++index) {
       const v1::Op& op = list.ops(index);

@@ -17,13 +17,13 @@ struct Duty {
   int32_t earliest = 0;
   int32_t latest = INT32_MAX;
   std::string_view rule;
-  int32_t found = Timeline::kAbsent;
+  int32_t found = ActionIndex::kAbsent;
 };
 
 class RankDuties {
  public:
-  RankDuties(const PlanProgram& plan, const Timeline& timeline, int rank)
-      : plan_(plan), timeline_(timeline), rank_(rank) {}
+  RankDuties(const PlanProgram& plan, const ActionIndex& actions, int rank)
+      : plan_(plan), actions_(actions), rank_(rank) {}
 
   std::vector<Duty> List() {
     if (plan_.role == Role::kNorm) return {{Op::REDUCE_NORM}};
@@ -38,16 +38,16 @@ class RankDuties {
   void AddTrainingReductions() {
     duties_.push_back({Op::SUM_WEIGHTS, 0, 1, 1, "it must follow the prologue at once"});
     const Job& job = plan_.job;
-    int32_t last_forward = Timeline::kAbsent;
+    int32_t last_forward = ActionIndex::kAbsent;
     std::map<uint32_t, int32_t> last_gradient_of_tie;
     for (int stage = 0; stage < plan_.plan.stages_size(); ++stage) {
       const v1::Stage& layers = plan_.plan.stages(stage);
       if (static_cast<int>(layers.rank()) != rank_) continue;
       for (int microbatch = 0; microbatch < job.sizes.accumulation; ++microbatch) {
         last_forward =
-            std::max(last_forward, timeline_.At({ActionKind::kForward, stage, microbatch}));
+            std::max(last_forward, actions_.At({ActionKind::kForward, stage, microbatch}));
       }
-      const int32_t last_gradient = timeline_.LastGradientAt(stage);
+      const int32_t last_gradient = actions_.LastGradientAt(stage);
       for (uint32_t tie = 0; tie < job.ties.size(); ++tie) {
         if (!job.Holds(job.ties[tie], static_cast<int>(layers.first_layer()),
                        static_cast<int>(layers.layer_count()))) {
@@ -81,7 +81,7 @@ class RankDuties {
   }
 
   const PlanProgram& plan_;
-  const Timeline& timeline_;
+  const ActionIndex& actions_;
   int rank_;
   std::vector<Duty> duties_;
 };
@@ -93,8 +93,8 @@ std::string Describe(const Duty& duty, const v1::Model& model) {
   return ppc::Describe(op, model);
 }
 
-void CheckRank(const PlanProgram& plan, const Timeline& timeline, int rank, Diagnostics& out) {
-  std::vector<Duty> duties = RankDuties(plan, timeline, rank).List();
+void CheckRank(const PlanProgram& plan, const ActionIndex& actions, int rank, Diagnostics& out) {
+  std::vector<Duty> duties = RankDuties(plan, actions, rank).List();
   const v1::Model& model = plan.plan.model();
   const int64_t errors = out.error_count();
   const auto report = [&](const std::string& predicate, const Location& where,
@@ -110,7 +110,7 @@ void CheckRank(const PlanProgram& plan, const Timeline& timeline, int rank, Diag
     const auto duty = std::ranges::find_if(duties, [&](const Duty& each) {
       return each.kind == op.kind() && each.index == op.index();
     });
-    if (duty != duties.end() && duty->found == Timeline::kAbsent) {
+    if (duty != duties.end() && duty->found == ActionIndex::kAbsent) {
       duty->found = index;
     } else if (!out.Flooded(Code::kBadDataflow)) {
       report(fmt::format("has {}{}", ppc::Describe(op, model),
@@ -119,7 +119,7 @@ void CheckRank(const PlanProgram& plan, const Timeline& timeline, int rank, Diag
     }
   }
   for (const Duty& duty : duties) {
-    if (duty.found == Timeline::kAbsent) {
+    if (duty.found == ActionIndex::kAbsent) {
       report("lacks " + Describe(duty, model), plan.LocateRank(rank),
              "add it, or compile the model again");
     }
@@ -135,8 +135,8 @@ void CheckRank(const PlanProgram& plan, const Timeline& timeline, int rank, Diag
 
 }  // namespace
 
-void CheckCollectiveOrder(const PlanProgram& plan, const Timeline& timeline, Diagnostics& out) {
-  for (int rank = 0; rank < plan.rank_count(); ++rank) CheckRank(plan, timeline, rank, out);
+void CheckCollectiveOrder(const PlanProgram& plan, const ActionIndex& actions, Diagnostics& out) {
+  for (int rank = 0; rank < plan.rank_count(); ++rank) CheckRank(plan, actions, rank, out);
 }
 
 }  // namespace ppc

@@ -19,7 +19,7 @@ class SizeRule {
  public:
   explicit SizeRule(const ProofContext& context) : context_(context) {}
   void CheckModel();
-  void Check(const Tuple& tuple, const std::function<Location(int member)>& place_of);
+  void Check(const Tuple& tuple, const std::function<Location(int member)>& locate);
 
  private:
   void CheckTensor(const TensorType& type, const Location& where);
@@ -33,7 +33,7 @@ struct TupleEnd {
   const Tuple& tuple;
   std::string subject;  // "stage 0"
   std::string verb;     // "sends"
-  std::function<Location(int member)> place_of;
+  std::function<Location(int member)> locate;
 };
 
 // The two ends agree on arity, dtypes, shapes and gradients, for every value of the symbols.

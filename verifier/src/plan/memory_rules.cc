@@ -17,7 +17,7 @@ namespace {
 using Op = v1::Op;
 
 struct StageBytes {
-  StagePlace place;
+  StageSpan place;
   StageMemory memory;
   bool sends[2] = {};      // by direction: whether a result leaves the rank
   int64_t result[2] = {};  // and what it then holds, or holds for a neighbour on the same rank
@@ -79,7 +79,7 @@ std::vector<Standing> MeasureStanding(const PlanProgram& plan,
   std::vector<std::map<const TieSpec*, int64_t>> holders(ranks.size());
   for (int i = 0; i < std::ssize(stages); ++i) {
     const size_t rank = plan.plan.stages(i).rank();
-    const StagePlace& place = stages[i].place;
+    const StageSpan& place = stages[i].place;
     ranks[rank].parameters += job.WorkOf(place.first_copy, place.count).parameter_bytes;
     for (int copy = place.first_copy; copy < place.first_copy + place.count; ++copy) {
       const std::vector<int>& reads = job.LayerOf(copy).reads;
@@ -204,7 +204,7 @@ void WarnOfTies(const PlanProgram& plan, const std::vector<Standing>& ranks,
               fmt::format("the tied parameters of rank {} alone take {} with their gradients, and "
                           "the limit is {}",
                           worst - ranks.begin(), ByteSize(Saturate(worst->tied)), ByteSize(limit)))
-      .At(TiePlace(model_source, 0))
+      .At(LocateTie(model_source, 0))
       .Help("count them in the parameter_bytes of their layers");
 }
 

@@ -32,7 +32,7 @@ void CheckEnd(const PlanProgram& plan, int rank, int index, const SourceMap& mod
       declared,
       (action.carries_gradient() ? "the backward of layer " : "layer ") + Quoted(layer.name),
       action.is_send() ? "returns" : "takes",
-      [&](int) { return LayerPlace(model_source, layer_index, layer.name); }};
+      [&](int) { return LocateLayer(model_source, layer_index, layer.name); }};
   const TupleEnd of_message{carried, fmt::format("stage {}", action.stage),
                             action.is_send() ? "sends" : "receives",
                             [&](int) { return plan.Locate(rank, index); }};

@@ -52,16 +52,16 @@ void CheckMessageTypes(const PlanProgram& plan, const SourceMap& model_source,
                        AgreementRule& agreement);
 
 // Each collective that the program needs is there once, at a point where its inputs are final.
-void CheckCollectiveOrder(const PlanProgram& plan, const Timeline& timeline, Diagnostics& out);
+void CheckCollectiveOrder(const PlanProgram& plan, const ActionIndex& actions, Diagnostics& out);
 
 // The place of each send's wait in its rank's list, by the message's label.
-using WaitPlaces = std::vector<int32_t>;
+using WaitIndices = std::vector<int32_t>;
 // Each send has one wait, after it.
-WaitPlaces CheckWaits(const PlanProgram& plan, const Timeline& timeline, Diagnostics& out);
+WaitIndices CheckWaits(const PlanProgram& plan, const ActionIndex& actions, Diagnostics& out);
 
 // These two need a program whose dataflow is sound.
 // Each receive fits its slot, and no slot is refilled while anything may alias it.
-void CheckSlots(const PlanProgram& plan, const Timeline& timeline, const WaitPlaces& waits,
+void CheckSlots(const PlanProgram& plan, const ActionIndex& actions, const WaitIndices& waits,
                 const ProofContext& context);
 
 struct MemoryPeak {

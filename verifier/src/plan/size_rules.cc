@@ -9,25 +9,26 @@ namespace ppc {
 void SizeRule::CheckModel() {
   const Job& job = context_.job;
   const SourceMap& source = context_.source;
-  Check(job.data, [&](int i) { return DataPlace(source, i, job.data[i].name); });
+  Check(job.data, [&](int i) { return LocateData(source, i, job.data[i].name); });
   for (int i = 0; i < std::ssize(job.layers); ++i) {
     const LayerSpec& layer = job.layers[i];
-    Check(layer.inputs, [&](int m) { return MemberPlace(source, i, layer.name, Side::kInput, m); });
+    Check(layer.inputs,
+          [&](int m) { return LocateMember(source, i, layer.name, Side::kInput, m); });
     Check(layer.outputs,
-          [&](int m) { return MemberPlace(source, i, layer.name, Side::kOutput, m); });
+          [&](int m) { return LocateMember(source, i, layer.name, Side::kOutput, m); });
   }
   for (int i = 0; i < std::ssize(job.ties); ++i) {
-    Check({job.ties[i].parameter}, [&](int) { return TiePlace(source, i); });
+    Check({job.ties[i].parameter}, [&](int) { return LocateTie(source, i); });
   }
 }
 
-void SizeRule::Check(const Tuple& tuple, const std::function<Location(int)>& place_of) {
+void SizeRule::Check(const Tuple& tuple, const std::function<Location(int)>& locate) {
   const int64_t errors = context_.out.error_count();
   std::string key;
   for (int member = 0; member < std::ssize(tuple); ++member) {
     const std::string text = tuple[member].ToString();
     key += text + ";";
-    if (seen_.insert(text).second) CheckTensor(tuple[member], place_of(member));
+    if (seen_.insert(text).second) CheckTensor(tuple[member], locate(member));
   }
   if (tuple.empty() || !seen_.insert(key).second || context_.out.error_count() > errors) return;
   std::vector<Expr> fault;
@@ -35,7 +36,7 @@ void SizeRule::Check(const Tuple& tuple, const std::function<Location(int)>& pla
     for (const Expr& size : member.shape) fault.push_back(LessEqual(0, size));
   }
   fault.push_back(Not(Defined(SlotBytes(tuple))));
-  const Location where = place_of(0);
+  const Location where = locate(0);
   if (const auto example =
           context_.FindMicrobatch(AllOf(fault), "the size in bytes fits in 64 bits", where)) {
     Diagnostic& error = context_.out.Error(Code::kBadInput, "the size in bytes overflows 64 bits")

@@ -27,7 +27,7 @@ class CollectiveCheck {
       : context_(context),
         job_(context.job),
         spec_(job_.collectives[index]),
-        where_(CollectivePlace(context.source, index, spec_.name)),
+        where_(LocateCollective(context.source, index, spec_.name)),
         title_(
             fmt::format("the {} {}", kKindNames[static_cast<int>(spec_.kind)], Quoted(spec_.name))),
         ranks_(job_, LastStep(job_, spec_.phase)),

@@ -39,7 +39,7 @@ std::optional<uint32_t> CommunicatorOf(const Op& op, const Job& job) {
   return group == Group::kWorld || group == Group::kPipeline ? std::optional(1U) : std::nullopt;
 }
 
-Program Lower(const PlanProgram& plan, Timeline& timeline) {
+Program Lower(const PlanProgram& plan, ActionIndex& actions) {
   Program program{.name = plan.name()};
   program.describe = [&plan](int rank, const Item& item) {
     return Describe(plan.rank(rank).ops(static_cast<int>(item.source)), plan.plan.model());
@@ -47,7 +47,7 @@ Program Lower(const PlanProgram& plan, Timeline& timeline) {
   program.locate = [&plan](int rank, const Item& item) {
     return plan.Locate(rank, static_cast<int>(item.source));
   };
-  ActionLowering lowering(timeline, plan.rank_count(), program);
+  ActionLowering lowering(actions, plan.rank_count(), program);
   program.communicators.push_back(program.communicators[0]);
   for (const TieSpec& tie : plan.job.ties) program.communicators.push_back(plan.Holders(tie));
   size_t operations = 0;
@@ -59,11 +59,11 @@ Program Lower(const PlanProgram& plan, Timeline& timeline) {
       const Op& op = plan.rank(rank).ops(index);
       const auto source = static_cast<uint32_t>(index);
       if (const std::optional<Action> action = ActionOf(op)) {
-        if (timeline.Record(rank, index, *action)) {
+        if (actions.Record(rank, index, *action)) {
           lowering.Add(*action, static_cast<int>(op.peer()), source);
         }
       } else if (op.kind() == Op::WAIT) {
-        if (timeline.layout().rank[op.stage()] == rank) {
+        if (actions.layout().rank[op.stage()] == rank) {
           lowering.WaitForSend(SendEndedBy(op), source);
         }
       } else if (const std::optional<uint32_t> communicator = CommunicatorOf(op, plan.job)) {
@@ -144,23 +144,23 @@ class PlanCheck {
   void CheckProgram(const PlanProgram& plan) {
     const StageLayout layout = LayoutOf(plan);
     Findings order;
-    Timeline timeline(
+    ActionIndex actions(
         layout, [&plan](int rank, int32_t index) { return plan.Locate(rank, index); },
         order.diagnostics);
     {
-      const Program program = Lower(plan, timeline);
+      const Program program = Lower(plan, actions);
       CheckCommunication(program, options_.semantics.value_or(Semantics::kStrict),
                          options_.cross_check && plan.is_step(), order);
     }
     // Ranks that disagree on their collectives have been told so once already.
     if (!order.diagnostics.Has(Code::kCollectiveMismatch)) {
-      CheckCollectiveOrder(plan, timeline, order.diagnostics);
+      CheckCollectiveOrder(plan, actions, order.diagnostics);
     }
-    WaitPlaces waits;
+    WaitIndices waits;
     if (plan.is_step()) {
-      CheckDataflow(timeline, {.backward = plan.role == Role::kTrain},
+      CheckDataflow(actions, {.backward = plan.role == Role::kTrain},
                     {file_.source.file(), 0, 0, plan.name() + " program"}, order.diagnostics);
-      waits = CheckWaits(plan, timeline, order.diagnostics);
+      waits = CheckWaits(plan, actions, order.diagnostics);
     }
     const bool complete = !order.diagnostics.Has(Code::kBadDataflow) &&
                           !order.diagnostics.Has(Code::kUnmatchedSend) &&
@@ -168,7 +168,7 @@ class PlanCheck {
     findings_.Append(std::move(order));
     CheckMessageTypes(plan, context_.source, agreement_);
     if (!plan.is_step() || !complete) return;
-    CheckSlots(plan, timeline, waits, context_);
+    CheckSlots(plan, actions, waits, context_);
     const MemoryPeak peak = CheckMemory(plan, context_.source, out_);
     peak_ = {std::max(peak_.activations, peak.activations), std::max(peak_.total, peak.total)};
   }

@@ -12,19 +12,19 @@ bool StageLayout::Needs(const Action& message) const {
   return !message.carries_gradient() || returns_gradient[std::max(other, message.stage)];
 }
 
-Timeline::Timeline(const StageLayout& layout, Locator locate, Diagnostics& out)
+ActionIndex::ActionIndex(const StageLayout& layout, Locator locate, Diagnostics& out)
     : layout_(layout), locate_(std::move(locate)), out_(out) {
   std::array<int32_t, kColumns> nowhere{};
   nowhere.fill(kAbsent);
-  places_.assign(static_cast<size_t>(layout.stage_count()) * layout.microbatches, nowhere);
+  indices_.assign(static_cast<size_t>(layout.stage_count()) * layout.microbatches, nowhere);
 }
 
-bool Timeline::Record(int rank, int32_t index, const Action& action) {
+bool ActionIndex::Record(int rank, int32_t index, const Action& action) {
   const int owner = layout_.rank[action.stage];
   const bool needless = action.is_message() && !layout_.Needs(action);
   const bool counted = Column(action.kind) < kColumns;
   if (owner == rank && !needless && (!counted || At(action) == kAbsent)) {
-    if (counted) places_[Cell(action)][Column(action.kind)] = index;
+    if (counted) indices_[Cell(action)][Column(action.kind)] = index;
     return true;
   }
   if (out_.Flooded(Code::kBadDataflow)) return false;
@@ -47,17 +47,17 @@ bool Timeline::Record(int rank, int32_t index, const Action& action) {
   return false;
 }
 
-int32_t Timeline::InputGradientAt(int stage, int microbatch) const {
+int32_t ActionIndex::InputGradientAt(int stage, int microbatch) const {
   return std::max(At({ActionKind::kBackward, stage, microbatch}),
                   At({ActionKind::kBackwardInput, stage, microbatch}));
 }
 
-int32_t Timeline::WeightGradientAt(int stage, int microbatch) const {
+int32_t ActionIndex::WeightGradientAt(int stage, int microbatch) const {
   return std::max(At({ActionKind::kBackward, stage, microbatch}),
                   At({ActionKind::kBackwardWeight, stage, microbatch}));
 }
 
-int32_t Timeline::LastGradientAt(int stage) const {
+int32_t ActionIndex::LastGradientAt(int stage) const {
   int32_t last = kAbsent;
   for (int microbatch = 0; microbatch < layout_.microbatches; ++microbatch) {
     last = std::max(last, WeightGradientAt(stage, microbatch));
@@ -65,7 +65,7 @@ int32_t Timeline::LastGradientAt(int stage) const {
   return last;
 }
 
-uint32_t Timeline::Label(const Action& message) const {
+uint32_t ActionIndex::Label(const Action& message) const {
   const Action sender{message.kind, message.is_send() ? message.stage : message.other_stage(),
                       message.microbatch};
   return static_cast<uint32_t>(2 * Cell(sender) + (message.carries_gradient() ? 1 : 0));

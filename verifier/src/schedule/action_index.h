@@ -21,18 +21,18 @@ struct StageLayout {
   bool Needs(const Action& message) const;
 };
 
-class Timeline {
+class ActionIndex {
  public:
   static constexpr int32_t kAbsent = -1;
   using Locator = std::function<Location(int rank, int32_t index)>;
 
-  Timeline(const StageLayout& layout, Locator locate, Diagnostics& out);
+  ActionIndex(const StageLayout& layout, Locator locate, Diagnostics& out);
 
   // Notes that `rank` has `action` at `index`. Reports it, and returns false, if it is a repeat,
   // is on the wrong rank, or is a message that has nowhere to go.
   bool Record(int rank, int32_t index, const Action& action);
 
-  int32_t At(const Action& action) const { return places_[Cell(action)][Column(action.kind)]; }
+  int32_t At(const Action& action) const { return indices_[Cell(action)][Column(action.kind)]; }
   // The place of whichever of a whole backward and its half is there.
   int32_t InputGradientAt(int stage, int microbatch) const;
   int32_t WeightGradientAt(int stage, int microbatch) const;
@@ -41,7 +41,7 @@ class Timeline {
   // The same for both ends of a message, and different for all others. It indexes 2 entries for
   // each stage and microbatch.
   uint32_t Label(const Action& message) const;
-  size_t label_count() const { return 2 * places_.size(); }
+  size_t label_count() const { return 2 * indices_.size(); }
 
   const StageLayout& layout() const { return layout_; }
   Location Locate(int stage, int32_t index) const { return locate_(layout_.rank[stage], index); }
@@ -56,7 +56,7 @@ class Timeline {
   const StageLayout& layout_;
   Locator locate_;
   Diagnostics& out_;
-  std::vector<std::array<int32_t, kColumns>> places_;
+  std::vector<std::array<int32_t, kColumns>> indices_;
 };
 
 struct DataflowRules {
@@ -67,7 +67,7 @@ struct DataflowRules {
 };
 
 // Each microbatch is computed once, from inputs that are there, and each reduction comes last.
-void CheckDataflow(const Timeline& timeline, const DataflowRules& rules, const Location& whole,
+void CheckDataflow(const ActionIndex& actions, const DataflowRules& rules, const Location& whole,
                    Diagnostics& out);
 
 }  // namespace ppc

@@ -12,33 +12,30 @@ std::optional<Action> ReceiveFeeding(const Action& compute, const StageLayout& l
   return layout.Needs(recv) ? std::optional(recv) : std::nullopt;
 }
 
-ActionLowering::ActionLowering(const Timeline& timeline, int ranks, Program& program)
-    : timeline_(timeline),
-      program_(program),
-      sends_(timeline.label_count(), kNoItem),
-      recvs_(sends_) {
+ActionLowering::ActionLowering(const ActionIndex& actions, int ranks, Program& program)
+    : actions_(actions), program_(program), sends_(actions.label_count(), kNoItem), recvs_(sends_) {
   std::vector<int>& everyone = program.communicators.emplace_back(ranks);
   std::iota(everyone.begin(), everyone.end(), 0);
 }
 
 void ActionLowering::Add(const Action& action, int peer, uint32_t source) {
   if (action.is_message()) {
-    const uint32_t label = timeline_.Label(action);
+    const uint32_t label = actions_.Label(action);
     (action.is_send() ? sends_ : recvs_)[label] =
         program_.Add({.kind = action.is_send() ? Item::Kind::kSend : Item::Kind::kRecv,
                       .target = static_cast<uint32_t>(peer),
                       .label = label,
                       .source = source});
   } else if (action.is_compute()) {
-    if (const auto recv = ReceiveFeeding(action, timeline_.layout())) {
-      WaitFor(recvs_[timeline_.Label(*recv)], source);
+    if (const auto recv = ReceiveFeeding(action, actions_.layout())) {
+      WaitFor(recvs_[actions_.Label(*recv)], source);
     }
     program_.Add({.kind = Item::Kind::kCompute, .source = source});
   }
 }
 
 void ActionLowering::WaitForSend(const Action& send, uint32_t source) {
-  WaitFor(sends_[timeline_.Label(send)], source);
+  WaitFor(sends_[actions_.Label(send)], source);
 }
 
 void ActionLowering::WaitFor(ItemId post, uint32_t source) {

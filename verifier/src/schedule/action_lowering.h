@@ -11,7 +11,7 @@ namespace ppc {
 class ActionLowering {
  public:
   // Messages use communicator 0, which holds every rank.
-  ActionLowering(const Timeline& timeline, int ranks, Program& program);
+  ActionLowering(const ActionIndex& actions, int ranks, Program& program);
 
   // A compute action first waits for the receive that feeds it. `peer` is for messages.
   void Add(const Action& action, int peer, uint32_t source);
@@ -21,7 +21,7 @@ class ActionLowering {
  private:
   void WaitFor(ItemId post, uint32_t source);
 
-  const Timeline& timeline_;
+  const ActionIndex& actions_;
   Program& program_;
   std::vector<ItemId> sends_;  // by label
   std::vector<ItemId> recvs_;

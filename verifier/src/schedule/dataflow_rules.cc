@@ -9,9 +9,9 @@ using enum ActionKind;
 
 class DataflowCheck {
  public:
-  DataflowCheck(const Timeline& timeline, const DataflowRules& rules, const Location& whole,
+  DataflowCheck(const ActionIndex& actions, const DataflowRules& rules, const Location& whole,
                 Diagnostics& out)
-      : timeline_(timeline), layout_(timeline.layout()), rules_(rules), whole_(whole), out_(out) {}
+      : actions_(actions), layout_(actions.layout()), rules_(rules), whole_(whole), out_(out) {}
 
   void Run() {
     for (int stage = 0; stage < layout_.stage_count(); ++stage) {
@@ -24,7 +24,7 @@ class DataflowCheck {
   }
 
  private:
-  bool Has(const Action& action) const { return timeline_.At(action) != Timeline::kAbsent; }
+  bool Has(const Action& action) const { return actions_.At(action) != ActionIndex::kAbsent; }
 
   // The whole backward, unless only its half is there.
   Action Backward(ActionKind half, int stage, int microbatch) const {
@@ -44,19 +44,19 @@ class DataflowCheck {
   void Require(const Action& action, const Action& neighbour) {
     if (Has(action) || out_.Flooded(Code::kBadDataflow)) return;
     Report(action, fmt::format("lacks {}", Describe(action)))
-        .At(Has(neighbour) ? timeline_.Locate(neighbour.stage, timeline_.At(neighbour)) : whole_)
+        .At(Has(neighbour) ? actions_.Locate(neighbour.stage, actions_.At(neighbour)) : whole_)
         .Help(fmt::format("add {} to that rank's list", CellText(action)));
   }
 
   // Both are on one rank. A missing one has been reported as missing.
   void RequireOrder(const Action& first, const Action& second, std::string_view reason = {}) {
-    if (!Has(second) || timeline_.At(first) < timeline_.At(second) ||
+    if (!Has(second) || actions_.At(first) < actions_.At(second) ||
         out_.Flooded(Code::kBadDataflow)) {
       return;
     }
     Report(second, fmt::format("has {} before {}", Describe(second), Describe(first)))
-        .At(timeline_.Locate(second.stage, timeline_.At(second)))
-        .At(timeline_.Locate(first.stage, timeline_.At(first)))
+        .At(actions_.Locate(second.stage, actions_.At(second)))
+        .At(actions_.Locate(first.stage, actions_.At(first)))
         .Note(std::string(reason))
         .Help(fmt::format("move {} after {}", CellText(second), CellText(first)));
   }
@@ -103,8 +103,8 @@ class DataflowCheck {
     } else if (!out_.Flooded(Code::kBadDataflow)) {
       const Action& half = Has(input) ? input : weight;
       Report(whole, fmt::format("has {}, and also {}", Describe(whole), Describe(half)))
-          .At(timeline_.Locate(stage, timeline_.At(half)))
-          .At(timeline_.Locate(stage, timeline_.At(whole)))
+          .At(actions_.Locate(stage, actions_.At(half)))
+          .At(actions_.Locate(stage, actions_.At(whole)))
           .Help("keep either the whole backward, or its two halves");
     }
     const Action first_part = Backward(kBackwardInput, stage, microbatch);
@@ -124,14 +124,14 @@ class DataflowCheck {
     Action last = Backward(kBackwardWeight, stage, 0);
     for (int microbatch = 1; microbatch < layout_.microbatches; ++microbatch) {
       const Action gradient = Backward(kBackwardWeight, stage, microbatch);
-      if (timeline_.At(gradient) > timeline_.At(last)) last = gradient;
+      if (actions_.At(gradient) > actions_.At(last)) last = gradient;
     }
     if (rules_.reduction_required) Require(reduction, last);
     RequireOrder(last, reduction,
                  "that gradient would be left out of the reduction, without any error");
   }
 
-  const Timeline& timeline_;
+  const ActionIndex& actions_;
   const StageLayout& layout_;
   const DataflowRules& rules_;
   const Location& whole_;
@@ -140,9 +140,9 @@ class DataflowCheck {
 
 }  // namespace
 
-void CheckDataflow(const Timeline& timeline, const DataflowRules& rules, const Location& whole,
+void CheckDataflow(const ActionIndex& actions, const DataflowRules& rules, const Location& whole,
                    Diagnostics& out) {
-  DataflowCheck(timeline, rules, whole, out).Run();
+  DataflowCheck(actions, rules, whole, out).Run();
 }
 
 }  // namespace ppc

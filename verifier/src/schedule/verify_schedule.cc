@@ -81,10 +81,10 @@ class ScheduleCheck {
       : table_(table),
         layout_(std::move(layout)),
         findings_(findings),
-        timeline_(
+        actions_(
             layout_, [&table](int rank, int32_t index) { return table.Locate(rank, index); },
             findings.diagnostics),
-        lowering_(timeline_, static_cast<int>(table.rows.size()), program_) {
+        lowering_(actions_, static_cast<int>(table.rows.size()), program_) {
     program_.describe = [&table](int rank, const Item& item) {
       return Describe(table.rows[rank][item.source]);
     };
@@ -99,14 +99,14 @@ class ScheduleCheck {
       std::vector<int32_t> sends;
       for (int32_t index = 0; index < std::ssize(table_.rows[rank]); ++index) {
         const Action& action = table_.rows[rank][index];
-        if (!timeline_.Record(rank, index, action)) continue;
+        if (!actions_.Record(rank, index, action)) continue;
         Lower(action, index);
         if (action.is_send()) sends.push_back(index);
       }
       for (const int32_t index : sends) lowering_.WaitForSend(table_.rows[rank][index], index);
       program_.EndRank();
     }
-    CheckDataflow(timeline_, {.torch_runtime = true}, {table_.file}, findings_.diagnostics);
+    CheckDataflow(actions_, {.torch_runtime = true}, {table_.file}, findings_.diagnostics);
     CheckCommunication(program_, semantics, cross_check, findings_);
   }
 
@@ -116,7 +116,7 @@ class ScheduleCheck {
       std::vector<int32_t> unsent;
       for (int32_t index = 0; index < std::ssize(table_.rows[rank]); ++index) {
         const Action& action = table_.rows[rank][index];
-        if (!action.is_message() && timeline_.Record(rank, index, action) && action.is_compute()) {
+        if (!action.is_message() && actions_.Record(rank, index, action) && action.is_compute()) {
           if (const auto recv = ReceiveFeeding(action, layout_)) Lower(*recv, index);
           Lower(action, index);
           unsent.push_back(index);
@@ -132,7 +132,7 @@ class ScheduleCheck {
       }
       program_.EndRank();
     }
-    CheckDataflow(timeline_,
+    CheckDataflow(actions_,
                   {.messages = false,
                    .reduction_required = false,
                    .torch_runtime = runtime == Runtime::kTorch},
@@ -181,7 +181,7 @@ class ScheduleCheck {
 
   Matching MatchByLabel() const {
     Matching matching{std::vector(program_.items.size(), kNoItem)};
-    std::vector<ItemId> first_end(timeline_.label_count(), kNoItem);
+    std::vector<ItemId> first_end(actions_.label_count(), kNoItem);
     for (ItemId id = 0; id < program_.items.size(); ++id) {
       if (!program_.items[id].is_post()) continue;
       const ItemId other = std::exchange(first_end[program_.items[id].label], id);
@@ -195,7 +195,7 @@ class ScheduleCheck {
   const ScheduleTable& table_;
   StageLayout layout_;
   Findings& findings_;
-  Timeline timeline_;
+  ActionIndex actions_;
   Program program_;
   ActionLowering lowering_;
 };

@@ -121,7 +121,7 @@ class GroupRules {
     return fault;
   }
 
-  std::string Place(size_t member, size_t k) const {
+  std::string Callers(size_t member, size_t k) const {
     if (k >= posts_[member].size()) return "";
     const TraceEvent& event = trace_.EventOf(posts_[member][k]);
     const CallStack& stack = trace_.run().ranks[ranks_[member]].stacks[event.stack];
@@ -134,8 +134,8 @@ class GroupRules {
   // The source lines tell: from there on, `behind` is one call later in the script than `ahead`.
   void NoteSkip(size_t k, size_t behind, size_t ahead, Diagnostic& diagnostic) const {
     size_t skipped = k;
-    for (size_t j = k; j > 0 && Place(behind, j) == Place(ahead, j - 1); --j) {
-      if (Place(behind, j - 1) != Place(ahead, j - 1)) skipped = j - 1;
+    for (size_t j = k; j > 0 && Callers(behind, j) == Callers(ahead, j - 1); --j) {
+      if (Callers(behind, j - 1) != Callers(ahead, j - 1)) skipped = j - 1;
     }
     if (skipped == k) return;
     Location where = trace_.program().Locate(posts_[behind][skipped]);

@@ -141,7 +141,7 @@ class LineRules {
     const auto place = [&](ItemId id) {
       const RankLog& log = trace_.run().ranks[program_.RankOf(id)];
       const CallStack& stack = log.stacks[trace_.EventOf(id).stack];
-      return BriefPlace({stack[depth]});
+      return BriefLocation({stack[depth]});
     };
     Diagnostic warning =
         MakeFault(trace_, Code::kCollectiveMismatch,

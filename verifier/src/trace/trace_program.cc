@@ -176,7 +176,7 @@ std::string TraceProgram::Describe(int rank, const Item& item) const {
   const TraceEvent& event = log.events[item.source];
   const CallStack& stack = log.stacks[event.stack];
   return DescribeCall(run_, run_.calls[event.call]) +
-         (stack.empty() ? "" : fmt::format(" ({})", BriefPlace(stack)));
+         (stack.empty() ? "" : fmt::format(" ({})", BriefLocation(stack)));
 }
 
 Location TraceProgram::Locate(int rank, const Item& item) const {

@@ -82,7 +82,7 @@ Location LocateStack(const RankLog& log, const CallStack& stack, std::string lab
   return {FromHere(OwnFrame(stack).file), OwnFrame(stack).line, 1, std::move(label)};
 }
 
-std::string BriefPlace(const CallStack& stack) { return BriefFrame(OwnFrame(stack)); }
+std::string BriefLocation(const CallStack& stack) { return BriefFrame(OwnFrame(stack)); }
 
 std::string DescribeCallers(int rank, const CallStack& stack) {
   if (stack.size() < 2) return "";

@@ -19,7 +19,7 @@ std::string DescribeCall(const TracedRun& run, const TracedCall& call);
 // The innermost line of the user's own code, or failing that of a library.
 Location LocateStack(const RankLog& log, const CallStack& stack, std::string label);
 // "train.py:12"
-std::string BriefPlace(const CallStack& stack);
+std::string BriefLocation(const CallStack& stack);
 // The chain of calls; empty where the location says it all.
 std::string DescribeCallers(int rank, const CallStack& stack);
 // ", in step 4"; empty for a rank that never stepped an optimizer.

@@ -9,12 +9,12 @@ namespace ppc {
 
 enum class Side { kInput, kOutput };
 
-Location LayerPlace(const SourceMap& source, int layer, const std::string& name);
-Location MemberPlace(const SourceMap& source, int layer, const std::string& name, Side side,
-                     int member);
-Location DataPlace(const SourceMap& source, int index, const std::string& name);
-Location TiePlace(const SourceMap& source, int index);
-Location CollectivePlace(const SourceMap& source, int index, const std::string& name);
-Location AssumptionPlace(const SourceMap& source, int index);
+Location LocateLayer(const SourceMap& source, int layer, const std::string& name);
+Location LocateMember(const SourceMap& source, int layer, const std::string& name, Side side,
+                      int member);
+Location LocateData(const SourceMap& source, int index, const std::string& name);
+Location LocateTie(const SourceMap& source, int index);
+Location LocateCollective(const SourceMap& source, int index, const std::string& name);
+Location LocateAssumption(const SourceMap& source, int index);
 
 }  // namespace ppc

@@ -71,15 +71,15 @@ struct StageMemory {
   int64_t closing = 0;  // needed at the end of the step, when no microbatch is left
 };
 
-struct StagePlace {
+struct StageSpan {
   int first_copy = 0;
   int count = 0;
   bool after_local = false;  // whether the stage before it is on the same rank
   bool before_local = false;
 
-  auto operator<=>(const StagePlace&) const = default;
+  auto operator<=>(const StageSpan&) const = default;
 };
 
-StageMemory MemoryOfStage(const Job& job, const StagePlace& place, Phase phase);
+StageMemory MemoryOfStage(const Job& job, const StageSpan& place, Phase phase);
 
 }  // namespace ppc
