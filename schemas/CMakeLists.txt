@@ -21,10 +21,8 @@ ppc_library(schemas
   src/expr/expression.cc
   src/expr/expression_parser.cc
   src/expr/interval.cc
-  src/io/binary_format.cc
   src/io/file_io.cc
   src/io/files.cc
-  src/io/json_format.cc
   src/io/rank_log.cc
   src/io/schedule_csv.cc
   src/io/text_format.cc
@@ -44,6 +42,6 @@ ppc_library(schemas
 add_dependencies(ppc_schemas ppc_generated)
 target_include_directories(ppc_schemas SYSTEM PUBLIC $<BUILD_INTERFACE:${generated_dir}>)
 target_link_libraries(ppc_schemas PUBLIC protobuf::libprotobuf fmt::fmt
-                                  PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+                                  PRIVATE Iconv::Iconv $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 install(FILES ${generated_headers} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/ppc/v1)
 install(DIRECTORY proto/ DESTINATION ${CMAKE_INSTALL_DATADIR}/ppc/proto)

@@ -36,7 +36,7 @@ std::string Render(const ExportArguments& arguments, Report& report) {
                               arguments.file),
                   "make a plan of it with `ppc compile MODEL --schedule FILE`");
     }
-    const ScheduleTable table = ParseScheduleCsv(std::move(content), arguments.file);
+    const ScheduleTable table = ParseScheduleCsv(content, arguments.file);
     const LoadedPlan checked{.findings = VerifyTable(table, {})};
     report.diagnostics = checked.AsWarnings();
     return SchedulePage(title, table, checked.findings);

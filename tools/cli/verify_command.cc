@@ -27,8 +27,7 @@ Findings VerifyFile(const std::string& path, const VerifyOptions& options) {
     }
     std::string content =
         ReadFile(path, HasScheduleName(path) ? limits::kScheduleFileBytes : limits::kPlanFileBytes);
-    if (IsSchedule(path, content))
-      return VerifyTable(ParseScheduleCsv(std::move(content), path), options);
+    if (IsSchedule(path, content)) return VerifyTable(ParseScheduleCsv(content, path), options);
     return Verify(ParsePlan(std::move(content), path), options);
   } catch (const Error& error) {
     const std::span<const Diagnostic> faults = error.diagnostics().all();

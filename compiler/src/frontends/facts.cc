@@ -45,10 +45,7 @@ void Refuse(const Location& where, std::string message, std::string help, Code c
 
 std::string ReadText(const std::string& path) {
   constexpr int64_t kFileBytes = int64_t{4} << 20;
-  std::string text = ReadFile(path, kFileBytes);
-  if (!NormalizeText(text))
-    Refuse({path}, fmt::format("`{}` is not text", path), "check that this is the right file");
-  return text;
+  return DecodeText(ReadFile(path, kFileBytes), path);
 }
 
 std::optional<int64_t> ParseInteger(std::string_view text) {

@@ -1,13 +1,13 @@
 #include "ppc/schemas/text.h"
 
 #include <fmt/format.h>
+#include <iconv.h>
 
 #include <algorithm>
 #include <cctype>
+#include <memory>
 #include <numeric>
 #include <vector>
-
-#include "base/utf8.h"
 
 namespace ppc {
 namespace {
@@ -82,15 +82,31 @@ std::string Quoted(std::string_view text) {
   return fmt::format("`{}...`", text.substr(0, cut));
 }
 
+size_t ValidUtf8Length(std::string_view bytes) {
+  const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open("UTF-8", "UTF-8"),
+                                                          iconv_close);
+  std::string copy(bytes.size(), '\0');
+  char* from = const_cast<char*>(bytes.data());
+  char* to = copy.data();
+  size_t unread = bytes.size();
+  size_t room = bytes.size();
+  iconv(converter.get(), &from, &unread, &to, &room);
+  return bytes.size() - unread;
+}
+
+int CountCharacters(std::string_view text) {
+  return static_cast<int>(std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; }));
+}
+
 std::string Printable(std::string_view text) {
   std::string result;
-  while (!text.empty()) {
-    const auto first = static_cast<unsigned char>(text[0]);
-    const size_t length = Utf8Length(text);
-    const bool high_control = length == 2 && first == 0xC2 && (text[1] & 0xE0) == 0x80;
-    const bool escaped = length == 0 || first < 0x20 || first == 0x7F || high_control;
-    result += escaped ? fmt::format("\\x{:02x}", first) : std::string(text.substr(0, length));
-    text.remove_prefix(escaped ? 1 : length);
+  for (size_t at = 0, valid_end = ValidUtf8Length(text); at < text.size(); ++at) {
+    if (at > valid_end) valid_end = at + ValidUtf8Length(text.substr(at));
+    const auto byte = static_cast<unsigned char>(text[at]);
+    const bool high_control = byte == 0xC2 && at < valid_end && (text[at + 1] & 0xE0) == 0x80;
+    if (high_control) valid_end = at;
+    const bool escaped = at == valid_end || byte < 0x20 || byte == 0x7F;
+    result += escaped ? fmt::format("\\x{:02x}", byte) : std::string(1, text[at]);
   }
   return result;
 }

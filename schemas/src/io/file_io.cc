@@ -10,7 +10,6 @@
 #include <cerrno>
 #include <cstring>
 
-#include "base/utf8.h"
 #include "ppc/schemas/diagnostic.h"
 #include "ppc/schemas/text.h"
 
@@ -71,57 +70,11 @@ int Replace(const std::filesystem::path& target, std::string_view content) {
   return failure;
 }
 
-void AppendUtf8(std::string& text, char32_t point) {
-  const int extra = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-  constexpr unsigned kLeads[] = {0, 0xC0, 0xE0, 0xF0};
-  text += static_cast<char>(kLeads[extra] | point >> (6 * extra));
-  for (int i = extra - 1; i >= 0; --i) text += static_cast<char>(0x80 | (point >> (6 * i) & 0x3F));
-}
+bool IsControl(unsigned char c) { return c < '\t' || (c > '\r' && c < ' '); }
 
-std::string FromUtf16(std::string_view bytes, bool little_endian) {
-  const auto unit = [&](size_t at) -> char32_t {
-    const auto first = static_cast<unsigned char>(bytes[at]);
-    const auto second = static_cast<unsigned char>(bytes[at + 1]);
-    return little_endian ? second << 8 | first : first << 8 | second;
-  };
-  std::string text;
-  for (size_t at = 0; at + 1 < bytes.size(); at += 2) {
-    char32_t point = unit(at);
-    if (point >> 10 == 0x36 && at + 3 < bytes.size() && unit(at + 2) >> 10 == 0x37) {
-      at += 2;
-      point = 0x10000 + ((point & 0x3FF) << 10 | (unit(at) & 0x3FF));
-    }
-    AppendUtf8(text, point);
-  }
-  return text;
-}
-
-bool HasControlCharacters(std::string_view text) {
-  return std::ranges::any_of(text,
-                             [](unsigned char c) { return c < '\t' || (c > '\r' && c < ' '); });
-}
-
-// Bytes that are not UTF-8 are taken as Latin-1, which is what an old editor wrote.
-std::string Tidy(std::string_view text) {
-  std::string tidy;
-  tidy.reserve(text.size());
-  while (!text.empty()) {
-    size_t length = Utf8Length(text);
-    const std::string_view character = text.substr(0, std::max<size_t>(length, 1));
-    if (character == "\r") {
-      tidy += '\n';
-      length = text.starts_with("\r\n") ? 2 : 1;
-    } else if (character == "\xC2\xA0" || character == "\xA0") {
-      tidy += ' ';  // a no-break space, from a web page
-    } else if (length == 0) {
-      AppendUtf8(tidy, static_cast<unsigned char>(text[0]));
-    } else if (character != "\xEF\xBB\xBF" && character != "\xE2\x80\x8B") {
-      tidy += character;  // anything but a byte-order mark or a zero-width space
-    }
-    text.remove_prefix(std::max<size_t>(length, 1));
-  }
-  return tidy;
-}
+// The last two are a no-break space and a zero-width one, which come with text from web pages.
+constexpr std::pair<std::string_view, std::string_view> kPlainForms[] = {
+    {"\r\n", "\n"}, {"\r", "\n"}, {"\xEF\xBB\xBF", ""}, {"\xC2\xA0", " "}, {"\xE2\x80\x8B", ""}};
 
 }  // namespace
 
@@ -173,17 +126,30 @@ void RequireWritable(const std::filesystem::path& path) {
   if (access(changed.c_str(), W_OK) != 0) FailToWrite(path, errno);
 }
 
-bool NormalizeText(std::string& content) {
-  std::string_view text = content;
-  std::string converted;
-  const bool little_endian = text.starts_with("\xFF\xFE");
-  if (little_endian || text.starts_with("\xFE\xFF")) {
-    text = converted = FromUtf16(text, little_endian);
+bool HasControlCharacters(std::string_view content) {
+  return std::ranges::any_of(content, IsControl);
+}
+
+std::string DecodeText(std::string_view content, const std::string& name) {
+  const std::string_view valid = content.substr(0, ValidUtf8Length(content));
+  if (const auto end = std::ranges::find_if(valid, IsControl); end != content.end()) {
+    Diagnostics diagnostics;
+    diagnostics.Error(Code::kBadInput, fmt::format("`{}` is not text in the UTF-8 encoding", name))
+        .At({name, 1 + static_cast<int>(std::count(content.begin(), end, '\n')), 1})
+        .Help(
+            "save it as plain text in UTF-8, and not in UTF-16, Latin-1 or a program's own format");
+    throw Error(std::move(diagnostics));
   }
-  if (text.ends_with('\x1A')) text.remove_suffix(1);  // the end-of-file mark of DOS
-  if (HasControlCharacters(text)) return false;
-  content = Tidy(text);
-  return true;
+  std::string text;
+  text.reserve(content.size());
+  while (!content.empty()) {
+    const auto* form = std::ranges::find_if(
+        kPlainForms, [&](const auto& each) { return content.starts_with(each.first); });
+    const bool is_plain = form == std::end(kPlainForms);
+    text += is_plain ? content.substr(0, 1) : form->second;
+    content.remove_prefix(is_plain ? 1 : form->first.size());
+  }
+  return text;
 }
 
 }  // namespace ppc

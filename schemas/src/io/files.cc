@@ -1,13 +1,13 @@
 #include "ppc/schemas/files.h"
 
 #include <fmt/format.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/text_format.h>
 #include <google/protobuf/util/json_util.h>
 
 #include <algorithm>
 #include <map>
 
-#include "io/binary_format.h"
 #include "io/text_format.h"
 #include "ppc/schemas/action.h"
 #include "ppc/schemas/file_io.h"
@@ -23,41 +23,58 @@ namespace pb = google::protobuf;
 // Room for the operations, and for all that a model file of the largest size can hold.
 constexpr int64_t kMostParts = limits::kOperations + limits::kModelFileBytes / 8;
 
+// Its parts share one arena, which makes a million operations cheap.
+template <typename Message>
+std::shared_ptr<Message> NewOnArena() {
+  pb::ArenaOptions options;
+  options.max_block_size = 1 << 20;
+  const auto arena = std::make_shared<pb::Arena>(options);
+  return {arena, Message::default_instance().New(arena.get())};
+}
+
+// Ends early once what was parsed from it is past any plan's size: two bytes can make a message.
+class BoundedInput : public pb::io::CopyingInputStream {
+ public:
+  BoundedInput(std::string_view bytes, const pb::Arena& arena) : bytes_(bytes), arena_(arena) {}
+
+  bool exceeded() const { return arena_.SpaceAllocated() > kMostParsedBytes; }
+  int Read(void* buffer, int size) override {
+    const size_t count = exceeded() ? 0 : bytes_.copy(static_cast<char*>(buffer), size);
+    bytes_.remove_prefix(count);
+    return static_cast<int>(count);
+  }
+
+ private:
+  static constexpr uint64_t kMostParsedBytes = kMostParts * (sizeof(v1::Op) + 3 * sizeof(void*));
+  std::string_view bytes_;
+  const pb::Arena& arena_;
+};
+
 // A file's content, to be parsed as a model or as a plan.
 class Input {
  public:
   Input(std::string content, std::string name, std::string_view wanted)
       : content_(std::move(content)), name_(std::move(name)), wanted_(wanted) {
-    const bool is_text = NormalizeText(content_);
+    if (HasControlCharacters(content_)) return;
+    content_ = DecodeText(content_, name_);
     const size_t first = content_.find_first_not_of(" \t\n");
     if (first == std::string::npos) Fail("is empty", fmt::format("give a {} file", wanted_));
-    if (is_text) encoding_ = content_[first] == '{' ? Encoding::kJson : Encoding::kText;
-    if (is_text) {
-      RefuseIfHuge(std::ranges::count_if(content_, [](char c) { return c == '{' || c == '<'; }));
-    }
+    encoding_ = content_[first] == '{' ? Encoding::kJson : Encoding::kText;
+    const auto opens = [](char c) { return c == '{' || c == '<'; };
+    if (std::ranges::count_if(content_, opens) > kMostParts) RefuseAsHuge();
   }
 
   // Returns the first fault. What came before it is in `message`.
   std::optional<Diagnostic> Parse(pb::Message& message, UnknownFields unknown) const {
     if (encoding_ == Encoding::kText) return ParseTextFormat(content_, unknown, message);
-    if (encoding_ == Encoding::kJson) return ParseJsonFormat(content_, unknown, message);
-    const WireSurvey survey = SurveyWire(content_, *message.GetDescriptor());
-    RefuseIfHuge(survey.parts);
-    if (!survey.well_formed || !message.ParseFromString(content_)) {
-      return About(fmt::format("is cut short or damaged, or is not a ppc {}", wanted_),
-                   "write or copy the file again");
-    }
-    if (unknown == UnknownFields::kSkip || survey.unknown_field.empty()) return std::nullopt;
-    return About(fmt::format("is damaged, or is not a ppc {}: it has an unknown {}", wanted_,
-                             survey.unknown_field),
-                 fmt::format("check that it is a {} that this release of ppc wrote", wanted_));
+    return encoding_ == Encoding::kJson ? ParseJson(message, unknown) : ParseBinary(message);
   }
 
   // For a file that does not parse: what it says of itself, where that can be read.
   template <typename Message>
-  Message Skim() const {
-    Message message;
-    Parse(message, UnknownFields::kSkip);
+  std::shared_ptr<Message> Skim() const {
+    const auto message = NewOnArena<Message>();
+    Parse(*message, UnknownFields::kSkip);
     return message;
   }
 
@@ -71,9 +88,8 @@ class Input {
   }
 
   SourceMap TakeSource(const pb::Message& prototype) {
-    if (encoding_ == Encoding::kBinary) return SourceMap(name_);
-    const auto finder = encoding_ == Encoding::kText ? TextFinder : JsonFinder;
-    return SourceMap(name_, finder(std::move(content_), prototype));
+    if (encoding_ != Encoding::kText) return SourceMap(name_);
+    return SourceMap(name_, TextFinder(std::move(content_), prototype));
   }
 
   [[noreturn]] void Fail(std::string_view predicate, std::string help) const {
@@ -94,8 +110,36 @@ class Input {
             .help = std::move(help)};
   }
 
-  void RefuseIfHuge(int64_t parts) const {
-    if (parts <= kMostParts) return;
+  std::optional<Diagnostic> ParseJson(pb::Message& message, UnknownFields unknown) const {
+    pb::util::JsonParseOptions options;
+    options.ignore_unknown_fields = unknown == UnknownFields::kSkip;
+    const auto status = pb::util::JsonStringToMessage(content_, &message, options);
+    if (status.ok()) return std::nullopt;
+    return About(
+        "cannot be read: " + std::string(status.message()).substr(0, 300),
+        "this is Protobuf's JSON, with no comments; docs/model-format.md lists the fields");
+  }
+
+  std::optional<Diagnostic> ParseBinary(pb::Message& message) const {
+    BoundedInput bounded(content_, *message.GetArena());
+    pb::io::CopyingInputStreamAdaptor input(&bounded);
+    const bool parsed = message.ParseFromZeroCopyStream(&input);
+    if (bounded.exceeded()) RefuseAsHuge();
+    if (!parsed) {
+      if (name_.ends_with(".txtpb") || name_.ends_with(".json")) DecodeText(content_, name_);
+      return About(fmt::format("is cut short or damaged, is text in another encoding than UTF-8, "
+                               "or is not a ppc {}",
+                               wanted_),
+                   "write or copy the file again, and save text as UTF-8");
+    }
+    const size_t size = message.ByteSizeLong();
+    message.DiscardUnknownFields();
+    if (message.ByteSizeLong() == size) return std::nullopt;
+    return About(fmt::format("is damaged, or is not a ppc {}: it has unknown fields", wanted_),
+                 fmt::format("check that it is a {} that this release of ppc wrote", wanted_));
+  }
+
+  [[noreturn]] void RefuseAsHuge() const {
     Fail(fmt::format("is past the limit of {} operations", Grouped(limits::kOperations)),
          "use fewer stages or microbatches");
   }
@@ -188,22 +232,21 @@ std::string FindModelFile(const fs::path& recorded, const fs::path& plan) {
 
 ModelFile ParseModel(std::string content, const std::string& name) {
   Input input(std::move(content), name, "model");
-  ModelFile file;
-  if (std::optional<Diagnostic> fault = input.Parse(file.model, UnknownFields::kRefuse)) {
-    if (input.Skim<v1::Plan>().format() == kPlanFormat) {
+  const auto model = NewOnArena<v1::Model>();
+  if (std::optional<Diagnostic> fault = input.Parse(*model, UnknownFields::kRefuse)) {
+    if (input.Skim<v1::Plan>()->format() == kPlanFormat) {
       input.Fail("is a plan, not a model", "give the model; to check a plan, use `ppc verify`");
     }
     if (input.IsScheduleCsv()) {
       input.Fail("is a schedule, not a model",
                  "check it with `ppc verify`, or use it with `ppc compile MODEL --schedule FILE`");
     }
-    input.RefuseIfNewer(input.Skim<v1::Model>().version());
+    input.RefuseIfNewer(input.Skim<v1::Model>()->version());
     input.Throw(std::move(*fault));
   }
-  input.RefuseIfNewer(file.model.version());
-  if (file.model.ByteSizeLong() == 0) input.Fail("is empty", "give a model file");
-  file.source = input.TakeSource(v1::Model::default_instance());
-  return file;
+  input.RefuseIfNewer(model->version());
+  if (model->ByteSizeLong() == 0) input.Fail("is empty", "give a model file");
+  return {*model, input.TakeSource(v1::Model::default_instance())};
 }
 
 PlanFile ParsePlan(std::string content, const std::string& name) {
@@ -212,11 +255,11 @@ PlanFile ParsePlan(std::string content, const std::string& name) {
   if (std::optional<Diagnostic> fault = input.Parse(*file.plan, UnknownFields::kRefuse)) {
     file.plan.reset();
     const auto skimmed = input.Skim<v1::Plan>();
-    if (skimmed.format() != kPlanFormat && input.Skim<v1::Model>().layers_size() > 0) {
+    if (skimmed->format() != kPlanFormat && input.Skim<v1::Model>()->layers_size() > 0) {
       input.Fail("is a model, not a plan",
                  "run `ppc compile` on it, which verifies it and writes the plan");
     }
-    input.RefuseIfNewer(skimmed.version());
+    input.RefuseIfNewer(skimmed->version());
     input.Throw(std::move(*fault));
   }
   if (file.plan->format() != kPlanFormat || file.plan->version() == 0) {
@@ -233,10 +276,10 @@ PlanFile ParsePlan(std::string content, const std::string& name) {
 
 std::variant<ModelFile, PlanFile> ParseModelOrPlan(std::string content, const std::string& name) {
   // The marker as a field's value: after its tag and length in binary, or its name in text.
-  NormalizeText(content);
   for (size_t at = 0; (at = content.find(kPlanFormat, at)) != std::string::npos; ++at) {
     const std::string_view before = std::string_view(content).substr(0, at);
-    const std::string_view name_end = before.substr(0, before.find_last_not_of("\"': \t\n") + 1);
+    const std::string_view name_end =
+        before.substr(0, before.find_last_not_of("\"': \t\r\n\xC2\xA0") + 1);
     if (before.ends_with("\xA2\x06\x08") || name_end.ends_with("format")) {
       return ParsePlan(std::move(content), name);
     }
@@ -286,12 +329,7 @@ void WriteMessage(const pb::Message& message, const std::filesystem::path& path)
   WriteFile(path, content);
 }
 
-std::shared_ptr<v1::Plan> NewPlan() {
-  pb::ArenaOptions options;
-  options.max_block_size = 1 << 20;
-  const auto arena = std::make_shared<pb::Arena>(options);
-  return {arena, v1::Plan::default_instance().New(arena.get())};
-}
+std::shared_ptr<v1::Plan> NewPlan() { return NewOnArena<v1::Plan>(); }
 
 v1::ModelSource RecordSource(const v1::Model& model, const SourceMap& source) {
   v1::ModelSource record;

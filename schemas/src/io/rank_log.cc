@@ -245,9 +245,7 @@ class LogReader {
 };
 
 std::string ReadText(const std::filesystem::path& path) {
-  std::string text = ReadFile(path, kLogBytes);
-  if (!NormalizeText(text)) Refuse(path, 0, fmt::format("`{}` is not text", path.string()));
-  return text;
+  return DecodeText(ReadFile(path, kLogBytes), path);
 }
 
 }  // namespace

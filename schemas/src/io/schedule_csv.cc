@@ -5,7 +5,6 @@
 #include <cctype>
 #include <charconv>
 
-#include "base/utf8.h"
 #include "model/action_names.h"
 #include "ppc/schemas/action.h"
 #include "ppc/schemas/file_io.h"
@@ -147,7 +146,7 @@ class Reader {
     RequireAtMost(++actions_, limits::kOperations, "operations", cell);
   }
 
-  Location Place(const ScheduleTable::Cell& cell) const {
+  Location Locate(const ScheduleTable::Cell& cell) const {
     return {table_.file, cell.line, cell.column,
             fmt::format("rank {}, cell {}", table_.rows.size(), cell.number)};
   }
@@ -155,7 +154,7 @@ class Reader {
   void ReportCell(std::string_view text, const ScheduleTable::Cell& cell) {
     if (faults_.Flooded(Code::kBadInput)) return;
     faults_.Error(Code::kBadInput, fmt::format("cannot read the cell {}", Quoted(text)))
-        .At(Place(cell))
+        .At(Locate(cell))
         .Help(
             "cells look like 2F0, 2B0, 2I0, 2W0, 2SEND_F0, 2RECV_B0, 2REDUCE_GRAD or "
             "(0F3;3B1)OVERLAP_F_B, with commas between them, and no header or row labels");
@@ -164,7 +163,7 @@ class Reader {
   void RequireAtMost(int64_t count, int64_t limit, std::string_view things,
                      const ScheduleTable::Cell& cell) {
     if (count <= limit) return;
-    Refuse(Place(cell),
+    Refuse(Locate(cell),
            fmt::format("the schedule is past the limit of {} {}", Grouped(limit), things),
            "check the numbers in this cell; counts come from the highest indices");
   }
@@ -182,18 +181,13 @@ class Reader {
 }  // namespace
 
 bool LooksLikeScheduleCsv(std::string_view content) {
-  std::string start(content.substr(0, 4096));
-  if (!NormalizeText(start)) return false;
-  const size_t first = start.find_first_not_of(" \t\n,;|\"'(");
-  return first != std::string::npos && std::isdigit(static_cast<unsigned char>(start[first]));
+  const size_t first = content.find_first_not_of("\xEF\xBB\xBF \t\r\n,;|\"'(");
+  return first != std::string::npos && std::isdigit(static_cast<unsigned char>(content[first])) &&
+         !HasControlCharacters(content.substr(0, 4096));
 }
 
-ScheduleTable ParseScheduleCsv(std::string content, const std::string& name) {
-  if (!NormalizeText(content)) {
-    throw Error(Code::kBadInput, fmt::format("`{}` is not a text file", name),
-                "save the schedule as CSV, not in a spreadsheet's own format");
-  }
-  return Reader(name).Read(content);
+ScheduleTable ParseScheduleCsv(std::string_view content, const std::string& name) {
+  return Reader(name).Read(DecodeText(content, name));
 }
 
 }  // namespace ppc

@@ -3,14 +3,13 @@
 #include <fmt/format.h>
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/text_format.h>
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <mutex>
 
-#include "base/utf8.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc {
@@ -37,18 +36,6 @@ class FirstError : public pb::io::ErrorCollector {
   std::string message;
 };
 
-// Protobuf puts the names that an error is about in double quotes.
-std::vector<std::string> QuotedWords(const std::string& message) {
-  std::vector<std::string> words;
-  for (size_t open = message.find('"'); open != std::string::npos;) {
-    const size_t close = message.find('"', open + 1);
-    if (close == std::string::npos) break;
-    words.push_back(message.substr(open + 1, close - open - 1));
-    open = message.find('"', close + 1);
-  }
-  return words;
-}
-
 // The tokenizer counts bytes, and takes a tab to the next multiple of 8.
 int ColumnAfter(char c, int column) { return c == '\t' ? (column + 7) / 8 * 8 + 1 : column + 1; }
 
@@ -61,7 +48,7 @@ class Columns {
     for (const char c : text) {
       auto& [line, column] = here.from;
       const int width = ColumnAfter(c, column) - column;
-      const int excess = width - (ContinuesCharacter(c) ? 0 : 1);
+      const int excess = width - CountCharacters({&c, 1});
       column += width;
       here.excess += excess;
       if (excess != 0) shifts_.push_back(here);
@@ -85,137 +72,101 @@ class Columns {
   std::vector<Shift> shifts_;
 };
 
-Location LocationOf(std::string_view text, size_t offset) {
-  const std::string_view before = text.substr(0, offset);
-  return {.line = 1 + static_cast<int>(std::ranges::count(before, '\n')),
-          .column = 1 + CountCharacters(before.substr(before.rfind('\n') + 1))};
-}
-
-size_t OffsetOf(std::string_view text, SourceMap::Position position) {
-  size_t offset = 0;
-  for (int line = 1; line < position.line && offset < text.size(); ++line) {
-    offset = std::min(text.find('\n', offset), text.size() - 1) + 1;
-  }
-  for (int column = 1; column < position.column && offset < text.size(); ++offset) {
-    column = ColumnAfter(text[offset], column);
-  }
-  return offset;
-}
-
-// Protobuf reports a bad name at the token after it; people look for the name.
-void PointAt(const std::string& word, std::string_view text, size_t reported, Location& location) {
-  const size_t start = text.rfind(word, reported);
-  if (start != std::string_view::npos) location = LocationOf(text, start);
-}
-
-// The error names only the field, and several messages have an enum field of one name.
-void FindEnums(const pb::Descriptor& type, const std::string& field_name,
-               std::vector<const pb::EnumDescriptor*>& found) {
-  for (int i = 0; i < type.field_count(); ++i) {
-    const pb::FieldDescriptor& field = *type.field(i);
-    if (field.message_type() != nullptr) FindEnums(*field.message_type(), field_name, found);
-    if (field.enum_type() != nullptr && field.name() == field_name &&
-        std::ranges::count(found, field.enum_type()) == 0) {
-      found.push_back(field.enum_type());
-    }
-  }
-}
-
-std::vector<std::string> ValueNames(const pb::EnumDescriptor& type) {
-  std::vector<std::string> names;
-  for (int i = 0; i < type.value_count(); ++i) {
-    std::string name(type.value(i)->name());
-    if (!name.ends_with("_UNSET")) names.push_back(std::move(name));
-  }
-  return names;
-}
-
-std::string Suggest(const std::string& name, const std::vector<std::string>& choices) {
+std::string Suggest(const std::string& name, std::vector<std::string> choices) {
+  std::erase_if(choices, [](const std::string& each) { return each.ends_with("_UNSET"); });
   const std::string closest = Closest(name, choices);
   if (!closest.empty()) return fmt::format("did you mean `{}`?", closest);
   return "write " + JoinWords(choices, "or");
 }
 
-std::string GeneralHelp(std::string_view text, const FirstError& error) {
-  const std::string_view rest = text.substr(OffsetOf(text, error.position));
-  if (rest.find_first_not_of(" \t\n") == std::string_view::npos) {
-    return "the file ends too early: it was cut short, or a `}` is missing";
-  }
-  if (rest.starts_with("\xE2\x80")) return "retype the curly quotes or dashes as plain ones";
-  if (rest.starts_with("//") || rest.starts_with("/*")) return "comments start with `#`";
-  if (rest.starts_with("=")) return "write `name: value`";
-  if (error.message.starts_with("Expected string")) {
-    return "names and expressions go in quotes, as in shape: [\"b\", \"8\"]";
-  }
-  if (error.message.starts_with("Expected integer")) {
-    return "write a whole number from 0 in plain digits, without quotes";
-  }
-  return "this is the Protobuf text format; docs/model-format.md has an example";
-}
+// Follows Protobuf's tokens beside the schema, for the slips that its parser accepts, or reports
+// with no remedy.
+class SlipFinder {
+ public:
+  explicit SlipFinder(const pb::Descriptor& root) : open_{{&root}} {}
 
-Diagnostic Explain(const FirstError& error, const std::string& text, const pb::Descriptor& root) {
-  Diagnostic diagnostic{.message = error.message.substr(0, 300)};
-  if (diagnostic.message.ends_with('.')) diagnostic.message.pop_back();
-  const size_t offset = OffsetOf(text, error.position);
-  Location location = error.position.line > 0 ? LocationOf(text, offset) : Location{};
-  const std::vector<std::string> words = QuotedWords(error.message);
-  const pb::Descriptor* type =
-      words.size() == 2 ? root.file()->pool()->FindMessageTypeByName(words[0]) : nullptr;
-  if (type != nullptr && error.message.find("no field named") != std::string::npos) {
-    diagnostic.message =
-        fmt::format("{} has no field {}", std::string(type->name()), Quoted(words[1]));
-    diagnostic.help = SuggestField(words[1], *type);
-    PointAt(words[1], text, offset, location);
-  } else if (words.size() == 2 && error.message.starts_with("Unknown enumeration value")) {
-    std::vector<const pb::EnumDescriptor*> enums;
-    FindEnums(root, words[1], enums);
-    std::vector<std::string> choices;
-    for (const auto* each : enums) {
-      std::ranges::copy(ValueNames(*each), std::back_inserter(choices));
+  std::optional<Diagnostic> Find(const std::string& text) {
+    pb::io::ArrayInputStream input(text.data(), static_cast<int>(text.size()));
+    FirstError ignored;
+    Tokenizer tokens(&input, &ignored);
+    tokens.set_comment_style(Tokenizer::SH_COMMENT_STYLE);
+    tokens.set_allow_f_after_float(true);
+    std::optional<Diagnostic> slip;
+    while (!slip && tokens.Next()) slip = Check(tokens.current(), tokens.previous().text);
+    if (!slip && open_.size() > 1) {
+      slip = Slip("the file ends too early", "it was cut short, or a `}` is missing");
     }
-    diagnostic.message = fmt::format("{} is not a value of `{}`", Quoted(words[0]), words[1]);
-    diagnostic.help = Suggest(words[0], choices);
-    PointAt(words[0], text, offset, location);
-  } else {
-    diagnostic.help = GeneralHelp(text, error);
+    if (slip) slip->At({.line = tokens.current().line + 1, .column = tokens.current().column + 1});
+    return slip;
   }
-  return diagnostic.At(std::move(location));
-}
 
-// The length of the comment, string, name, number or other character that starts `text`.
-size_t TokenLength(std::string_view text) {
-  if (text[0] == '#') return std::min(text.find('\n'), text.size());
-  size_t end = 1;
-  if (text[0] == '"' || text[0] == '\'') {
-    while (end < text.size() && text[end] != text[0]) end += text[end] == '\\' ? 2 : 1;
-    return std::min(end + 1, text.size());
-  }
-  const auto in_word = [&](size_t at) {
-    const bool signs_exponent =
-        at > 0 && (text[at] == '-' || text[at] == '+') && (text[at - 1] | ' ') == 'e';
-    return std::isalnum(static_cast<unsigned char>(text[at])) != 0 || text[at] == '_' ||
-           text[at] == '.' || signs_exponent;
+ private:
+  using Tokenizer = pb::io::Tokenizer;
+  struct Scope {
+    const pb::Descriptor* type;  // null after a fault that the parser reports
+    const pb::FieldDescriptor* field = nullptr;
+    bool in_list = false;
   };
-  while (in_word(0) && end < text.size() && in_word(end)) ++end;
-  return end;
-}
 
-// Protobuf reads 012 as octal, which is 10, where people mean 12. Up to 07 the two agree.
-std::optional<Diagnostic> FindLeadingZero(std::string_view text) {
-  for (size_t at = 0; at < text.size();) {
-    const std::string_view token = text.substr(at, TokenLength(text.substr(at)));
-    at += token.size();
-    const size_t first = token.find_first_not_of('0');
-    if (first == 0 || first == std::string_view::npos) continue;
-    const std::string_view plain = token.substr(first);
-    if (plain[0] < '1' || plain[0] > '9' || (plain.size() == 1 && plain[0] < '8')) continue;
-    return Diagnostic{
-        .message = Quoted(token) + " starts with a zero, which makes it octal in this format",
-        .locations = {LocationOf(text, at - token.size())},
-        .help = "write " + Quoted(plain)};
+  static Diagnostic Slip(std::string message, std::string help) {
+    return {.message = std::move(message), .help = std::move(help)};
   }
-  return std::nullopt;
-}
+
+  std::optional<Diagnostic> Check(const Tokenizer::Token& token, const std::string& previous) {
+    const std::string& word = token.text;
+    Scope& scope = open_.back();
+    if (word == "/" || word == "=" || word == "\xE2") {
+      return Slip("this character cannot stand here",
+                  "write `name: value` with plain quotes and dashes, and start comments with `#`");
+    }
+    if (word == "[" || word == "]") scope.in_list = word == "[";
+    if (word == "{" || word == "<") {
+      open_.push_back({scope.field != nullptr ? scope.field->message_type() : nullptr});
+    } else if ((word == "}" || word == ">") && open_.size() > 1) {
+      open_.pop_back();
+    } else if (token.type != Tokenizer::TYPE_SYMBOL && scope.type != nullptr) {
+      const bool is_value = scope.in_list || previous == ":" || previous == "-";
+      if (is_value && scope.field != nullptr) return CheckValue(token, *scope.field);
+      if (token.type == Tokenizer::TYPE_IDENTIFIER) return FindField(word, scope);
+    }
+    return std::nullopt;
+  }
+
+  static std::optional<Diagnostic> FindField(const std::string& name, Scope& scope) {
+    scope.field = scope.type->FindFieldByName(name);
+    if (scope.field != nullptr) return std::nullopt;
+    std::vector<std::string> names(scope.type->field_count());
+    for (int i = 0; i < std::ssize(names); ++i) names[i] = scope.type->field(i)->name();
+    return Slip(fmt::format("{} has no field {}", std::string(scope.type->name()), Quoted(name)),
+                Suggest(name, names));
+  }
+
+  static std::optional<Diagnostic> CheckValue(const Tokenizer::Token& token,
+                                              const pb::FieldDescriptor& field) {
+    const std::string& word = token.text;
+    const pb::EnumDescriptor* values = field.enum_type();
+    const bool unknown = values != nullptr && token.type != Tokenizer::TYPE_INTEGER &&
+                         values->FindValueByName(word) == nullptr;
+    const bool takes_string = field.type() == pb::FieldDescriptor::TYPE_STRING;
+    if (unknown || takes_string != (token.type == Tokenizer::TYPE_STRING)) {
+      std::vector<std::string> names(unknown ? values->value_count() : 0);
+      for (int i = 0; i < std::ssize(names); ++i) names[i] = values->value(i)->name();
+      return Slip(fmt::format("{} is not a value of `{}`", Quoted(word), std::string(field.name())),
+                  unknown ? Suggest(word, names)
+                          : R"(names and expressions go in quotes, as in shape: ["b", "8"], and )"
+                            "numbers do not");
+    }
+    // Protobuf reads 012 as octal, which is 10, where people mean 12. Up to 07 the two agree.
+    const std::string plain = word.substr(std::min(word.find_first_not_of('0'), word.size() - 1));
+    if (plain == word || plain[0] < '1' || plain[0] > '9' || (plain.size() == 1 && plain < "8")) {
+      return std::nullopt;
+    }
+    return Slip(Quoted(word) + " starts with a zero, which makes it octal in this format",
+                "write " + Quoted(plain));
+  }
+
+  std::vector<Scope> open_;
+};
 
 // Follows a path such as "layers[1].inputs[0]" down the tree.
 SourceMap::Position Locate(const pb::TextFormat::ParseInfoTree* tree, const pb::Descriptor* type,
@@ -246,17 +197,6 @@ SourceMap::Position Locate(const pb::TextFormat::ParseInfoTree* tree, const pb::
 
 }  // namespace
 
-std::string SuggestField(const std::string& name, const pb::Descriptor& type) {
-  std::vector<std::string> names;
-  names.reserve(type.field_count());
-  for (int i = 0; i < type.field_count(); ++i) names.emplace_back(type.field(i)->name());
-  return Suggest(name, names);
-}
-
-std::string SuggestValue(const std::string& name, const pb::EnumDescriptor& type) {
-  return Suggest(name, ValueNames(type));
-}
-
 std::optional<Diagnostic> ParseTextFormat(const std::string& text, UnknownFields unknown,
                                           pb::Message& message) {
   FirstError error;
@@ -265,9 +205,16 @@ std::optional<Diagnostic> ParseTextFormat(const std::string& text, UnknownFields
   parser.SetRecursionLimit(kDeepestNesting);
   parser.AllowUnknownField(unknown == UnknownFields::kSkip);
   const bool parsed = parser.ParseFromString(text, &message);
-  std::optional<Diagnostic> octal = FindLeadingZero(text);
-  if (parsed || (octal && octal->locations[0].line <= error.position.line)) return octal;
-  return Explain(error, text, *message.GetDescriptor());
+  std::optional<Diagnostic> fault = SlipFinder(*message.GetDescriptor()).Find(text);
+  if (!parsed && (!fault || fault->locations[0].line > error.position.line)) {
+    fault = {.message = error.message.substr(0, 300),
+             .locations = {{.line = error.position.line, .column = error.position.column}},
+             .help = "this is the Protobuf text format; docs/model-format.md has an example"};
+  }
+  if (!fault) return fault;
+  Location& where = fault->locations[0];
+  where.column = Columns(text).InCharacters({where.line, where.column}).column;
+  return fault;
 }
 
 SourceMap::Finder TextFinder(std::string text, const pb::Message& prototype) {

@@ -96,7 +96,6 @@ def test_options_fill_in_and_override(ppc):
         "# sizes\ntrain_batch_size : 6.4e1 // all\n/* one\n*/ train_micro_batch_size_per_gpu:\t4.0",
         "{'train_batch_size': 64, note: a } b, # c\n text: '''\n }\n '''\n"
         '"train_micro_batch_size_per_gp\\u0075": 4, list: [1 \n {a: null},]}',
-        '{"train_batch_size": 64, "train_micro_batch_size_per_gpu": 4}'.encode("utf-16"),
     ],
 )
 def test_hjson(ppc, text):

@@ -31,7 +31,7 @@ def order_read_from(ppc, content):
         '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
         CLEAN.replace(",", " , ").replace("\n", ",,,\n\n,,\n"),
         "# by hand\n" + CLEAN.lower(),
-        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", "\t"),
     ],
 )
 def test_a_schedule_as_people_save_it(ppc, content):

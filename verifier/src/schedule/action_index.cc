@@ -47,11 +47,6 @@ bool ActionIndex::Record(int rank, int32_t index, const Action& action) {
   return false;
 }
 
-int32_t ActionIndex::InputGradientAt(int stage, int microbatch) const {
-  return std::max(At({ActionKind::kBackward, stage, microbatch}),
-                  At({ActionKind::kBackwardInput, stage, microbatch}));
-}
-
 int32_t ActionIndex::WeightGradientAt(int stage, int microbatch) const {
   return std::max(At({ActionKind::kBackward, stage, microbatch}),
                   At({ActionKind::kBackwardWeight, stage, microbatch}));

@@ -34,7 +34,6 @@ class ActionIndex {
 
   int32_t At(const Action& action) const { return indices_[Cell(action)][Column(action.kind)]; }
   // The place of whichever of a whole backward and its half is there.
-  int32_t InputGradientAt(int stage, int microbatch) const;
   int32_t WeightGradientAt(int stage, int microbatch) const;
   int32_t LastGradientAt(int stage) const;
 

@@ -78,7 +78,7 @@ struct ScheduleTable {
 // Whether content that has no telling file name looks like a schedule.
 bool LooksLikeScheduleCsv(std::string_view content);
 // Throws ppc::Error with `bad-input` for cells that cannot be parsed.
-ScheduleTable ParseScheduleCsv(std::string content, const std::string& name = "schedule");
+ScheduleTable ParseScheduleCsv(std::string_view content, const std::string& name = "schedule");
 std::string WriteScheduleCsv(const ActionLists& rows);
 
 }  // namespace ppc

@@ -17,8 +17,10 @@ void WriteFile(const std::filesystem::path& path, std::string_view content);
 // Fails now, and not after long work, if WriteFile could not make this file. It writes nothing.
 void RequireWritable(const std::filesystem::path& path);
 
-// Turns text as editors save it into UTF-8 with "\n" line ends: it drops a byte-order mark and
-// converts UTF-16. Returns false, with `content` untouched, if it is not text.
-bool NormalizeText(std::string& content);
+// Text has none but those of white space, and a binary model or plan always has some.
+bool HasControlCharacters(std::string_view content);
+
+// Refuses what is not UTF-8. Drops byte-order marks, and makes line ends and spaces plain ones.
+std::string DecodeText(std::string_view content, const std::string& name);
 
 }  // namespace ppc

@@ -26,6 +26,11 @@ std::string JoinWords(std::span<const std::string> words, std::string_view conju
 // A user's text in backquotes, shortened if it is long.
 std::string Quoted(std::string_view text);
 
+// The length of the longest start of `bytes` that is UTF-8.
+size_t ValidUtf8Length(std::string_view bytes);
+// Columns count these, not bytes.
+int CountCharacters(std::string_view text);
+
 // Escapes control characters and invalid UTF-8, so that a user's text cannot drive a terminal.
 std::string Printable(std::string_view text);
 
