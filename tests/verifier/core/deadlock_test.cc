@@ -116,13 +116,13 @@ TEST_SUITE("deadlock") {
       if (dice.OneIn(10)) DropOnePost(dice, script);
       const Program program = Lower(script);
       // The explorer has one queue for batched and lone messages, as the eager mapping does.
-      Diagnostics unmatched;
-      const Matching matching = Match(program, Mapping::kEager, unmatched);
+      const Matching matching = Match(program, Pairing::kInOrder);
+      const bool unmatched = !matching.faults.empty();
       for (const auto& [transport, rules] : models) {
         CAPTURE(static_cast<int>(transport));
-        if (!unmatched.ok() && rules.buffered_sends) continue;  // A stray send is then harmless.
+        if (unmatched && rules.buffered_sends) continue;  // A stray send is then harmless.
         const std::vector<Hop> hops = FindDeadlock(program, matching, rules);
-        REQUIRE(CanHang(script, transport) == (!hops.empty() || !unmatched.ok()));
+        REQUIRE(CanHang(script, transport) == (!hops.empty() || unmatched));
         CheckIsCycle(program, hops);
         if (trial % 30 == 0) REQUIRE(DeadlocksByZ3(program, matching, rules) == !hops.empty());
         hangs[static_cast<int>(transport)] += hops.empty() ? 0 : 1;

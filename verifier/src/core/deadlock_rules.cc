@@ -156,22 +156,14 @@ bool CheckDeadlock(const Program& program, const Matching& matching, const WaitR
   return false;
 }
 
-Matching CheckCommunication(const Program& program, Semantics semantics, bool cross_check,
-                            Findings& findings) {
-  const int64_t errors = findings.diagnostics.error_count();
-  Matching matching = Match(program, Mapping::kEager, findings.diagnostics);
-  const bool matched = findings.diagnostics.error_count() == errors;
-  if (!CheckDeadlock(program, matching, {semantics, Mapping::kEager}, cross_check, findings) ||
-      !matched) {
-    return matching;
+// These have no batches, so the lazy mapping orders fewer posts, and passes if the eager one does.
+void CheckCommunication(const Program& program, const Matching& matching, Semantics semantics,
+                        bool cross_check, Findings& findings) {
+  ReportMatchFaults(program, matching, findings.diagnostics);
+  if (CheckDeadlock(program, matching, {semantics, Mapping::kEager}, cross_check, findings) &&
+      matching.faults.empty() && semantics == Semantics::kPosted) {
+    WarnIfOnlyGloo(program, matching, findings);
   }
-  if (semantics == Semantics::kPosted) WarnIfOnlyGloo(program, matching, findings);
-  // Without batches the lazy mapping pairs posts alike and orders fewer of them, so it has passed.
-  if (semantics == Semantics::kStreams && std::ranges::any_of(program.items, &Item::batched)) {
-    CheckDeadlock(program, Match(program, Mapping::kLazy, findings.diagnostics),
-                  {semantics, Mapping::kLazy}, cross_check, findings);
-  }
-  return matching;
 }
 
 }  // namespace ppc

@@ -7,10 +7,9 @@
 
 namespace ppc {
 
-// Matches the program's posts and looks for a deadlock, under both mappings for kStreams.
-// Returns the matching, for callers that compare what the two ends carry.
-Matching CheckCommunication(const Program& program, Semantics semantics, bool cross_check,
-                            Findings& findings);
+// Reports the faults of a plan's or a schedule's matching, and looks for a deadlock.
+void CheckCommunication(const Program& program, const Matching& matching, Semantics semantics,
+                        bool cross_check, Findings& findings);
 
 // Looks for a deadlock under one set of rules. Returns whether there is none.
 bool CheckDeadlock(const Program& program, const Matching& matching, const WaitRules& rules,

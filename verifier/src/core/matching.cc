@@ -1,24 +1,17 @@
+#include "core/matching.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
-#include <unordered_map>
-
-#include "core/program.h"
-#include "ppc/schemas/text.h"
+#include <unordered_set>
 
 namespace ppc {
 namespace {
 
-// One direction between two ranks on one communicator: a FIFO queue.
-struct ChannelKey {
-  uint32_t communicator;
-  bool batched;
-  uint32_t source;
-  uint32_t destination;
-  auto operator<=>(const ChannelKey&) const = default;
-};
+using enum MatchFault::Kind;
 
+// One direction between two ranks on one communicator: a FIFO queue.
 struct Channel {
   std::vector<ItemId> sends;
   std::vector<ItemId> recvs;
@@ -26,23 +19,22 @@ struct Channel {
 
 class Matcher {
  public:
-  Matcher(const Program& program, Diagnostics& out) : program_(program), out_(out) {
+  Matcher(const Program& program, Pairing pairing) : program_(program), pairing_(pairing) {
     matching_.partner.assign(program.items.size(), kNoItem);
   }
 
-  Matching Run(Mapping mapping) {
-    std::map<ChannelKey, Channel> channels;
+  Matching Run() {
+    std::map<std::tuple<uint32_t, uint32_t, uint32_t>, Channel> channels;
     std::map<uint32_t, std::map<int, std::vector<ItemId>>> calls;  // by communicator and rank
     for (int rank = 0; rank < program_.rank_count(); ++rank) {
       const auto self = static_cast<uint32_t>(rank);
       for (ItemId id = program_.begin(rank); id < program_.end(rank); ++id) {
         const Item& item = program_.items[id];
-        const bool apart = mapping == Mapping::kLazy && item.batched;
         if (item.kind == Item::Kind::kSend) {
-          channels[{item.communicator, apart, self, item.target}].sends.push_back(id);
+          channels[{item.communicator, self, item.target}].sends.push_back(id);
         }
         if (item.kind == Item::Kind::kRecv) {
-          channels[{item.communicator, apart, item.target, self}].recvs.push_back(id);
+          channels[{item.communicator, item.target, self}].recvs.push_back(id);
         }
         if (item.kind == Item::Kind::kCollective) calls[item.communicator][rank].push_back(id);
       }
@@ -55,112 +47,144 @@ class Matcher {
   }
 
  private:
-  uint32_t Label(ItemId id) const { return program_.items[id].label; }
+  uint32_t Signature(ItemId id) const { return program_.items[id].signature; }
+  bool Agree(ItemId x, ItemId y) const {
+    return Signature(x) == Signature(y) || std::max(Signature(x), Signature(y)) == kAnySignature;
+  }
+
+  MatchFault Fault(MatchFault::Kind kind, ItemId item, ItemId other, size_t position) const {
+    const int target = static_cast<int>(program_.items[item].target);
+    return {kind, item, other, other == kNoItem ? target : program_.RankOf(other), position};
+  }
+
+  std::optional<MatchFault> Misfit(std::span<const ItemId> meeting, size_t position) const {
+    const auto pair = program_.misfit ? program_.misfit(meeting) : std::nullopt;
+    if (!pair) return std::nullopt;
+    return Fault(kOtherTensors, pair->first, pair->second, position);
+  }
 
   void MatchChannel(Channel& channel) {
-    const auto label = [&](ItemId id) { return Label(id); };
-    if (!std::ranges::equal(channel.sends, channel.recvs, {}, label, label)) {
-      // One missing post shifts all later ones. Setting it aside leaves the faults of order.
-      const std::vector<ItemId> sends = WithoutSurplus(channel.sends, channel.recvs);
-      channel.recvs = WithoutSurplus(channel.recvs, channel.sends);
-      channel.sends = sends;
-      const auto [send, recv] =
-          std::ranges::mismatch(channel.sends, channel.recvs, {}, label, label);
-      if (send != channel.sends.end()) ReportCrossed(*send, *recv, send - channel.sends.begin());
+    auto& [sends, recvs] = channel;
+    const auto signature = [&](ItemId id) { return Signature(id); };
+    if (pairing_ == Pairing::kByName) {
+      for (auto* posts : {&sends, &recvs}) std::ranges::sort(*posts, {}, signature);
     }
-    for (size_t k = 0; k < channel.sends.size(); ++k) {
-      matching_.partner[channel.sends[k]] = channel.recvs[k];
-      matching_.partner[channel.recvs[k]] = channel.sends[k];
+    if (pairing_ != Pairing::kInOrder &&
+        !std::ranges::equal(sends, recvs, {}, signature, signature)) {
+      SetAside(sends, recvs);
+      SetAside(recvs, sends);
     }
-  }
-
-  // Reports and drops the posts for which the other end has no post of that label left.
-  std::vector<ItemId> WithoutSurplus(const std::vector<ItemId>& posts,
-                                     const std::vector<ItemId>& others) {
-    std::unordered_map<uint32_t, int> available;
-    for (const ItemId id : others) ++available[Label(id)];
-    std::vector<ItemId> kept;
-    for (const ItemId id : posts) {
-      if (available[Label(id)]-- > 0) {
-        kept.push_back(id);
-      } else {
-        ReportUnmatched(id);
-      }
+    std::optional<MatchFault> fault;
+    const size_t pairs = std::min(sends.size(), recvs.size());
+    for (size_t k = 0; k < pairs; ++k) {
+      matching_.partner[sends[k]] = recvs[k];
+      matching_.partner[recvs[k]] = sends[k];
+      if (fault) continue;
+      fault = Agree(sends[k], recvs[k]) ? Misfit(std::array{sends[k], recvs[k]}, k)
+                                        : Fault(kCrossed, sends[k], recvs[k], k);
     }
-    return kept;
+    if (const auto& longer = sends.size() > pairs ? sends : recvs;
+        !fault && longer.size() > pairs) {
+      fault = Fault(kUnmatched, longer[pairs], kNoItem, pairs);
+    }
+    if (fault) matching_.faults.push_back(*fault);
   }
 
-  void ReportUnmatched(ItemId id) {
-    const Item& item = program_.items[id];
-    const bool is_send = item.kind == Item::Kind::kSend;
-    const Code code = is_send ? Code::kUnmatchedSend : Code::kUnmatchedRecv;
-    if (out_.Flooded(code)) return;
-    const std::string_view missing = is_send ? "receive" : "send";
-    out_.Error(code, fmt::format("rank {} issues {}, but rank {} has no {} for it",
-                                 program_.RankOf(id), program_.Describe(id), item.target, missing))
-        .At(program_.Locate(id))
-        .With({{"rank", program_.RankOf(id)}, {"peer", item.target}})
-        .Help(fmt::format("add the {} on rank {}, or remove this operation", missing, item.target));
+  // Takes out the posts whose signature none of `others` has.
+  void SetAside(std::vector<ItemId>& posts, const std::vector<ItemId>& others) {
+    std::unordered_set<uint32_t> available;
+    for (const ItemId id : others) available.insert(Signature(id));
+    std::erase_if(posts, [&](ItemId id) {
+      if (available.erase(Signature(id)) > 0) return false;
+      matching_.faults.push_back(Fault(kUnmatched, id, kNoItem, 0));
+      return true;
+    });
   }
 
-  void ReportCrossed(ItemId send, ItemId recv, int64_t position) {
-    const int sender = program_.RankOf(send);
-    const int receiver = program_.RankOf(recv);
-    out_.Error(Code::kCrossedMessages,
-               fmt::format("rank {} sends messages in another order than rank {} receives them",
-                           sender, receiver))
-        .At(program_.Locate(recv))
-        .At(program_.Locate(send))
-        .Note(fmt::format("{} fills {}", program_.Describe(send), program_.Describe(recv)))
-        .Note(
-            "messages pair up by order alone, so tensors of one size are swapped without any error")
-        .With({{"rank", sender}, {"peer", receiver}, {"message", position}})
-        .Help("list the sends and the receives between these ranks in the same order");
+  std::optional<MatchFault> CheckCall(const std::vector<int>& members,
+                                      const std::vector<ItemId>& call, size_t position) const {
+    const ItemId first = *std::ranges::find_if(
+        call, [&](ItemId id) { return id != kNoItem && Signature(id) != kAnySignature; });
+    for (const ItemId id : call) {
+      if (id != kNoItem && !Agree(first, id)) return Fault(kOtherCall, first, id, position);
+    }
+    if (const std::optional<MatchFault> fault = Misfit(call, position)) return fault;
+    const auto absent = std::ranges::find(call, kNoItem);
+    if (absent == call.end()) return std::nullopt;
+    return MatchFault{kAbsent, first, kNoItem, members[absent - call.begin()], position};
   }
 
-  // After the first disagreement nothing on the communicator can be trusted, so it stops there.
   void MatchCalls(const std::vector<int>& members, std::map<int, std::vector<ItemId>>& by_rank) {
+    std::optional<MatchFault> fault;
     for (size_t k = 0;; ++k) {
       std::vector<ItemId> call;
       call.reserve(members.size());
       for (const int rank : members) {
         call.push_back(k < by_rank[rank].size() ? by_rank[rank][k] : kNoItem);
       }
-      const ItemId first = std::ranges::min(call);
-      if (first == kNoItem) return;
-      const auto odd = std::ranges::find_if(
-          call, [&](ItemId id) { return id == kNoItem || Label(id) != Label(first); });
-      if (odd != call.end()) return ReportCall(first, members[odd - call.begin()], *odd);
+      if (!fault && std::ranges::min(call) != kNoItem) fault = CheckCall(members, call, k);
+      if (std::ranges::max(call) == kNoItem || (fault && pairing_ != Pairing::kInOrder)) break;
       matching_.collectives.push_back(std::move(call));
     }
-  }
-
-  void ReportCall(ItemId id, int other_rank, ItemId other) {
-    Diagnostic& error =
-        out_.Error(
-                Code::kCollectiveMismatch,
-                fmt::format("rank {} enters {}, but rank {} {}", program_.RankOf(id),
-                            program_.Describe(id), other_rank,
-                            other == kNoItem ? "never does" : "enters " + program_.Describe(other)))
-            .At(program_.Locate(id))
-            .With({{"rank", program_.RankOf(id)}, {"other_rank", other_rank}})
-            .Help("give all members of a group the same collectives, in the same order");
-    if (other != kNoItem) error.At(program_.Locate(other));
+    if (fault) matching_.faults.push_back(*fault);
   }
 
   const Program& program_;
-  Diagnostics& out_;
+  Pairing pairing_;
   Matching matching_;
 };
 
-}  // namespace
-
-int Program::RankOf(ItemId id) const {
-  return static_cast<int>(std::ranges::upper_bound(rank_ends, id) - rank_ends.begin());
+void ReportUnmatched(const Program& program, const MatchFault& fault, Diagnostics& out) {
+  const bool is_send = program.items[fault.item].kind == Item::Kind::kSend;
+  const Code code = is_send ? Code::kUnmatchedSend : Code::kUnmatchedRecv;
+  if (out.Flooded(code)) return;
+  const int rank = program.RankOf(fault.item);
+  const std::string_view missing = is_send ? "receive" : "send";
+  out.Error(code, fmt::format("rank {} issues {}, but rank {} has no {} for it", rank,
+                              program.Describe(fault.item), fault.other_rank, missing))
+      .At(program.Locate(fault.item))
+      .With({{"rank", rank}, {"peer", fault.other_rank}})
+      .Help(fmt::format("add the {} on rank {}, or remove this operation", missing,
+                        fault.other_rank));
 }
 
-Matching Match(const Program& program, Mapping mapping, Diagnostics& out) {
-  return Matcher(program, out).Run(mapping);
+void ReportCrossed(const Program& program, const MatchFault& fault, Diagnostics& out) {
+  const int sender = program.RankOf(fault.item);
+  out.Error(Code::kCrossedMessages,
+            fmt::format("rank {} sends messages in another order than rank {} receives them",
+                        sender, fault.other_rank))
+      .At(program.Locate(fault.other))
+      .At(program.Locate(fault.item))
+      .Note(fmt::format("{} fills {}", program.Describe(fault.item), program.Describe(fault.other)))
+      .Note("messages pair up by order alone, so tensors of one size are swapped without any error")
+      .With({{"rank", sender}, {"peer", fault.other_rank}, {"message", fault.position}})
+      .Help("list the sends and the receives between these ranks in the same order");
+}
+
+void ReportCall(const Program& program, const MatchFault& fault, Diagnostics& out) {
+  const int rank = program.RankOf(fault.item);
+  Diagnostic& error =
+      out.Error(Code::kCollectiveMismatch,
+                fmt::format("rank {} enters {}, but rank {} {}", rank, program.Describe(fault.item),
+                            fault.other_rank,
+                            fault.kind == kAbsent ? "never does"
+                                                  : "enters " + program.Describe(fault.other)))
+          .At(program.Locate(fault.item))
+          .With({{"rank", rank}, {"other_rank", fault.other_rank}})
+          .Help("give all members of a group the same collectives, in the same order");
+  if (fault.kind != kAbsent) error.At(program.Locate(fault.other));
+}
+
+}  // namespace
+
+Matching Match(const Program& program, Pairing pairing) { return Matcher(program, pairing).Run(); }
+
+void ReportMatchFaults(const Program& program, const Matching& matching, Diagnostics& out) {
+  for (const MatchFault& fault : matching.faults) {
+    (fault.kind == kUnmatched ? ReportUnmatched
+     : fault.kind == kCrossed ? ReportCrossed
+                              : ReportCall)(program, fault, out);
+  }
 }
 
 }  // namespace ppc

@@ -2,8 +2,11 @@
 // rules decides how their communication pairs up and whether it can deadlock.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -13,6 +16,8 @@ namespace ppc {
 
 using ItemId = uint32_t;
 inline constexpr ItemId kNoItem = UINT32_MAX;
+
+inline constexpr uint32_t kAnySignature = UINT32_MAX;
 
 struct Item {
   // Sends, receives and collectives are *posts*.
@@ -24,8 +29,8 @@ struct Item {
   uint32_t communicator = 0;    // of a post
   // The peer rank of a send or receive; the post that a wait ends.
   uint32_t target = 0;
-  // What the rank takes a post to be. Partners must have equal labels.
-  uint32_t label = 0;
+  // Numbers what the rank takes a post to be. Posts that meet must agree on it.
+  uint32_t signature = 0;
   uint32_t source = 0;  // its index in the rank's list in the input
 
   bool is_post() const { return kind != Kind::kCompute && kind != Kind::kWait; }
@@ -40,6 +45,9 @@ struct Program {
   // An item in words, such as "the gradient send of stage 1, microbatch 0", and its place.
   std::function<std::string(int rank, const Item&)> describe;
   std::function<Location(int rank, const Item&)> locate;
+  // Where posts have tensors: a sender and a receiver among `meeting` whose tensors do not fit. A
+  // meeting is a send and its receive, or each member's post of a collective, or else kNoItem.
+  std::function<std::optional<std::pair<ItemId, ItemId>>(std::span<const ItemId> meeting)> misfit;
 
   ItemId Add(const Item& item) {
     items.push_back(item);
@@ -50,22 +58,11 @@ struct Program {
   int rank_count() const { return static_cast<int>(rank_ends.size()); }
   ItemId begin(int rank) const { return rank == 0 ? 0 : rank_ends[rank - 1]; }
   ItemId end(int rank) const { return rank_ends[rank]; }
-  int RankOf(ItemId id) const;
+  int RankOf(ItemId id) const {
+    return static_cast<int>(std::ranges::upper_bound(rank_ends, id) - rank_ends.begin());
+  }
   std::string Describe(ItemId id) const { return describe(RankOf(id), items[id]); }
   Location Locate(ItemId id) const { return locate(RankOf(id), items[id]); }
 };
-
-// Which posts meet. A post that meets none has been reported, and blocks nothing.
-struct Matching {
-  std::vector<ItemId> partner;                   // by item, for sends and receives
-  std::vector<std::vector<ItemId>> collectives;  // the posts of each call
-};
-
-// ProcessGroupNCCL's two ways to give posts a communicator and a stream. When lazy, unbatched
-// sends and receives get their own for each pair of ranks; when eager, all use the group's.
-enum class Mapping { kEager, kLazy };
-
-// Pairs posts as the transports do: in order, with no tags. Reports what is left over or crossed.
-Matching Match(const Program& program, Mapping mapping, Diagnostics& out);
 
 }  // namespace ppc

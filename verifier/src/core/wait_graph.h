@@ -9,10 +9,14 @@
 #include <optional>
 #include <vector>
 
-#include "core/program.h"
+#include "core/matching.h"
 #include "ppc/verifier/options.h"
 
 namespace ppc {
+
+// ProcessGroupNCCL's two ways to give posts a stream. When lazy, unbatched sends and receives get
+// their own for each pair of ranks; when eager, all use the group's.
+enum class Mapping { kEager, kLazy };
 
 struct WaitRules {
   Semantics semantics = Semantics::kStrict;

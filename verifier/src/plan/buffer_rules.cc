@@ -18,7 +18,7 @@ int32_t LastUse(const Action& recv, const ActionIndex& actions, const WaitIndice
   const StageLayout& layout = actions.layout();
   const auto wait_for = [&](ActionKind kind, int stage) {
     const Action send{kind, stage, recv.microbatch};
-    return layout.Needs(send) ? waits[actions.Label(send)] : ActionIndex::kAbsent;
+    return layout.Needs(send) ? waits[actions.Signature(send)] : ActionIndex::kAbsent;
   };
   int32_t last = ActionIndex::kAbsent;
   for (int stage = recv.stage;
@@ -85,7 +85,7 @@ void CheckFit(const PlanProgram& plan, int rank, int index, const ProofContext& 
 
 WaitIndices CheckWaits(const PlanProgram& plan, const ActionIndex& actions, Diagnostics& out) {
   const StageLayout& layout = actions.layout();
-  WaitIndices waits(actions.label_count(), ActionIndex::kAbsent);
+  WaitIndices waits(actions.signature_count(), ActionIndex::kAbsent);
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
     const v1::RankProgram& list = plan.rank(rank);
     const auto report = [&](int index, const Action& send, std::string_view fault,
@@ -104,7 +104,7 @@ WaitIndices CheckWaits(const PlanProgram& plan, const ActionIndex& actions, Diag
       if (!issued) {
         report(index, send, "waits for a send that it has not issued:",
                "move the wait after its send, or remove it");
-      } else if (std::exchange(waits[actions.Label(send)], index) != ActionIndex::kAbsent) {
+      } else if (std::exchange(waits[actions.Signature(send)], index) != ActionIndex::kAbsent) {
         report(index, send, "waits twice for", "remove one wait");
       }
     }
@@ -112,7 +112,7 @@ WaitIndices CheckWaits(const PlanProgram& plan, const ActionIndex& actions, Diag
       if (list.ops(index).kind() != v1::Op::SEND) continue;
       const Action send = *ActionOf(list.ops(index));
       if (layout.rank[send.stage] != rank || actions.At(send) != index ||
-          waits[actions.Label(send)] != ActionIndex::kAbsent) {
+          waits[actions.Signature(send)] != ActionIndex::kAbsent) {
         continue;
       }
       report(index, send, "never waits for",

@@ -54,7 +54,7 @@ void CheckMessageTypes(const PlanProgram& plan, const SourceMap& model_source,
 // Each collective that the program needs is there once, at a point where its inputs are final.
 void CheckCollectiveOrder(const PlanProgram& plan, const ActionIndex& actions, Diagnostics& out);
 
-// The place of each send's wait in its rank's list, by the message's label.
+// The place of each send's wait in its rank's list, by the message's signature.
 using WaitIndices = std::vector<int32_t>;
 // Each send has one wait, after it.
 WaitIndices CheckWaits(const PlanProgram& plan, const ActionIndex& actions, Diagnostics& out);

@@ -69,7 +69,7 @@ Program Lower(const PlanProgram& plan, ActionIndex& actions) {
       } else if (const std::optional<uint32_t> communicator = CommunicatorOf(op, plan.job)) {
         const ItemId post = program.Add({.kind = Item::Kind::kCollective,
                                          .communicator = *communicator,
-                                         .label = op.index() * Op::Kind_ARRAYSIZE + op.kind(),
+                                         .signature = op.index() * Op::Kind_ARRAYSIZE + op.kind(),
                                          .source = source});
         program.Add({.kind = Item::Kind::kWait, .target = post, .source = source});
       }
@@ -149,7 +149,8 @@ class PlanCheck {
         order.diagnostics);
     {
       const Program program = Lower(plan, actions);
-      CheckCommunication(program, options_.semantics.value_or(Semantics::kStrict),
+      CheckCommunication(program, Match(program, Pairing::kNamedInOrder),
+                         options_.semantics.value_or(Semantics::kStrict),
                          options_.cross_check && plan.is_step(), order);
     }
     // Ranks that disagree on their collectives have been told so once already.

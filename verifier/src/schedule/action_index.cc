@@ -60,7 +60,7 @@ int32_t ActionIndex::LastGradientAt(int stage) const {
   return last;
 }
 
-uint32_t ActionIndex::Label(const Action& message) const {
+uint32_t ActionIndex::Signature(const Action& message) const {
   const Action sender{message.kind, message.is_send() ? message.stage : message.other_stage(),
                       message.microbatch};
   return static_cast<uint32_t>(2 * Cell(sender) + (message.carries_gradient() ? 1 : 0));

@@ -39,8 +39,8 @@ class ActionIndex {
 
   // The same for both ends of a message, and different for all others. It indexes 2 entries for
   // each stage and microbatch.
-  uint32_t Label(const Action& message) const;
-  size_t label_count() const { return 2 * indices_.size(); }
+  uint32_t Signature(const Action& message) const;
+  size_t signature_count() const { return 2 * indices_.size(); }
 
   const StageLayout& layout() const { return layout_; }
   Location Locate(int stage, int32_t index) const { return locate_(layout_.rank[stage], index); }

@@ -23,7 +23,7 @@ class ActionLowering {
 
   const ActionIndex& actions_;
   Program& program_;
-  std::vector<ItemId> sends_;  // by label
+  std::vector<ItemId> sends_;  // by signature
   std::vector<ItemId> recvs_;
 };
 

@@ -107,7 +107,8 @@ class ScheduleCheck {
       program_.EndRank();
     }
     CheckDataflow(actions_, {.torch_runtime = true}, {table_.file}, findings_.diagnostics);
-    CheckCommunication(program_, semantics, cross_check, findings_);
+    CheckCommunication(program_, Match(program_, Pairing::kNamedInOrder), semantics, cross_check,
+                       findings_);
   }
 
   // With the kindest transport there can be: every tensor is there as soon as it is computed.
@@ -138,7 +139,7 @@ class ScheduleCheck {
                    .torch_runtime = runtime == Runtime::kTorch},
                   {table_.file}, findings_.diagnostics);
     if (!findings_.diagnostics.ok()) return;
-    CheckDeadlock(program_, MatchByLabel(),
+    CheckDeadlock(program_, Match(program_, Pairing::kByName),
                   {.semantics = Semantics::kPosted, .buffered_sends = true}, cross_check,
                   findings_);
   }
@@ -177,19 +178,6 @@ class ScheduleCheck {
                                                rank, Describe(first), Describe(second)))
         .At(table_.Locate(rank, index))
         .Help("write the two as separate cells");
-  }
-
-  Matching MatchByLabel() const {
-    Matching matching{std::vector(program_.items.size(), kNoItem)};
-    std::vector<ItemId> first_end(actions_.label_count(), kNoItem);
-    for (ItemId id = 0; id < program_.items.size(); ++id) {
-      if (!program_.items[id].is_post()) continue;
-      const ItemId other = std::exchange(first_end[program_.items[id].label], id);
-      if (other != kNoItem) {
-        std::tie(matching.partner[id], matching.partner[other]) = std::pair(other, id);
-      }
-    }
-    return matching;
   }
 
   const ScheduleTable& table_;

@@ -17,136 +17,103 @@ Tensors Part(const std::vector<TracedTensor>& tensors, size_t member) {
   return member < tensors.size() ? Tensors(tensors).subspan(member, 1) : Tensors();
 }
 
+// A post, and its rank's index in the group.
+struct Member {
+  ItemId post;
+  size_t index;
+};
+
 // What passes from one member to another, as each of the two sees it.
-std::pair<Tensors, Tensors> Transfer(const TracedCall& from, size_t from_index, bool from_root,
-                                     const TracedCall& to, size_t to_index, bool to_root) {
-  if (from.op == "all_gather" || (from.op == "gather" && to_root))
-    return {from.in, Part(to.out, from_index)};
-  if (from.op == "reduce_scatter" || (from.op == "scatter" && from_root))
-    return {Part(from.in, to_index), to.out};
-  if (from.op.starts_with("all_to_all")) return {Part(from.in, to_index), Part(to.out, from_index)};
+std::pair<Tensors, Tensors> Transfer(const TraceProgram& trace, Member sender, Member receiver) {
+  const TracedCall& from = trace.CallOf(sender.post);
+  const TracedCall& to = trace.CallOf(receiver.post);
+  const auto is_root = [&](Member each) { return trace.program().RankOf(each.post) == from.root; };
+  if (from.is_send()) return {from.in, to.out};
+  if (from.op == "all_gather" || (from.op == "gather" && is_root(receiver)))
+    return {from.in, Part(to.out, sender.index)};
+  if (from.op == "reduce_scatter" || (from.op == "scatter" && is_root(sender)))
+    return {Part(from.in, receiver.index), to.out};
+  if (from.op.starts_with("all_to_all"))
+    return {Part(from.in, receiver.index), Part(to.out, sender.index)};
   if (from.op == "gather" || from.op == "scatter") return {};
   return {from.in, to.in};
 }
 
-class GroupRules {
- public:
-  // `posts` has the collectives of each member, in the order of the group's ranks.
-  GroupRules(const TraceProgram& trace, const TracedGroup& group,
-             std::vector<std::vector<ItemId>> posts)
-      : trace_(trace), ranks_(group.ranks), posts_(std::move(posts)) {}
-
-  std::optional<TraceFault> FirstFault() const {
-    for (size_t k = 0;; ++k) {
-      std::vector<size_t> present;
-      for (size_t member = 0; member < posts_.size(); ++member) {
-        if (k < posts_[member].size()) present.push_back(member);
-      }
-      if (present.empty()) return std::nullopt;
-      if (auto fault = CheckKinds(k, present)) return fault;
-      if (auto fault = CheckTensors(k, present)) return fault;
-      if (auto fault = CheckAbsent(k, present[0])) return fault;
-    }
+// One rank's collectives in the group of a fault.
+std::vector<ItemId> PostsOf(const TraceProgram& trace, int rank, const MatchFault& fault) {
+  std::vector<ItemId> posts;
+  for (ItemId id = trace.program().begin(rank); id < trace.program().end(rank); ++id) {
+    if (trace.program().items[id].kind == Item::Kind::kCollective && !trace.IsSupposed(id) &&
+        trace.CallOf(id).group == trace.CallOf(fault.item).group)
+      posts.push_back(id);
   }
+  return posts;
+}
 
- private:
-  const TracedCall& Call(size_t member, size_t k) const { return trace_.CallOf(posts_[member][k]); }
-
-  std::optional<TraceFault> CheckKinds(size_t k, const std::vector<size_t>& present) const {
-    const TracedCall& first = Call(present[0], k);
-    for (const size_t member : present) {
-      const TracedCall& call = Call(member, k);
-      if (call.op == first.op && call.root == first.root && call.reduce == first.reduce) continue;
-      return Disagreement(k, present[0], member,
-                          fmt::format("rank {} enters {}, but rank {} enters {}",
-                                      ranks_[present[0]], DescribeCall(trace_.run(), first),
-                                      ranks_[member], DescribeCall(trace_.run(), call)),
-                          "give all members of a group the same collectives, in the same order");
-    }
-    return std::nullopt;
+// A skipped call that looks like the next one pairs up without a fault, and shows only later.
+// The source lines tell: from there on, `behind` is one call later in the script than `ahead`.
+void NoteSkip(const TraceProgram& trace, const MatchFault& fault, int behind, int ahead,
+              Diagnostic& diagnostic) {
+  const std::vector<ItemId> late = PostsOf(trace, behind, fault);
+  const std::vector<ItemId> early = PostsOf(trace, ahead, fault);
+  const auto callers = [&](int rank, const std::vector<ItemId>& posts, size_t k) {
+    std::string lines;
+    if (k >= posts.size()) return lines;
+    for (const StackFrame& frame : trace.run().ranks[rank].stacks[trace.EventOf(posts[k]).stack])
+      lines += fmt::format("{}:{} ", frame.file, frame.line);
+    return lines;
+  };
+  size_t skipped = fault.position;
+  for (size_t j = skipped; j > 0 && callers(behind, late, j) == callers(ahead, early, j - 1); --j) {
+    if (callers(behind, late, j - 1) != callers(ahead, early, j - 1)) skipped = j - 1;
   }
+  if (skipped == fault.position) return;
+  Location where = trace.program().Locate(late[skipped]);
+  where.label += fmt::format(", which rank {} seems to have skipped", ahead);
+  diagnostic.At(std::move(where));
+}
 
-  std::optional<TraceFault> CheckTensors(size_t k, const std::vector<size_t>& present) const {
-    const TracedCall& first = Call(present[0], k);
-    // Where all pass in the same, one member stands for the rest.
-    const bool alike = first.out.empty() || first.op.find("_tensor") != std::string::npos;
-    for (const size_t from : std::span(present).first(alike ? 1 : present.size())) {
-      const TracedCall& sender = Call(from, k);
-      for (const size_t to : present) {
-        const auto [sent, filled] = Transfer(sender, from, ranks_[from] == first.root, Call(to, k),
-                                             to, ranks_[to] == first.root);
-        if (!CompareTensors(sent, filled)) continue;
-        return Disagreement(
-            k, from, to,
-            fmt::format("in {}, rank {} has {} where rank {} has {}", Quoted(first.op),
-                        ranks_[from], DescribeTensors(sent), ranks_[to], DescribeTensors(filled)),
-            "give every member the same dtype and size; share a size that differs by rank first");
-      }
-    }
-    return std::nullopt;
+// The message and the remedy.
+std::pair<std::string, std::string> Words(const TraceProgram& trace, const MatchFault& fault) {
+  const int rank = trace.program().RankOf(fault.item);
+  const auto call = [&](ItemId id) { return DescribeCall(trace.run(), trace.CallOf(id)); };
+  if (fault.kind == MatchFault::Kind::kAbsent) {
+    return {fmt::format("rank {} enters {}, but rank {} never does", rank, call(fault.item),
+                        fault.other_rank),
+            "look for a condition or a number of steps that differs by rank; every member must "
+            "enter"};
   }
-
-  std::optional<TraceFault> CheckAbsent(size_t k, size_t present) const {
-    for (size_t member = 0; member < posts_.size(); ++member) {
-      if (k < posts_[member].size() || !trace_.run().ranks[ranks_[member]].complete()) continue;
-      TraceFault fault =
-          MakeFault(trace_, Code::kCollectiveMismatch,
-                    fmt::format("rank {} enters {}, but rank {} never does", ranks_[present],
-                                DescribeCall(trace_.run(), Call(present, k)), ranks_[member]),
-                    {posts_[present][k]});
-      if (k > 0) {
-        Location last = trace_.program().Locate(posts_[member].back());
-        last.label += ", its last call in this group";
-        fault.diagnostic.At(std::move(last));
-      }
-      fault.diagnostic.witness.emplace_back("other_rank", ranks_[member]);
-      NoteSkip(k, present, member, fault.diagnostic);
-      fault.diagnostic.Help(
-          "look for a condition or a number of steps that differs by rank; every member must "
-          "enter");
-      return fault;
-    }
-    return std::nullopt;
+  if (fault.kind == MatchFault::Kind::kOtherCall) {
+    return {fmt::format("rank {} enters {}, but rank {} enters {}", rank, call(fault.item),
+                        fault.other_rank, call(fault.other)),
+            "give all members of a group the same collectives, in the same order"};
   }
+  const std::vector<int>& ranks = trace.run().groups[trace.CallOf(fault.item).group].ranks;
+  const auto index = [&](int of) -> size_t { return std::ranges::find(ranks, of) - ranks.begin(); };
+  const auto [sent, filled] =
+      Transfer(trace, {fault.item, index(rank)}, {fault.other, index(fault.other_rank)});
+  return {
+      fmt::format("in {}, rank {} has {} where rank {} has {}", Quoted(trace.CallOf(fault.item).op),
+                  rank, DescribeTensors(sent), fault.other_rank, DescribeTensors(filled)),
+      "give every member the same dtype and size; share a size that differs by rank first"};
+}
 
-  TraceFault Disagreement(size_t k, size_t one, size_t other, std::string message,
-                          std::string help) const {
-    std::vector<ItemId> items = {posts_[one][k]};
-    if (other != one) items.push_back(posts_[other][k]);
-    TraceFault fault = MakeFault(trace_, Code::kCollectiveMismatch, std::move(message), items);
-    fault.diagnostic.witness.emplace_back("other_rank", ranks_[other]);
-    NoteSkip(k, one, other, fault.diagnostic);
-    NoteSkip(k, other, one, fault.diagnostic);
-    fault.diagnostic.Help(std::move(help));
-    return fault;
+TraceFault Word(const TraceProgram& trace, const MatchFault& fault) {
+  auto [message, help] = Words(trace, fault);
+  std::vector<ItemId> items = {fault.item};
+  if (fault.other != kNoItem && fault.other != fault.item) items.push_back(fault.other);
+  TraceFault worded = MakeFault(trace, Code::kCollectiveMismatch, std::move(message), items);
+  Diagnostic& diagnostic = worded.diagnostic.Help(std::move(help));
+  diagnostic.witness.emplace_back("other_rank", fault.other_rank);
+  if (fault.other == kNoItem && fault.position > 0) {
+    diagnostic.At(trace.program().Locate(PostsOf(trace, fault.other_rank, fault).back()));
+    diagnostic.locations.back().label += ", its last call in this group";
   }
-
-  std::string Callers(size_t member, size_t k) const {
-    if (k >= posts_[member].size()) return "";
-    const TraceEvent& event = trace_.EventOf(posts_[member][k]);
-    const CallStack& stack = trace_.run().ranks[ranks_[member]].stacks[event.stack];
-    std::string place;
-    for (const StackFrame& frame : stack) place += fmt::format("{}:{} ", frame.file, frame.line);
-    return place;
-  }
-
-  // A skipped call that looks like the next one pairs up without a fault, and shows only later.
-  // The source lines tell: from there on, `behind` is one call later in the script than `ahead`.
-  void NoteSkip(size_t k, size_t behind, size_t ahead, Diagnostic& diagnostic) const {
-    size_t skipped = k;
-    for (size_t j = k; j > 0 && Callers(behind, j) == Callers(ahead, j - 1); --j) {
-      if (Callers(behind, j - 1) != Callers(ahead, j - 1)) skipped = j - 1;
-    }
-    if (skipped == k) return;
-    Location where = trace_.program().Locate(posts_[behind][skipped]);
-    where.label += fmt::format(", which rank {} seems to have skipped", ranks_[ahead]);
-    diagnostic.At(std::move(where));
-  }
-
-  const TraceProgram& trace_;
-  const std::vector<int>& ranks_;
-  std::vector<std::vector<ItemId>> posts_;
-};
+  const int rank = trace.program().RankOf(fault.item);
+  NoteSkip(trace, fault, rank, fault.other_rank, diagnostic);
+  if (fault.other != kNoItem) NoteSkip(trace, fault, fault.other_rank, rank, diagnostic);
+  return worded;
+}
 
 // PyTorch names a group by counting the calls of new_group, and members meet under that name.
 std::optional<TraceFault> CheckGroupNames(const TraceProgram& trace,
@@ -203,23 +170,36 @@ void CheckFirstBatches(const TraceProgram& trace, std::vector<TraceFault>& fault
 
 }  // namespace
 
+std::optional<std::pair<ItemId, ItemId>> FindMisfit(const TraceProgram& trace,
+                                                    std::span<const ItemId> meeting) {
+  const auto was_made = [&](size_t i) {
+    return meeting[i] != kNoItem && !trace.IsSupposed(meeting[i]);
+  };
+  for (size_t from = 0; from < meeting.size(); ++from) {
+    if (!was_made(from) || trace.CallOf(meeting[from]).is_recv()) continue;
+    const TracedCall& call = trace.CallOf(meeting[from]);
+    for (size_t to = call.is_send() ? 1 : 0; to < meeting.size(); ++to) {
+      if (!was_made(to)) continue;
+      const auto [sent, filled] = Transfer(trace, {meeting[from], from}, {meeting[to], to});
+      if (CompareTensors(sent, filled)) return {{meeting[from], meeting[to]}};
+    }
+    // Where all pass in the same, one member stands for the rest.
+    if (call.out.empty() || call.op.find("_tensor") != std::string::npos) break;
+  }
+  return std::nullopt;
+}
+
 void FindCollectiveFaults(const TraceProgram& trace, std::vector<TraceFault>& faults) {
-  const TracedRun& run = trace.run();
-  std::vector<std::map<int, std::vector<ItemId>>> posts(run.groups.size());  // by group and rank
+  const std::vector<Item>& items = trace.program().items;
   std::vector<ItemId> creations;
-  for (ItemId id = 0; id < trace.program().items.size(); ++id) {
-    if (trace.program().items[id].kind != Item::Kind::kCollective || trace.IsSupposed(id)) continue;
-    posts[trace.CallOf(id).group][trace.program().RankOf(id)].push_back(id);
-    if (trace.CallOf(id).makes_group()) creations.push_back(id);
+  for (ItemId id = 0; id < items.size(); ++id) {
+    if (items[id].is_post() && !trace.IsSupposed(id) && trace.CallOf(id).makes_group())
+      creations.push_back(id);
   }
   if (auto fault = CheckGroupNames(trace, creations)) return faults.push_back(std::move(*fault));
   if (trace.Mappings().back() == Mapping::kLazy) CheckFirstBatches(trace, faults);
-  for (size_t group = 0; group < run.groups.size(); ++group) {
-    std::vector<std::vector<ItemId>> by_member;
-    for (const int rank : run.groups[group].ranks)
-      by_member.push_back(std::move(posts[group][rank]));
-    if (auto fault = GroupRules(trace, run.groups[group], std::move(by_member)).FirstFault())
-      faults.push_back(std::move(*fault));
+  for (const MatchFault& fault : trace.matching().faults) {
+    if (items[fault.item].kind == Item::Kind::kCollective) faults.push_back(Word(trace, fault));
   }
 }
 

@@ -28,29 +28,15 @@ bool SameElements(const TracedTensor& x, const TracedTensor& y) {
          (std::ranges::includes(of_x, of_y) || std::ranges::includes(of_y, of_x));
 }
 
-class MessageRules {
+class MessageWording {
  public:
-  explicit MessageRules(const TraceProgram& trace)
-      : trace_(trace), program_(trace.program()), mappings_(trace.Mappings()) {}
+  explicit MessageWording(const TraceProgram& trace) : trace_(trace), program_(trace.program()) {}
 
-  std::optional<TraceFault> Check(ItemId id) const {
-    const TracedCall& call = trace_.CallOf(id);
-    if (call.any_source && trace_.FollowsNccl(call.group)) return AnySource(id);
-    if (!program_.items[id].is_post()) return std::nullopt;
-    const ItemId other = trace_.matching().partner[id];
-    if (other == kNoItem) return Unmatched(id);
-    if (!call.is_send() || trace_.IsSupposed(other)) return std::nullopt;
-    const TracedCall& recv = trace_.CallOf(other);
-    if (call.tag != recv.tag) return CrossedTags(id, other);
-    if (const auto code = CompareTensors(call.in, recv.out)) return Mistyped(*code, id, other);
-    if (program_.items[id].batched != program_.items[other].batched &&
-        mappings_.back() == Mapping::kLazy)
-      return HalfBatched(id, other);
-    return std::nullopt;
+  TraceFault Of(const MatchFault& fault) const {
+    if (fault.kind == MatchFault::Kind::kUnmatched) return Unmatched(fault.item);
+    return fault.kind == MatchFault::Kind::kCrossed ? CrossedTags(fault.item, fault.other)
+                                                    : Mistyped(fault.item, fault.other);
   }
-
- private:
-  int Rank(ItemId id) const { return program_.RankOf(id); }
 
   TraceFault AnySource(ItemId id) const {
     TraceFault fault = MakeFault(
@@ -93,7 +79,8 @@ class MessageRules {
     return fault;
   }
 
-  TraceFault Mistyped(Code code, ItemId send, ItemId recv) const {
+  TraceFault Mistyped(ItemId send, ItemId recv) const {
+    const Code code = *CompareTensors(trace_.CallOf(send).in, trace_.CallOf(recv).out);
     TraceFault fault = MakeFault(trace_, code,
                                  fmt::format("rank {} sends {}, but rank {} receives {}",
                                              Rank(send), DescribeTensors(trace_.CallOf(send).in),
@@ -124,9 +111,11 @@ class MessageRules {
     return fault;
   }
 
+ private:
+  int Rank(ItemId id) const { return program_.RankOf(id); }
+
   const TraceProgram& trace_;
   const Program& program_;
-  std::vector<Mapping> mappings_;
 };
 
 }  // namespace
@@ -153,20 +142,22 @@ TraceFault MakeFault(const TraceProgram& trace, Code code, std::string message,
 }
 
 void FindMessageFaults(const TraceProgram& trace, std::vector<TraceFault>& faults) {
-  const MessageRules rules(trace);
-  for (int rank = 0; rank < trace.program().rank_count(); ++rank) {
-    const std::vector<TraceEvent>& events = trace.run().ranks[rank].events;
-    std::set<std::tuple<int, int, bool>> faulty;
-    for (uint32_t index = 0; index < events.size(); ++index) {
-      const TracedCall& call = trace.run().calls[events[index].call];
-      const std::tuple channel(call.group, call.peer, call.is_send());
-      if (events[index].kind != TraceEvent::Kind::kPost || !(call.is_send() || call.is_recv()) ||
-          faulty.contains(channel))
-        continue;
-      if (std::optional<TraceFault> fault = rules.Check(trace.ItemOf(rank, index))) {
-        faults.push_back(std::move(*fault));
-        faulty.insert(channel);
-      }
+  const MessageWording wording(trace);
+  const std::vector<Item>& items = trace.program().items;
+  for (const MatchFault& fault : trace.matching().faults) {
+    if (items[fault.item].kind != Item::Kind::kCollective) faults.push_back(wording.Of(fault));
+  }
+  const bool lazy = trace.Mappings().back() == Mapping::kLazy;
+  std::set<int> faulty_ranks;  // Whatever such a rank does later is tainted.
+  for (ItemId id = 0; id < items.size(); ++id) {
+    if (trace.IsSupposed(id) || trace.EventOf(id).kind != TraceEvent::Kind::kPost) continue;
+    const TracedCall& call = trace.CallOf(id);
+    const ItemId other = trace.matching().partner[id];
+    const bool any_source = call.any_source && trace.FollowsNccl(call.group);
+    const bool half_batched = lazy && call.is_send() && other != kNoItem &&
+                              !trace.IsSupposed(other) && items[id].batched != items[other].batched;
+    if ((any_source || half_batched) && faulty_ranks.insert(trace.program().RankOf(id)).second) {
+      faults.push_back(any_source ? wording.AnySource(id) : wording.HalfBatched(id, other));
     }
   }
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "trace/trace_rules.h"
 #include "trace/wording.h"
 
 namespace ppc {
@@ -48,9 +49,8 @@ TraceProgram::TraceProgram(const TracedRun& run, Semantics semantics)
   }
   program_.describe = [this](int rank, const Item& item) { return Describe(rank, item); };
   program_.locate = [this](int rank, const Item& item) { return Locate(rank, item); };
-
-  Diagnostics leftovers;  // The trace's rules report them, once they know which came first.
-  matching_ = Match(program_, Mapping::kEager, leftovers);
+  program_.misfit = [this](std::span<const ItemId> meeting) { return FindMisfit(*this, meeting); };
+  matching_ = Match(program_, Pairing::kInOrder);
   call_of_.assign(program_.items.size(), kNoItem);
   for (uint32_t call = 0; call < matching_.collectives.size(); ++call) {
     for (const ItemId id : matching_.collectives[call]) call_of_[id] = call;
@@ -80,6 +80,12 @@ uint32_t TraceProgram::Communicator(const TracedCall& call) {
   return entry->second;
 }
 
+uint32_t TraceProgram::Signature(const TracedCall& call) {
+  const std::string op = call.is_recv() ? "send" : call.op;
+  return signatures_.try_emplace({op, call.root, call.reduce, call.tag}, signatures_.size())
+      .first->second;
+}
+
 Item TraceProgram::Lower(const RankLog& log, uint32_t index) {
   const TraceEvent& event = log.events[index];
   Item item{.source = index};
@@ -93,6 +99,7 @@ Item TraceProgram::Lower(const RankLog& log, uint32_t index) {
               : call.is_send() ? Item::Kind::kSend
                                : Item::Kind::kRecv;
   item.communicator = Communicator(call);
+  item.signature = Signature(call);
   item.target = is_message ? call.peer : 0;
   item.batched = event.batch != TraceEvent::kNone && FollowsNccl(call.group);
   if (item.batched && index > 0 && log.events[index - 1].batch == event.batch) {
@@ -122,6 +129,7 @@ void TraceProgram::Suppose(std::vector<std::vector<Item>>& lists) {
       list.push_back({.kind = queue.kind,
                       .communicator = queue.communicator,
                       .target = queue.peer,
+                      .signature = kAnySignature,
                       .source = static_cast<uint32_t>(list.size())});
     }
   };

@@ -7,7 +7,7 @@
 
 #include <map>
 
-#include "core/program.h"
+#include "core/wait_graph.h"
 #include "ppc/schemas/trace.h"
 #include "ppc/verifier/options.h"
 
@@ -44,6 +44,7 @@ class TraceProgram {
 
  private:
   uint32_t Communicator(const TracedCall& call);
+  uint32_t Signature(const TracedCall& call);
   Item Lower(const RankLog& log, uint32_t index);
   void Suppose(std::vector<std::vector<Item>>& lists);
   void SeparateStreams();
@@ -56,6 +57,7 @@ class TraceProgram {
   Program program_;
   Matching matching_;
   std::map<std::pair<int, int64_t>, uint32_t> communicators_;  // by group and tag
+  std::map<std::tuple<std::string, int, std::string, int64_t>, uint32_t> signatures_;
   std::vector<std::vector<uint32_t>> supposed_;  // by rank: the call that each supposed item meets
   std::vector<uint32_t> call_of_;                // by item: into Matching::collectives
 };

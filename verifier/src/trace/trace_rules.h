@@ -13,10 +13,13 @@ struct TraceFault {
   Diagnostic diagnostic;
 };
 
-// The first fault between each two ranks on each group.
+// Each words the matcher's faults of its kind, and adds those that only ProcessGroupNCCL has.
 void FindMessageFaults(const TraceProgram& trace, std::vector<TraceFault>& faults);
-// The first fault among the collectives of each group, and in the making of groups.
 void FindCollectiveFaults(const TraceProgram& trace, std::vector<TraceFault>& faults);
+
+// See Program::misfit.
+std::optional<std::pair<ItemId, ItemId>> FindMisfit(const TraceProgram& trace,
+                                                    std::span<const ItemId> meeting);
 
 // Warns of collectives that agree in type but meet across lines which both ranks run. Returns how
 // many calls do.
