@@ -17,11 +17,12 @@ ppc_launcher.check_torch(torch.__version__)
 from ppc._base.errors import Diagnostic, Error, Location  # noqa: E402
 from ppc._base.values import TensorType  # noqa: E402
 from ppc._capture.capture import capture, is_capturing  # noqa: E402
+from ppc._capture.plan_files import load_plan  # noqa: E402
 from ppc._checkpoint.checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
 from ppc._costs.costs import Cost  # noqa: E402
 from ppc._model.data import Dim  # noqa: E402
 from ppc._model.model import CapturedLayer, Model, Tie  # noqa: E402
-from ppc._model.plan import Plan, Simulation, Stage, compile, load_plan  # noqa: E402
+from ppc._model.plan import Plan, Simulation, Stage, compile  # noqa: E402
 from ppc._model.settings import Settings  # noqa: E402
 from ppc._split.split import split  # noqa: E402
 from ppc._train.loader import Loader  # noqa: E402

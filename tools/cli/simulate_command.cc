@@ -2,6 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/load.h"
+#include "ppc/compiler/compare.h"
 #include "ppc/compiler/simulate.h"
 #include "ppc/schemas/file_io.h"
 #include "ppc/schemas/limits.h"

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "frontends/assembly.h"
-#include "passes/draft.h"
+#include "ppc/compiler/compile.h"
 #include "ppc/schemas/job.h"
 #include "ppc/schemas/text.h"
 
@@ -99,12 +99,7 @@ void CheckModel(Importer& importer) {
   const ModelFile file{importer.result.model, base && !importer.facts.architecture
                                                   ? base->source
                                                   : SourceMap("the imported model")};
-  const CompileOptions options;
-  Compilation checked;
-  Draft draft{file, options, checked};
-  draft.job = AnalyzeModel(file.model, file.source, checked.diagnostics);
-  if (draft.job) CheckPartition(draft);
-  importer.result.diagnostics.Append(checked.diagnostics);
+  importer.result.diagnostics.Append(CheckLayout(file));
 }
 
 void Run(Importer& importer) {

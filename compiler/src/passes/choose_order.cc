@@ -21,7 +21,15 @@ bool ChooseOrder(Draft& draft) {
   }
   const NamedSchedule* named =
       FindSchedule(v1::Schedule::Kind_Name(draft.input.model.schedule().kind()));
-  if (named == nullptr) return Search(draft);
+  if (named == nullptr) {
+    std::optional<SearchResult> found =
+        Search({job, draft.input.source, request, draft.options}, draft.result.diagnostics);
+    if (!found) return false;
+    draft.layout = std::move(found->layout);
+    draft.order = std::move(found->order);
+    draft.result.search = found->report;
+    return true;
+  }
   const Shape shape{static_cast<int>(job.sizes.pp), *request.chunks,
                     static_cast<int>(job.sizes.accumulation)};
   draft.layout = AssignRanks(split(shape.ranks * shape.chunks), shape.ranks, named->placement);

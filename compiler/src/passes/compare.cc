@@ -1,4 +1,4 @@
-#include "ppc/compiler/simulate.h"
+#include "ppc/compiler/compare.h"
 
 namespace ppc {
 namespace {

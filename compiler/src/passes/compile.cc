@@ -42,6 +42,14 @@ Compilation Compile(const ModelFile& model, const CompileOptions& options) {
   return result;
 }
 
+Diagnostics CheckLayout(const ModelFile& model) {
+  const CompileOptions options;
+  Compilation result;
+  Draft draft{model, options, result};
+  if (Analyze(draft)) CheckPartition(draft);
+  return result.diagnostics;
+}
+
 PlanFile CompileOrThrow(const ModelFile& model, const CompileOptions& options) {
   Compilation result = Compile(model, options);
   if (!result.diagnostics.ok()) throw Error(std::move(result.diagnostics));

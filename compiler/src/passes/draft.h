@@ -4,16 +4,9 @@
 #include <optional>
 
 #include "ppc/compiler/compile.h"
-#include "simulate/pipeline.h"
+#include "search/layouts.h"
 
 namespace ppc {
-
-// What a model and the options fix about its stages. AUTO chooses the rest.
-struct LayoutRequest {
-  std::optional<int> chunks;
-  std::optional<Placement> placement;
-  std::vector<int> layer_counts;  // empty where they are not given
-};
 
 struct Draft {
   const ModelFile& input;

@@ -4,10 +4,16 @@
 #include <optional>
 #include <vector>
 
-#include "passes/draft.h"
 #include "search/chain.h"
 
 namespace ppc {
+
+// What a model and the options fix about its stages. AUTO chooses the rest.
+struct LayoutRequest {
+  std::optional<int> chunks;
+  std::optional<Placement> placement;
+  std::vector<int> layer_counts;  // empty where they are not given
+};
 
 struct Arrangement {
   Placement placement;

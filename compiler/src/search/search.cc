@@ -61,40 +61,44 @@ ActionLists JoinHalves(const Pipeline& pipeline, const ActionLists& order) {
 
 class AutoSearch {
  public:
-  explicit AutoSearch(Draft& draft)
-      : draft_(draft),
-        job_(*draft.job),
-        effort_(std::max(1, draft.options.effort)),
+  AutoSearch(const SearchProblem& problem, Diagnostics& out)
+      : problem_(problem),
+        out_(out),
+        job_(problem.job),
+        effort_(std::max(1, problem.options.effort)),
         budget_(kWorkPerEffort * effort_),
         boundaries_(job_, Phase::kTrain),
         eval_boundaries_(job_, Phase::kEval) {}
 
-  bool Run() {
+  std::optional<SearchResult> Run() {
     std::optional<std::vector<Option>> options =
-        draft_.options.exact ? AllOptions() : PromisingOptions();
-    if (!options) return false;
+        problem_.options.exact ? AllOptions() : PromisingOptions();
+    if (!options) return std::nullopt;
     Survey(*options);
-    if (finalists_.empty() && !draft_.options.exact) {
+    if (finalists_.empty() && !problem_.options.exact) {
       const std::vector<Option> leanest = LeanestOptions();
       Survey(leanest);
       options->insert(options->end(), leanest.begin(), leanest.end());
     }
-    if (finalists_.empty()) return ReportNothingFits(*options);
+    if (finalists_.empty()) {
+      ReportNothingFits(*options);
+      return std::nullopt;
+    }
     Refine();
-    if (draft_.request.layer_counts.empty() && !draft_.options.exact) ShiftLayers();
-    if (draft_.options.exact && !ProveOptimum(*options)) return false;
+    if (problem_.request.layer_counts.empty() && !problem_.options.exact) ShiftLayers();
+    if (problem_.options.exact && !ProveOptimum(*options)) return std::nullopt;
 
     const OrderSearch& best = *finalists_[0];
-    draft_.layout = best.layout();
-    draft_.order = JoinHalves(best.pipeline(), best.order());
+    ActionLists order = JoinHalves(best.pipeline(), best.order());
     if ((job_.memory_bytes > 0 || job_.activation_limit_bytes > 0) &&
-        !Fits(job_, MeasureOrder(best.pipeline(), draft_.order))) {
-      draft_.order = best.order();
+        !Fits(job_, MeasureOrder(best.pipeline(), order))) {
+      order = best.order();
     }
     const int64_t bound = std::max(best.lower_bound(), proved_bound_);
-    draft_.result.search = {best.step_time(), bound, best.step_time() <= bound,
-                            static_cast<int>(options->size())};
-    return true;
+    return SearchResult{
+        best.layout(),
+        std::move(order),
+        {best.step_time(), bound, best.step_time() <= bound, static_cast<int>(options->size())}};
   }
 
  private:
@@ -106,9 +110,9 @@ class AutoSearch {
 
   std::vector<Option> PromisingOptions() {
     std::vector<Option> options;
-    for (const Arrangement arrangement : Arrangements(job_, draft_.request, kMostChunks)) {
+    for (const Arrangement arrangement : Arrangements(job_, problem_.request, kMostChunks)) {
       const size_t first = options.size();
-      for (Layout& layout : PromisingLayouts(boundaries_, draft_.request, arrangement, effort_)) {
+      for (Layout& layout : PromisingLayouts(boundaries_, problem_.request, arrangement, effort_)) {
         options.push_back({std::move(layout), arrangement.placement, options.size() == first});
       }
     }
@@ -117,9 +121,9 @@ class AutoSearch {
 
   std::vector<Option> LeanestOptions() {
     std::vector<Option> options;
-    for (const Arrangement arrangement : Arrangements(job_, draft_.request, kMostChunks)) {
+    for (const Arrangement arrangement : Arrangements(job_, problem_.request, kMostChunks)) {
       options.push_back(
-          {LeanestLayout(boundaries_, eval_boundaries_, draft_.request, arrangement, effort_),
+          {LeanestLayout(boundaries_, eval_boundaries_, problem_.request, arrangement, effort_),
            arrangement.placement});
     }
     return options;
@@ -127,12 +131,12 @@ class AutoSearch {
 
   std::optional<std::vector<Option>> AllOptions() {
     std::vector<Option> options;
-    for (const Arrangement arrangement : Arrangements(job_, draft_.request, INT32_MAX)) {
+    for (const Arrangement arrangement : Arrangements(job_, problem_.request, INT32_MAX)) {
       const int64_t operations = 3 * job_.sizes.pp * arrangement.chunks * job_.sizes.accumulation;
       const auto layouts =
           operations > kMostExactOperations
               ? std::nullopt
-              : AllLayouts(job_, draft_.request, arrangement, kMostExactLayouts - options.size());
+              : AllLayouts(job_, problem_.request, arrangement, kMostExactLayouts - options.size());
       if (!layouts || options.size() + layouts->size() > kMostExactLayouts) {
         Fail(Code::kBadInput, fmt::format("the problem is too large for --exact, which takes up to "
                                           "{} operations (3 x stages x microbatches) "
@@ -149,16 +153,15 @@ class AutoSearch {
   }
 
   Diagnostic& Fail(Code code, std::string message, const std::string& field = "schedule") {
-    return draft_.result.diagnostics.Error(code, std::move(message))
-        .At(draft_.input.source.Find(field, field));
+    return out_.Error(code, std::move(message)).At(problem_.source.Find(field, field));
   }
 
   std::unique_ptr<OrderSearch> Start(Layout layout, Placement placement) {
     return std::make_unique<OrderSearch>(
         boundaries_, std::move(layout), placement, [this](int64_t work) {
           spent_ += work;
-          if (draft_.options.progress && !finalists_.empty()) {
-            draft_.options.progress(
+          if (problem_.options.progress && !finalists_.empty()) {
+            problem_.options.progress(
                 std::min(1.0, static_cast<double>(spent_) / static_cast<double>(budget_)),
                 BestTime());
           }
@@ -298,13 +301,14 @@ class AutoSearch {
               "use smaller microbatches, recomputation or more ranks, or raise {} to {}",
               need.field, need.bytes));
     }
-    if (draft_.result.diagnostics.ok()) {
+    if (out_.ok()) {
       throw std::logic_error("an order fits, but the search missed it");
     }
     return false;
   }
 
-  Draft& draft_;
+  const SearchProblem& problem_;
+  Diagnostics& out_;
   const Job& job_;
   int effort_;
   int64_t budget_;
@@ -317,6 +321,8 @@ class AutoSearch {
 
 }  // namespace
 
-bool Search(Draft& draft) { return AutoSearch(draft).Run(); }
+std::optional<SearchResult> Search(const SearchProblem& problem, Diagnostics& out) {
+  return AutoSearch(problem, out).Run();
+}
 
 }  // namespace ppc

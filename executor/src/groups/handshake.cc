@@ -67,12 +67,13 @@ std::optional<std::string> TakeOffer(c10d::Store& store, int rank, int64_t ticke
 }
 
 // There is no watchdog yet, since that needs the prefix.
-std::string AwaitOffer(c10d::Store& store, int rank, const ExecutorOptions& options) {
-  const auto deadline = std::chrono::steady_clock::now() + options.startup_timeout;
+std::string AwaitOffer(c10d::Store& store, int rank, std::chrono::milliseconds timeout,
+                       const std::function<bool()>& interrupted) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   const int64_t ticket = store.add(kTickets, 1);
   for (auto pause = 500us;; pause = std::min(pause + pause / 4, 100'000us)) {
     if (std::optional<std::string> prefix = TakeOffer(store, rank, ticket)) return *prefix;
-    if (options.interrupted && options.interrupted()) {
+    if (interrupted && interrupted()) {
       Stop(Cause::kInterrupted, rank,
            fmt::format("rank {} was interrupted while it waited for rank 0", rank), "");
     }
@@ -86,10 +87,11 @@ std::string AwaitOffer(c10d::Store& store, int rank, const ExecutorOptions& opti
 
 }  // namespace
 
-std::string ClaimPrefix(const Rendezvous& rendezvous, const ExecutorOptions& options) {
+std::string ClaimPrefix(const Rendezvous& rendezvous, std::chrono::milliseconds timeout,
+                        const std::function<bool()>& interrupted) {
   c10d::Store& store = *rendezvous.store;
   try {
-    if (rendezvous.rank != 0) return AwaitOffer(store, rendezvous.rank, options);
+    if (rendezvous.rank != 0) return AwaitOffer(store, rendezvous.rank, timeout, interrupted);
     return fmt::format("ppc/{}", store.add("ppc/executors", 1));
   } catch (const c10::Error&) {
     const std::optional<int> host = rendezvous.store_host;

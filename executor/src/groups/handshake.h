@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "faults/watchdog.h"
-#include "ppc/executor/executor.h"
 #include "ppc/executor/launch.h"
 
 namespace ppc::runtime {
@@ -17,7 +16,8 @@ namespace ppc::runtime {
 //
 // torchrun's store keeps the keys of a crashed attempt, and its nodes count restarts differently.
 // So a rank draws a ticket, and takes an offer only if that was made after the draw.
-std::string ClaimPrefix(const Rendezvous& rendezvous, const ExecutorOptions& options);
+std::string ClaimPrefix(const Rendezvous& rendezvous, std::chrono::milliseconds timeout,
+                        const std::function<bool()>& interrupted);
 
 class Handshake {
  public:

@@ -108,7 +108,7 @@ Worker::Worker(VerifiedPlan verified, const Rendezvous& where, const LayerFactor
                ExecutorOptions settings)
     : plan(std::move(verified)),
       options(Checked(std::move(settings))),
-      prefix(ClaimPrefix(Checked(where), options)),
+      prefix(ClaimPrefix(Checked(where), options.startup_timeout, options.interrupted)),
       rendezvous(where),
       position(job().sizes.PositionOf(where.rank)),
       timeline(options.trace, options.device),

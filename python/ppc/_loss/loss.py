@@ -26,7 +26,7 @@ from ppc._loss.recipe import Branch, Recipe, Result, read_recipe
 from ppc._loss.runs import lineage_of
 from ppc._loss.scales import Adjusted, Counts, Scales, is_usable
 from ppc._loss.sums import Sums
-from ppc._train.batches import Microbatch
+from ppc._native import Microbatch, without_padding
 
 _ANOTHER_BRANCH = "takes another branch for a microbatch than for the whole batch"
 _MOST_RECIPES = 8  # for a loss that changes back and forth, as between training and evaluation

@@ -8,13 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from ppc._base.errors import Error, bad_input
 from ppc._base.layers import Layer
-from ppc._base.values import DTYPE_NAMES, layout_from_names
-from ppc._capture.capture import capture
-from ppc._model.data import Dim
 from ppc._model.model import Model, Weights, check_padding
 
 Part = dict[str, Any]
@@ -36,17 +31,7 @@ def check_layers(declared: Part, layers: list[Layer]) -> None:
         check_padding(declared, layer.name, weights)
 
 
-def check_memory(
-    declared: Part, layers: list[Layer], device: torch.device, autocast: torch.dtype | None
-) -> None:
-    """A file does not say what its layers compute, so this captures the given ones again."""
-    rows = max(int(declared["batch"].get(name, 2)) for name in ("micro", "eval_micro"))
-    example, dynamic = _example(declared)
-    modules, loss_fn = [each.module for each in layers], layers[-1].loss_fn
-    assert loss_fn
-    model = capture(
-        modules, loss_fn, example, dynamic=dynamic, autocast=autocast, device=device, max_rows=rows
-    )
+def check_costs(declared: Part, model: Model, layers: list[Layer]) -> None:
     ours = _document_like(declared, model)["layers"]
     for planned, own, layer in zip(copies(declared), ours, layers, strict=True):
         for difference in _cost_differences(planned, own):
@@ -59,32 +44,6 @@ def _other_layer(layer: Layer, difference: str) -> Error:
         "pass the layers that were captured, or capture and compile these",
         layer.location,
     )
-
-
-def _example(declared: Part) -> tuple[tuple[Any, Any], dict[str, dict[int, Dim]]]:
-    """With no values, and with the dimensions that vary in it."""
-    assumptions = "\n".join(declared.get("assume", ()))
-    steps = dict(re.findall(r"^\((\w+) % (\d+)\) == 0$", assumptions, re.M))
-    dims = {
-        each["name"]: Dim(
-            each["name"], int(each["min"]), int(each["max"]), int(steps.get(each["name"], 1))
-        )
-        for each in declared.get("symbols", ())
-    }
-    sizes = {"b": 2, **{name: dim.largest for name, dim in dims.items()}}
-    dtypes = {name.upper(): dtype for dtype, name in DTYPE_NAMES.items()}
-    fields: dict[str, dict[str, torch.Tensor]] = {"x": {}, "y": {}}
-    dynamic = {}
-    for each in declared["data"]:
-        name, shape = each["name"], each.get("shape", ())
-        fields[name.partition(".")[0]][name] = torch.empty(
-            [int(sizes.get(size, size)) for size in shape],
-            dtype=dtypes[each["dtype"]],
-            device="meta",
-        )
-        dynamic[name] = {axis: dims[size] for axis, size in enumerate(shape) if size in dims}
-    x, y = (layout_from_names(list(each)).build(each.values()) for each in fields.values())
-    return (x, y), dynamic
 
 
 def _document_like(declared: Part, model: Model) -> Part:

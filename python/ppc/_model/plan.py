@@ -90,11 +90,6 @@ class Plan:
                 f'device="{self.device_type}"',
             )
         matching.check_layers(self._declared, layers)
-        proves_peak = any(line.startswith("the peak") for line in self.proved)
-        if proves_peak and self.model is None and "capture" in self._declared:
-            kept = self._in_eval_mode(layers, range(len(layers)))
-            with modes.with_modes(layers, lambda module: module not in kept):
-                matching.check_memory(self._declared, layers, device, self.autocast)
 
     def _in_eval_mode(self, layers: list[Layer], indices: Iterable[int]) -> dict[nn.Module, str]:
         """The modules of these layers for which the proof covers no other mode."""
@@ -138,22 +133,6 @@ def compile(model: Model, **settings: Unpack[Settings]) -> Plan:
     except Error as error:
         raise Error(_with_cause(each, model) for each in error.diagnostics) from None
     return Plan(proof, model)
-
-
-def load_plan(path: str | os.PathLike[str], model: Model | None = None) -> Plan:
-    """Reads a plan and proves it again. Raises `Error` if `model` is not the plan's.
-
-    A file does not say how a layer's tensors are wrapped. Pass the captured `model` if layers
-    exchange more than plain tuples and dicts of tensors.
-    """
-    if model is not None and not isinstance(model, Model):
-        raise bad_input(
-            f"a {type(model).__name__} is not a captured model", "pass what ppc.capture returns"
-        )
-    plan = Plan(_native.load_plan(os.fspath(path)), model)
-    if model is not None:
-        matching.check_model(plan._declared, model, os.fspath(path))
-    return plan
 
 
 def _with_cause(diagnostic: Diagnostic, model: Model) -> Diagnostic:

@@ -17,6 +17,9 @@ struct Compilation {
 
 Compilation Compile(const ModelFile& model, const CompileOptions& options = {});
 
+// The faults that would keep a model from being laid out in stages. It makes no schedule.
+Diagnostics CheckLayout(const ModelFile& model);
+
 // For callers that want a plan or an exception: throws ppc::Error on any error.
 PlanFile CompileOrThrow(const ModelFile& model, const CompileOptions& options = {});
 

@@ -2,12 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <string>
 #include <vector>
 
-#include "ppc/compiler/compile.h"
 #include "ppc/schemas/action.h"
+#include "ppc/schemas/files.h"
 #include "ppc/schemas/job.h"
 
 namespace ppc {
@@ -54,19 +52,5 @@ Simulation Simulate(const v1::Plan& plan, bool with_events = false);
 
 // The compute of a plan's training step, without its messages.
 ActionLists ComputeOrderOf(const v1::Plan& plan);
-
-struct Comparison {
-  std::string schedule;
-  int stages_per_rank = 0;
-  std::optional<Simulation> simulation;
-  bool fits = false;
-  bool own_partition = false;  // the model has a partition, and it was set aside
-  std::string obstacle;        // why there is no simulation
-};
-
-// Every named schedule, then AUTO, for one model. A named schedule keeps the model's partition if
-// it can take it, and otherwise gets its own. AUTO chooses everything.
-std::vector<Comparison> CompareSchedules(const ModelFile& model,
-                                         const CompileOptions& options = {});
 
 }  // namespace ppc

@@ -110,8 +110,7 @@ std::unique_ptr<Transport> MakeGlooTransport(const TransportContext& context);
 // Gloo, except that small messages between ranks on one machine go through shared memory.
 std::unique_ptr<Transport> MakeCpuTransport(const TransportContext& context);
 
-// That for the CPU. For CUDA, MakeNcclTransport of src/nccl/nccl_transport.h, in a build that
-// defines PPC_WITH_NCCL.
+// That for the CPU, and the NCCL transport for CUDA.
 std::unique_ptr<Transport> MakeDefaultTransport(const TransportContext& context);
 
 }  // namespace ppc
