@@ -18,6 +18,7 @@ find_package(nlohmann_json 3.11 REQUIRED)
 add_subdirectory(schemas)
 add_subdirectory(compiler)
 add_subdirectory(verifier)
+add_subdirectory(compiler/driver)
 
 find_package(CLI11 2.1 REQUIRED)
 add_subdirectory(tools/common)

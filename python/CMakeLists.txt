@@ -28,7 +28,7 @@ set_target_properties(ppc_python PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   VISIBILITY_INLINES_HIDDEN ON)
 target_include_directories(ppc_python SYSTEM PRIVATE ${pybind11_headers})
-target_link_libraries(ppc_python PRIVATE ppc::compiler ppc::executor ${PPC_TORCH_PYTHON_LIBRARY})
+target_link_libraries(ppc_python PRIVATE ppc::driver ppc::executor ${PPC_TORCH_PYTHON_LIBRARY})
 # Our copies of inline Protobuf and fmt code must not be mixed up with those inside PyTorch.
 target_link_options(ppc_python PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions)
 ppc_warnings(ppc_python)

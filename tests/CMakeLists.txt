@@ -22,7 +22,7 @@ add_executable(ppc_unit_tests
 target_include_directories(ppc_unit_tests PRIVATE . ${PROJECT_SOURCE_DIR}/compiler/src
                                                   ${PROJECT_SOURCE_DIR}/verifier/src)
 target_compile_definitions(ppc_unit_tests PRIVATE PPC_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
-target_link_libraries(ppc_unit_tests PRIVATE ppc::compiler ppc::verifier doctest::doctest)
+target_link_libraries(ppc_unit_tests PRIVATE ppc::driver doctest::doctest)
 # The time goes into the libraries and the explorer, so the rest is built for a quick compile.
 target_compile_options(ppc_unit_tests PRIVATE -O0)
 set_source_files_properties(verifier/core/explorer.cc PROPERTIES COMPILE_OPTIONS -O2)

@@ -38,15 +38,6 @@ Fields UnwrapFields(const py::dict& given) {
   return fields;
 }
 
-std::vector<Microbatch> UnwrapMicrobatches(const py::list& given) {
-  std::vector<Microbatch> microbatches;
-  for (const py::handle each : given) {
-    microbatches.push_back({.data = UnwrapFields(each.attr("fields")),
-                            .padding_rows = each.attr("padding_rows").cast<int64_t>()});
-  }
-  return microbatches;
-}
-
 void SetPythonError(const std::exception_ptr& thrown) {
   try {
     std::rethrow_exception(thrown);
@@ -135,35 +126,19 @@ class PythonExecutor {
     Py_END_ALLOW_THREADS;
   }
 
-  py::list Cut(const py::dict& batch, bool training) const {
-    py::list parts;
-    for (const Microbatch& microbatch : CutBatch(
-             Open()->plan().job(), training ? Phase::kTrain : Phase::kEval, UnwrapFields(batch))) {
-      py::dict fields;
-      for (const auto& [name, tensor] : microbatch.data) fields[name.c_str()] = Wrap(tensor);
-      parts.append(py::make_tuple(fields, microbatch.padding_rows));
-    }
-    return parts;
+  std::vector<Microbatch> Cut(const py::dict& batch, bool training) const {
+    return CutBatch(Open()->plan().job(), training ? Phase::kTrain : Phase::kEval,
+                    UnwrapFields(batch));
   }
 
-  bool Pads(bool training) const {
-    const Job& job = Open()->plan().job();
-    return (training || job.eval) &&
-           job.feed(training ? Phase::kTrain : Phase::kEval).last_batch == Feed::LastBatch::kPad;
+  Microbatch Pad(const py::dict& fields, bool training) const {
+    return PadMicrobatch(Open()->plan().job(), training ? Phase::kTrain : Phase::kEval,
+                         UnwrapFields(fields));
   }
 
-  // How the plan takes the training or the evaluation set to be cut.
-  py::dict FeedOf(bool training) const {
-    using py::literals::operator""_a;
-    const Job& job = Open()->plan().job();
-    const Feed& feed = training || !job.eval ? job.train : *job.eval;
-    return py::dict("samples"_a = feed.samples, "exact_shares"_a = feed.exact_shares,
-                    "drops"_a = feed.last_batch == Feed::LastBatch::kDrop);
-  }
-
-  double TrainStep(const py::list& given, std::optional<double> total_weight, double loss_scale,
-                   std::vector<double> counts, py::handle on_totals, py::handle metrics) {
-    const std::vector<Microbatch> microbatches = UnwrapMicrobatches(given);
+  double TrainStep(const std::vector<Microbatch>& microbatches, std::optional<double> total_weight,
+                   double loss_scale, std::vector<double> counts, py::handle on_totals,
+                   py::handle metrics) {
     StepOptions options{.total_weight = total_weight,
                         .loss_scale = loss_scale,
                         .counts = std::move(counts),
@@ -178,8 +153,7 @@ class PythonExecutor {
         Call([&](Executor& executor) { return executor.TrainStep(microbatches, options); }));
   }
 
-  void EvalStep(const py::list& given) {
-    const std::vector<Microbatch> microbatches = UnwrapMicrobatches(given);
+  void EvalStep(const std::vector<Microbatch>& microbatches) {
     Call([&](Executor& executor) { executor.EvalStep(microbatches); });
   }
 
@@ -227,7 +201,8 @@ class PythonExecutor {
 
   // The executor gets only a handle, so that it can be destroyed without the GIL.
   Layer Adopt(py::handle code) {
-    Layer layer{.handles_padding = true};  // The Python side cuts it, or refuses.
+    // The loss runs inside the last layer, which hands its arguments to WithoutPadding.
+    Layer layer{.handles_padding = true, .writes_input = code.attr("writes_input").cast<bool>()};
     for (const py::handle each : code.attr("parameters")) {
       layer.parameters.push_back({each.attr("name").cast<std::string>(),
                                   Unwrap(each.attr("tensor")),
@@ -248,8 +223,27 @@ class PythonExecutor {
   std::shared_ptr<Executor> executor_;
 };
 
-// For profiling: the two halves of a backward pass, as the executor runs them.
-void BindSplitBackward(py::module_& module) {
+void BindBatches(py::module_& module) {
+  py::class_<Microbatch>(module, "Microbatch", py::module_local())
+      .def_readonly("padding_rows", &Microbatch::padding_rows)
+      .def("fields", [](const Microbatch& microbatch) {
+        py::dict fields;
+        for (const auto& [name, tensor] : microbatch.data) fields[name.c_str()] = Wrap(tensor);
+        return fields;
+      });
+  module.def("without_padding", [](py::handle tensors, int64_t rows, int64_t real_rows) {
+    return Wrap(WithoutPadding(UnwrapAll(tensors), rows, real_rows));
+  });
+  module.def("count_tokens", [](py::handle labels, int64_t ignored) {
+    return CountTokens(Unwrap(labels), ignored);
+  });
+}
+
+// For capture, which checks and times a layer's graph as the executor will run it.
+void BindGraphs(py::module_& module) {
+  module.def("stray_leaves", [](py::handle outputs, py::handle known) {
+    return Wrap(StrayLeaves(UnwrapAll(outputs), UnwrapAll(known)));
+  });
   py::class_<PendingWeightGradients>(module, "PendingWeightGradients", py::module_local())
       .def("accumulate",
            [](PendingWeightGradients& pending) { WithoutGil([&] { pending.Accumulate(); }); });
@@ -266,8 +260,7 @@ void BindExecutor(py::module_& module) {
       .def(py::init<const Verdict&, py::handle, py::handle, const py::dict&>())
       .def("close", &PythonExecutor::Close)
       .def("cut", &PythonExecutor::Cut)
-      .def("pads", &PythonExecutor::Pads)
-      .def("feed", &PythonExecutor::FeedOf)
+      .def("pad", &PythonExecutor::Pad)
       .def("train_step", &PythonExecutor::TrainStep, py::arg("microbatches"),
            py::arg("total_weight"), py::arg("loss_scale"), py::arg("counts") = py::tuple(),
            py::arg("on_totals") = py::none(), py::arg("metrics") = py::none())
@@ -278,7 +271,8 @@ void BindExecutor(py::module_& module) {
       .def("write_trace", &PythonExecutor::WriteTrace)
       .def("abandon", &PythonExecutor::Abandon)
       .def("position", &PythonExecutor::Where);
-  BindSplitBackward(module);
+  BindBatches(module);
+  BindGraphs(module);
 }
 
 }  // namespace ppc::python

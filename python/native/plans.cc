@@ -1,12 +1,11 @@
 // The compiler and the verifier, for Python. A model crosses as JSON.
 #include <fmt/format.h>
-#include <google/protobuf/util/json_util.h>
 
 #include <algorithm>
 
 #include "bindings.h"
-#include "ppc/compiler/compile.h"
 #include "ppc/compiler/simulate.h"
+#include "ppc/driver/driver.h"
 #include "ppc/schemas/text.h"
 #include "ppc/verifier/prover.h"
 
@@ -15,76 +14,35 @@ namespace {
 
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
-Verdict Proved(PlanFile file) {
-  Verdict verdict = Verify(std::move(file));
+Verdict Proved(Verdict verdict) {
   if (!verdict.plan) throw Error(std::move(verdict.diagnostics));
   return verdict;
 }
 
-Verdict CompileAndVerify(std::string json, const std::string& name, int effort) {
-  const ModelFile model{ParseModel(std::move(json), name).model, SourceMap(name)};
-  Compilation compiled = Compile(model, {.effort = effort});
-  if (!compiled.diagnostics.ok()) {
-    compiled.diagnostics.Append(VerifyDeclarations(model));
-    throw Error(std::move(compiled.diagnostics));
-  }
-  Verdict verdict = Proved(std::move(compiled.file));
-  verdict.diagnostics.Append(compiled.diagnostics);
-  return verdict;
+Verdict CompileJson(std::string json, const std::string& name, int effort) {
+  return Proved(CompileAndVerify(ParseModel(std::move(json), name), {.effort = effort}));
 }
 
-py::dict SizesOf(const Sizes& sizes) {
-  using py::literals::operator""_a;
-  return py::dict("world"_a = sizes.world(), "pipeline"_a = sizes.pp, "data"_a = sizes.dp,
-                  "micro"_a = sizes.micro, "eval_micro"_a = sizes.eval_micro,
-                  "accumulation"_a = sizes.accumulation);
+const Job& JobOf(const Verdict& verdict) { return verdict.plan.value().job(); }
+
+std::vector<LayerSpec> Copies(const Verdict& verdict) {
+  std::vector<LayerSpec> copies;
+  for (const LayerSpec& layer : JobOf(verdict).layers)
+    copies.insert(copies.end(), layer.repeat, layer);
+  return copies;
 }
 
-py::list NamesOf(const Tuple& tuple) {
-  py::list names;
-  for (const TensorType& type : tuple) names.append(type.name);
-  return names;
-}
-
-std::string ToJson(const v1::Model& model) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  if (!google::protobuf::util::MessageToJsonString(model, &json, options).ok()) {
-    throw Error(Code::kInternalError, "the plan's model has no JSON form");
-  }
-  return json;
-}
-
-// What Python needs to know of a plan.
-py::dict Summary(const Verdict& verdict) {
-  using py::literals::operator""_a;
-  const v1::Plan& plan = verdict.plan.value().plan();
-  const Job& job = verdict.plan.value().job();
-  py::list stages;
-  for (const v1::Stage& stage : plan.stages()) {
-    stages.append(py::make_tuple(stage.first_layer(), stage.layer_count(), stage.rank()));
-  }
-  py::list layers;
-  for (int copy = 0; copy < job.copy_count(); ++copy) {
-    const LayerSpec& layer = job.LayerOf(copy);
-    py::list reads;
-    for (const int field : layer.reads) reads.append(job.data[field].name);
-    layers.append(py::make_tuple(layer.name, NamesOf(layer.inputs), reads, layer.recompute));
-  }
-  py::list ties;
+// The copies that hold each tie.
+std::vector<std::vector<int>> Ties(const Verdict& verdict) {
+  const Job& job = JobOf(verdict);
+  std::vector<std::vector<int>> ties;
   for (const TieSpec& tie : job.ties) {
-    py::list copies;
+    std::vector<int>& copies = ties.emplace_back();
     for (int copy = 0; copy < job.copy_count(); ++copy) {
-      if (job.Holds(tie, copy, 1)) copies.append(copy);
+      if (job.Holds(tie, copy, 1)) copies.push_back(copy);
     }
-    ties.append(copies);
   }
-  return py::dict("digest"_a = verdict.plan.value().Digest(), "sizes"_a = SizesOf(job.sizes),
-                  "schedule"_a = v1::Schedule::Kind_Name(plan.model().schedule().kind()),
-                  "stages"_a = stages, "layers"_a = layers, "ties"_a = ties,
-                  "model"_a = ToJson(plan.model()), "proved"_a = verdict.proved,
-                  "assumed"_a = verdict.assumed, "warnings"_a = ToPython(verdict.diagnostics));
+  return ties;
 }
 
 std::tuple<int64_t, double, std::vector<int64_t>> SimulateStep(const Verdict& verdict) {
@@ -131,7 +89,19 @@ std::optional<Values> FindExample(Prover& prover, const std::vector<Range>& rang
 
 void BindPlans(py::module_& module) {
   py::class_<Verdict>(module, "Plan", py::module_local())
-      .def("summary", Summary)
+      .def_readonly("proved", &Verdict::proved)
+      .def_readonly("assumed", &Verdict::assumed)
+      .def_property_readonly("warnings", [](const Verdict& of) { return ToPython(of.diagnostics); })
+      .def_property_readonly("job", JobOf)
+      .def("digest", [](const Verdict& of) { return of.plan->Digest(); })
+      .def("model_json",
+           [](const Verdict& of) { return Encode(of.judged->model(), Encoding::kJson); })
+      .def("stages",
+           [](const Verdict& of) {
+             return std::vector(of.judged->stages().begin(), of.judged->stages().end());
+           })
+      .def("layers", Copies)
+      .def("ties", Ties)
       .def("simulate", SimulateStep, ReleaseGil())
       .def(
           "save",
@@ -142,9 +112,10 @@ void BindPlans(py::module_& module) {
   py::class_<Prover>(module, "Prover", py::module_local())
       .def(py::init([] { return std::make_unique<Prover>(VerifyOptions().solver_limit); }))
       .def("find", FindExample);
-  module.def("compile", CompileAndVerify, ReleaseGil());
+  module.def("compile", CompileJson, ReleaseGil());
   module.def(
-      "load_plan", [](const std::string& path) { return Proved(ReadPlan(path)); }, ReleaseGil());
+      "load_plan", [](const std::string& path) { return Proved(Verify(ReadPlan(path))); },
+      ReleaseGil());
   module.def("save_model", [](std::string json, const std::string& path) {
     WriteMessage(ParseModel(std::move(json)).model, path);
   });

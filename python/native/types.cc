@@ -1,15 +1,15 @@
-// The types that a plan declares for its data and its last layer, from which the loss is read.
+// The parts of a plan, as read-only objects.
 #include "bindings.h"
 
 namespace ppc::python {
 namespace {
 
-using py::literals::operator""_a;
-
 // Operations have the names of SymPy's classes, where it has one.
 const char* NameOf(Expr::Kind kind) {
   using enum Expr::Kind;
-  static const std::map<Expr::Kind, const char*> kNames = {{kNegate, "Negate"},
+  static const std::map<Expr::Kind, const char*> kNames = {{kNumber, "Integer"},
+                                                           {kName, "Symbol"},
+                                                           {kNegate, "Negate"},
                                                            {kNot, "Not"},
                                                            {kAdd, "Add"},
                                                            {kSubtract, "Subtract"},
@@ -31,46 +31,61 @@ const char* NameOf(Expr::Kind kind) {
   return kNames.at(kind);
 }
 
-// A number, a name, or a list of an operation's name and its operands.
-py::object Tree(const Expr& size) {
-  if (size.is_number()) return py::int_(size.number());
-  if (size.kind() == Expr::Kind::kName) return py::str(size.name());
-  py::list tree;
-  tree.append(NameOf(size.kind()));
-  for (const Expr& operand : size.operands()) tree.append(Tree(operand));
-  return tree;
-}
-
-py::list Types(const Tuple& tuple) {
-  py::list types;
-  for (const TensorType& type : tuple) {
-    py::list sizes;
-    for (const Expr& size : type.shape) sizes.append(Tree(size));
-    types.append(py::dict("name"_a = type.name, "dtype"_a = DtypeName(type.dtype),
-                          "sizes"_a = sizes, "requires_grad"_a = type.requires_grad));
-  }
-  return types;
-}
-
-py::dict DeclaredTypes(const Verdict& verdict) {
-  const Job& job = verdict.plan.value().job();
-  const LayerSpec& last = job.LayerOf(job.copy_count() - 1);
-  py::list ranges;
-  for (const SymbolSpec& symbol : job.symbols) {
-    if (symbol.varies == Varies::kByRank) continue;
-    ranges.append(py::make_tuple(symbol.name, symbol.range.min, symbol.range.max));
-  }
-  py::list assumptions;
-  for (const Assumption& assumption : job.assumptions) {
-    if (assumption.for_layers) assumptions.append(assumption.condition.ToString());
-  }
-  return py::dict("data"_a = Types(job.data), "last_inputs"_a = Types(last.inputs),
-                  "loss"_a = Types(last.outputs), "ranges"_a = ranges,
-                  "assumptions"_a = assumptions);
+template <typename Part>
+py::class_<Part> Bind(py::module_& module, const char* name) {
+  return {module, name, py::module_local()};
 }
 
 }  // namespace
 
-void BindTypes(py::module_& module) { module.def("declared_types", DeclaredTypes); }
+void BindTypes(py::module_& module) {
+  Bind<Expr>(module, "Expr")
+      .def("__str__", &Expr::ToString)
+      .def_property_readonly("kind", [](const Expr& of) { return NameOf(of.kind()); })
+      .def_property_readonly("operands", [](const Expr& of) {
+        return std::vector(of.operands().begin(), of.operands().end());
+      });
+  Bind<TensorType>(module, "TensorType")
+      .def_readonly("name", &TensorType::name)
+      .def_property_readonly("dtype", [](const TensorType& of) { return DtypeName(of.dtype); })
+      .def_readonly("shape", &TensorType::shape)
+      .def_readonly("requires_grad", &TensorType::requires_grad);
+  Bind<LayerSpec>(module, "Layer")
+      .def_readonly("inputs", &LayerSpec::inputs)
+      .def_readonly("outputs", &LayerSpec::outputs)
+      .def_readonly("reads", &LayerSpec::reads)
+      .def_readonly("recompute", &LayerSpec::recompute);
+  Bind<v1::Stage>(module, "Stage")
+      .def_property_readonly("first_layer", &v1::Stage::first_layer)
+      .def_property_readonly("layer_count", &v1::Stage::layer_count)
+      .def_property_readonly("rank", &v1::Stage::rank);
+  Bind<Sizes>(module, "Sizes")
+      .def_property_readonly("world", &Sizes::world)
+      .def_readonly("pipeline", &Sizes::pp)
+      .def_readonly("data", &Sizes::dp)
+      .def_readonly("micro", &Sizes::micro)
+      .def_readonly("eval_micro", &Sizes::eval_micro)
+      .def_readonly("accumulation", &Sizes::accumulation);
+  Bind<Feed>(module, "Feed")
+      .def_readonly("samples", &Feed::samples)
+      .def_readonly("exact_shares", &Feed::exact_shares)
+      .def_property_readonly("drops",
+                             [](const Feed& of) { return of.last_batch == Feed::LastBatch::kDrop; })
+      .def_property_readonly("pads",
+                             [](const Feed& of) { return of.last_batch == Feed::LastBatch::kPad; });
+  Bind<Job>(module, "Job")
+      .def_readonly("sizes", &Job::sizes)
+      .def_readonly("data", &Job::data)
+      .def("layer_assumptions",
+           [](const Job& of) {
+             std::vector<std::string> conditions;
+             for (const Assumption& each : of.assumptions) {
+               if (each.for_layers) conditions.push_back(each.condition.ToString());
+             }
+             return conditions;
+           })
+      .def_readonly("train", &Job::train)
+      .def_readonly("eval", &Job::eval);
+}
 
 }  // namespace ppc::python

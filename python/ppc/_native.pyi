@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ppc._base.errors import Diagnostic
 from ppc._cluster.distributed import Rendezvous
-from ppc._train.batches import Microbatch
 from ppc._train.runner import Runner
 
 def render(diagnostics: Iterable[Diagnostic], /) -> str: ...
@@ -14,13 +13,69 @@ def schedule_names() -> list[str]: ...
 def save_model(json: str, path: str, /) -> None: ...
 def compile(json: str, name: str, effort: int, /) -> Plan: ...
 def load_plan(path: str, /) -> Plan: ...
-def declared_types(plan: Plan, /) -> dict[str, Any]: ...
+def without_padding(tensors: Iterable[Tensor], rows: int, real_rows: int, /) -> list[Tensor]: ...
+def count_tokens(labels: Tensor, ignored: int, /) -> float: ...
+def stray_leaves(outputs: Iterable[Tensor], known: Iterable[Tensor], /) -> list[Tensor]: ...
 def backward_input(
     outputs: Sequence[Tensor], gradients: Sequence[Tensor], inputs: Sequence[Tensor], /
 ) -> PendingWeightGradients: ...
 
+class Expr:
+    kind: str
+    operands: list[Expr]
+
+class TensorType:
+    name: str
+    dtype: str
+    shape: list[Expr]
+    requires_grad: bool
+
+class Layer:
+    inputs: list[TensorType]
+    outputs: list[TensorType]
+    reads: list[int]
+    recompute: bool
+
+class Stage:
+    first_layer: int
+    layer_count: int
+    rank: int
+
+class Sizes:
+    world: int
+    pipeline: int
+    data: int
+    micro: int
+    eval_micro: int
+    accumulation: int
+
+class Feed:
+    samples: int
+    exact_shares: bool
+    drops: bool
+    pads: bool
+
+class Job:
+    sizes: Sizes
+    data: list[TensorType]
+    train: Feed
+    eval: Feed | None
+    def layer_assumptions(self) -> list[str]: ...
+
+class Microbatch:
+    padding_rows: int
+    def fields(self) -> dict[str, Tensor]: ...
+
 class Plan:
-    def summary(self) -> dict[str, Any]: ...
+    proved: list[str]
+    assumed: list[str]
+    warnings: list[Diagnostic]
+    job: Job
+    def digest(self) -> str: ...
+    def model_json(self) -> str: ...
+    def stages(self) -> list[Stage]: ...
+    def layers(self) -> list[Layer]: ...
+    def ties(self) -> list[list[int]]: ...
     def simulate(self) -> tuple[int, float, list[int]]: ...
     def save(self, path: str, /) -> None: ...
 
@@ -42,11 +97,8 @@ class Executor:
         /,
     ) -> None: ...
     def close(self) -> None: ...
-    def cut(
-        self, batch: dict[str, Tensor], training: bool, /
-    ) -> list[tuple[dict[str, Tensor], int]]: ...
-    def pads(self, training: bool, /) -> bool: ...
-    def feed(self, training: bool, /) -> dict[str, Any]: ...
+    def cut(self, batch: dict[str, Tensor], training: bool, /) -> list[Microbatch]: ...
+    def pad(self, fields: dict[str, Tensor], training: bool, /) -> Microbatch: ...
     def train_step(
         self,
         microbatches: list[Microbatch],

@@ -16,11 +16,7 @@ std::string Codes(const Diagnostics& diagnostics) {
 
 Diagnostics Check(const std::string& model) {
   try {
-    const ModelFile file = ParseModel(model);
-    Compilation compiled = Compile(file);
-    if (compiled.diagnostics.ok()) return Verify(std::move(compiled.file)).diagnostics;
-    compiled.diagnostics.Append(VerifyDeclarations(file));
-    return compiled.diagnostics;
+    return CompileAndVerify(ParseModel(model)).diagnostics;
   } catch (const Error& error) {
     return error.diagnostics();
   }

@@ -8,8 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "ppc/compiler/compile.h"
-#include "ppc/verifier/verify.h"
+#include "ppc/driver/driver.h"
 
 namespace ppc::test {
 

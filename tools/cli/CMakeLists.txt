@@ -10,6 +10,6 @@ add_executable(ppc
   simulate_command.cc
   verify_command.cc
 )
-target_link_libraries(ppc PRIVATE ppc_export ppc_record ppc_tools_common ppc::compiler ppc::verifier)
+target_link_libraries(ppc PRIVATE ppc_export ppc_record ppc_tools_common ppc::driver)
 ppc_warnings(ppc)
 install(TARGETS ppc)

@@ -29,7 +29,6 @@ void VerifyCommand(const VerifyArguments& arguments, Report& report);
 // Whether a file is a schedule in PyTorch's CSV form, and the verdict on one with or without its
 // communication.
 bool IsSchedule(const std::string& path, std::string_view content);
-Findings VerifyTable(const ScheduleTable& table, const VerifyOptions& options);
 
 struct SimulateArguments {
   std::string file;

@@ -6,7 +6,6 @@
 #include "ppc/schemas/file_io.h"
 #include "ppc/schemas/limits.h"
 #include "ppc/schemas/text.h"
-#include "ppc/verifier/verify.h"
 #include "ppc/verifier/verify_schedule.h"
 
 namespace ppc::tools {
@@ -78,23 +77,18 @@ void CompileCommand(CompileArguments arguments, Report& report) {
     arguments.compile.schedule = ReadComputeOrder(arguments.schedule);
   }
 
-  Compilation compiled = Compile(model, WithProgress(arguments.compile));
-  report.diagnostics.Append(compiled.diagnostics);
-  if (!compiled.diagnostics.ok()) {
-    if (!arguments.no_verify) {
-      report.diagnostics.Append(VerifyDeclarations(model, arguments.verify));
-    }
+  arguments.compile.model_path = Printable(PortablePath(arguments.model, arguments.output));
+  const CompileOptions options = WithProgress(arguments.compile);
+  if (arguments.no_verify) {
+    const Compilation compiled = Compile(model, options);
+    report.diagnostics.Append(compiled.diagnostics);
+    if (compiled.file.plan) Write(*compiled.file.plan, compiled.search, arguments, report);
     return;
   }
-  compiled.file.plan->mutable_source()->set_file(
-      Printable(PortablePath(arguments.model, arguments.output)));
-  if (arguments.no_verify) return Write(*compiled.file.plan, compiled.search, arguments, report);
-
-  arguments.verify.model_source = model.source;
-  const Verdict verdict = Verify(std::move(compiled.file), arguments.verify);
+  const CompiledVerdict verdict = CompileAndVerify(model, options, arguments.verify);
   report.diagnostics.Append(verdict.diagnostics);
   if (!verdict.plan) return;
-  Write(verdict.plan->plan(), compiled.search, arguments, report);
+  Write(verdict.plan->plan(), verdict.search, arguments, report);
   report.text += ListFindings(verdict);
   report.fields.update({{"proved", verdict.proved}, {"assumed", verdict.assumed}});
 }

@@ -37,17 +37,17 @@ std::string Render(const ExportArguments& arguments, Report& report) {
                   "make a plan of it with `ppc compile MODEL --schedule FILE`");
     }
     const ScheduleTable table = ParseScheduleCsv(content, arguments.file);
-    const LoadedPlan checked{.findings = VerifyTable(table, {})};
-    report.diagnostics = checked.AsWarnings();
-    return SchedulePage(title, table, checked.findings);
+    const Findings checked = VerifyTable(table, {});
+    report.diagnostics = AsWarnings(checked);
+    return SchedulePage(title, table, checked);
   }
-  const LoadedPlan loaded = LoadPlan(std::move(content), arguments.file, {});
-  if (!loaded.Runnable() && arguments.to != "html") throw Error(loaded.findings.diagnostics);
-  report.diagnostics = loaded.AsWarnings();
-  if (!loaded.Runnable()) return FaultyPlanPage(title, *loaded.plan, loaded.findings);
-  if (arguments.to == "torch-csv") return TorchCsv(*loaded.plan, arguments.output, report);
-  const Simulation simulation = Simulate(*loaded.plan, true);
-  return arguments.to == "html" ? TimelinePage(title, *loaded.plan, simulation, loaded.findings)
+  const CompiledVerdict loaded = LoadPlan(std::move(content), arguments.file, {});
+  if (!IsRunnable(loaded) && arguments.to != "html") throw Error(loaded.diagnostics);
+  report.diagnostics = AsWarnings(loaded);
+  if (!IsRunnable(loaded)) return FaultyPlanPage(title, *loaded.judged, loaded);
+  if (arguments.to == "torch-csv") return TorchCsv(*loaded.judged, arguments.output, report);
+  const Simulation simulation = Simulate(*loaded.judged, true);
+  return arguments.to == "html" ? TimelinePage(title, *loaded.judged, simulation, loaded)
                                 : PerfettoTimeline(simulation);
 }
 

@@ -8,14 +8,14 @@
 
 namespace ppc::tools {
 
-bool LoadedPlan::Runnable() const {
+bool IsRunnable(const Findings& findings) {
   return std::ranges::all_of(findings.diagnostics.all(), [](const Diagnostic& each) {
     return each.severity == Severity::kWarning || each.code == Code::kOutOfMemory ||
            (each.code >= Code::kArityMismatch && each.code <= Code::kGradientMismatch);
   });
 }
 
-Diagnostics LoadedPlan::AsWarnings() const {
+Diagnostics AsWarnings(const Findings& findings) {
   Diagnostics warnings;
   for (const Diagnostic& each : findings.diagnostics.all()) {
     Diagnostic warning = each;
@@ -25,22 +25,14 @@ Diagnostics LoadedPlan::AsWarnings() const {
   return warnings;
 }
 
-LoadedPlan LoadPlan(std::string content, const std::string& path, const CompileOptions& options) {
-  LoadedPlan loaded;
-  VerifyOptions verify;
+CompiledVerdict LoadPlan(std::string content, const std::string& path,
+                         const CompileOptions& options) {
   std::variant<ModelFile, PlanFile> input = ParseModelOrPlan(std::move(content), path);
-  if (const ModelFile* model = std::get_if<ModelFile>(&input)) {
-    Compilation compiled = Compile(*model, WithProgress(options));
-    if (!compiled.diagnostics.ok()) throw Error(std::move(compiled.diagnostics));
-    loaded.search = compiled.search;
-    verify.model_source = model->source;
-    input = std::move(compiled.file);
-  }
-  loaded.plan = std::get<PlanFile>(input).plan;
-  loaded.findings = Verify(std::get<PlanFile>(input), verify);
-  if (loaded.findings.diagnostics.Has(Code::kBadInput)) {
-    throw Error(std::move(loaded.findings.diagnostics));
-  }
+  const ModelFile* model = std::get_if<ModelFile>(&input);
+  CompiledVerdict loaded = model != nullptr
+                               ? CompileAndVerify(*model, WithProgress(options))
+                               : CompiledVerdict{Verify(std::get<PlanFile>(std::move(input)))};
+  if (!loaded.judged || loaded.diagnostics.Has(Code::kBadInput)) throw Error(loaded.diagnostics);
   return loaded;
 }
 

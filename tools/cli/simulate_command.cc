@@ -103,10 +103,10 @@ void SimulateCommand(const SimulateArguments& arguments, Report& report) {
   report.input = arguments.file;
   std::string content = ReadFile(arguments.file, limits::kPlanFileBytes);
   if (arguments.compare) return Compare(std::move(content), arguments, report);
-  const LoadedPlan loaded = LoadPlan(std::move(content), arguments.file, arguments.compile);
-  if (!loaded.Runnable()) throw Error(loaded.findings.diagnostics);
-  report.diagnostics = loaded.AsWarnings();
-  ReportSimulation(Simulate(*loaded.plan), report);
+  const CompiledVerdict loaded = LoadPlan(std::move(content), arguments.file, arguments.compile);
+  if (!IsRunnable(loaded)) throw Error(loaded.diagnostics);
+  report.diagnostics = AsWarnings(loaded);
+  ReportSimulation(Simulate(*loaded.judged), report);
   if (loaded.search) report.text += fmt::format("\nAUTO: {}\n", DescribeSearch(*loaded.search));
 }
 

@@ -1,12 +1,10 @@
 #include <fmt/format.h>
 
 #include "cli/commands.h"
-#include "ppc/compiler/lower_schedule.h"
+#include "ppc/driver/driver.h"
 #include "ppc/schemas/file_io.h"
 #include "ppc/schemas/limits.h"
 #include "ppc/schemas/text.h"
-#include "ppc/verifier/verify.h"
-#include "ppc/verifier/verify_schedule.h"
 #include "ppc/verifier/verify_trace.h"
 
 namespace ppc::tools {
@@ -42,16 +40,6 @@ Findings VerifyFile(const std::string& path, const VerifyOptions& options) {
 
 bool IsSchedule(const std::string& path, std::string_view content) {
   return HasScheduleName(path) || LooksLikeScheduleCsv(content);
-}
-
-Findings VerifyTable(const ScheduleTable& table, const VerifyOptions& options) {
-  if (table.HasCommunication()) return VerifySchedule(table, options);
-  Findings of_order = VerifyComputeOrder(table, Runtime::kTorch, options);
-  if (!of_order.diagnostics.ok()) return of_order;
-  Findings findings = VerifySchedule(LowerSchedule(table), options);
-  findings.assumed.emplace_back(
-      "the file has no sends or receives, so they were placed as `ppc compile` places them");
-  return findings;
 }
 
 std::string ListFindings(const Findings& findings) {

@@ -45,6 +45,8 @@ class Emitter {
       EmitReduction(Op::REDUCE_LOSS, *plan_.mutable_eval_end());
     }
     *plan_.mutable_source() = RecordSource(draft_.input.model, draft_.input.source);
+    if (!draft_.options.model_path.empty())
+      plan_.mutable_source()->set_file(draft_.options.model_path);
     plan_.set_complete(true);
   }
 

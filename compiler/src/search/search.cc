@@ -267,7 +267,7 @@ class AutoSearch {
     return true;
   }
 
-  bool ReportNothingFits(const std::vector<Option>& options) {
+  void ReportNothingFits(const std::vector<Option>& options) {
     struct Need {
       std::string field;
       int64_t limit;
@@ -304,7 +304,6 @@ class AutoSearch {
     if (out_.ok()) {
       throw std::logic_error("an order fits, but the search missed it");
     }
-    return false;
   }
 
   const SearchProblem& problem_;

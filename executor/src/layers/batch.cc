@@ -90,6 +90,33 @@ std::vector<Microbatch> CutBatch(const Job& job, Phase phase, const Fields& batc
   return microbatches;
 }
 
+Microbatch PadMicrobatch(const Job& job, Phase phase, Fields fields) {
+  if ((phase == Phase::kTrain || job.eval) && job.feed(phase).last_batch == Feed::LastBatch::kPad) {
+    std::vector<Microbatch> parts = CutBatch(job, phase, fields);
+    if (parts.size() == 1) return std::move(parts[0]);
+  }
+  return {std::move(fields)};
+}
+
+Tensors WithoutPadding(Tensors tensors, int64_t rows, int64_t real_rows) {
+  const auto has_rows = [&](const at::Tensor& each) {
+    return each.dim() > 0 && each.size(0) == rows;
+  };
+  if (!tensors.empty() && std::ranges::none_of(tensors, has_rows)) {
+    throw Error(Code::kBadInput,
+                "padding cannot be kept out of the loss: its arguments do not start with the rows",
+                "reshape inside the loss, or keep or drop the last batch");
+  }
+  for (at::Tensor& tensor : tensors) {
+    if (has_rows(tensor)) tensor = tensor.narrow(0, 0, real_rows);
+  }
+  return tensors;
+}
+
+double CountTokens(const at::Tensor& labels, int64_t ignored) {
+  return labels.ne(ignored).sum().item<double>();
+}
+
 void WeighByTokens(const Job& job, std::span<Microbatch> microbatches, const std::string& labels,
                    int64_t ignored) {
   const int rows = std::max(0, RowDimension(job.data[DataIndex(job, labels)]));
@@ -98,7 +125,7 @@ void WeighByTokens(const Job& job, std::span<Microbatch> microbatches, const std
     if (found == microbatch.data.end()) continue;
     at::Tensor real = found->second;
     if (microbatch.padding_rows > 0) real = real.slice(rows, 0, -microbatch.padding_rows);
-    microbatch.weight = real.ne(ignored).sum().item<double>();
+    microbatch.weight = CountTokens(real, ignored);
   }
 }
 

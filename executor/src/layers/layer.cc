@@ -1,11 +1,41 @@
 #include "ppc/executor/layer.h"
 
 #include <fmt/format.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <unordered_set>
 
 #include "layers/tensor_check.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc {
+
+Tensors StrayLeaves(const Tensors& outputs, const Tensors& known) {
+  namespace autograd = torch::autograd;
+  std::unordered_set<const autograd::Node*> seen{nullptr};
+  std::vector<const autograd::Node*> open;
+  const auto visit = [&](const autograd::Node* node) {
+    if (seen.insert(node).second) open.push_back(node);
+  };
+  Tensors leaves;
+  for (const at::Tensor& output : outputs) {
+    if (output.requires_grad() && output.is_leaf()) leaves.push_back(output);
+    visit(output.grad_fn().get());
+  }
+  while (!open.empty()) {
+    const autograd::Node* node = open.back();
+    open.pop_back();
+    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node)) {
+      leaves.push_back(leaf->variable);
+    }
+    for (const autograd::Edge& edge : node->next_edges()) visit(edge.function.get());
+  }
+  std::unordered_set<const void*> owned;
+  for (const at::Tensor& tensor : known) owned.insert(tensor.unsafeGetTensorImpl());
+  std::erase_if(leaves,
+                [&](const auto& leaf) { return owned.contains(leaf.unsafeGetTensorImpl()); });
+  return leaves;
+}
 
 at::ScalarType ScalarTypeOf(Dtype dtype) {
   static constexpr at::ScalarType kTypes[] = {at::kFloat, at::kHalf, at::kBFloat16, at::kDouble,

@@ -3,10 +3,8 @@
 #include <ATen/SequenceNumber.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <fmt/format.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "autograd/autograd_nodes.h"
 #include "layers/tensor_check.h"
@@ -14,8 +12,6 @@
 
 namespace ppc::runtime {
 namespace {
-
-namespace autograd = torch::autograd;
 
 // The same values with no history.
 Tensors Cut(const Tensors& tensors) {
@@ -27,34 +23,18 @@ Tensors Cut(const Tensors& tensors) {
   return leaves;
 }
 
-// The tensors whose .grad a backward pass from `outputs` would add to.
-Tensors GraphLeaves(const Tensors& outputs) {
-  std::unordered_set<const autograd::Node*> seen{nullptr};
-  std::vector<const autograd::Node*> open;
-  const auto visit = [&](const autograd::Node* node) {
-    if (seen.insert(node).second) open.push_back(node);
-  };
-  Tensors leaves;
-  for (const at::Tensor& output : outputs) {
-    if (output.requires_grad() && output.is_leaf()) leaves.push_back(output);
-    visit(output.grad_fn().get());
-  }
-  while (!open.empty()) {
-    const autograd::Node* node = open.back();
-    open.pop_back();
-    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node)) {
-      leaves.push_back(leaf->variable);
-    }
-    for (const autograd::Edge& edge : node->next_edges()) visit(edge.function.get());
-  }
-  return leaves;
-}
-
 // Whether every tensor that the layer takes says where its rows are.
 bool TakesAnyRowCount(const Job& job, const LayerSpec& spec) {
   const auto has_rows = [](const TensorType& type) { return RowDimension(type) >= 0; };
   return std::ranges::all_of(spec.inputs, has_rows) &&
          std::ranges::all_of(spec.reads, [&](int field) { return has_rows(job.data[field]); });
+}
+
+// Microbatches are views of one batch, and a replay needs its input as it was.
+void CopyWhatMustLast(Tensors& tensors, bool recomputes) {
+  for (at::Tensor& tensor : tensors) {
+    if (recomputes || !tensor.requires_grad()) tensor = tensor.clone();
+  }
 }
 
 at::Tensor FirstRows(const at::Tensor& tensor, const TensorType& type, int64_t rows) {
@@ -65,7 +45,9 @@ at::Tensor FirstRows(const at::Tensor& tensor, const TensorType& type, int64_t r
 
 Stage::Stage(const Job& job, const v1::Stage& stage, const LayerFactory& make_layer,
              at::Device device)
-    : job_(&job), device_(device) {
+    : job_(&job),
+      device_(device),
+      job_recomputes_(std::ranges::any_of(job.layers, &LayerSpec::recompute)) {
   for (uint32_t i = 0; i < stage.layer_count(); ++i) {
     const int index = stage.first_layer() + i;
     const LayerSpec& spec = job.LayerOf(index);
@@ -152,6 +134,10 @@ Tensors Stage::RunLayer(const LocalLayer& layer, Tensors inputs, const StageCall
     data.push_back(std::ranges::count(microbatch.copied, field) > 0 ? given.contiguous() : given);
   }
   const auto run = [&](const Symbols& symbols) {
+    if (layer.code.writes_input) {
+      CopyWhatMustLast(inputs, job_recomputes_);
+      CopyWhatMustLast(data, job_recomputes_);
+    }
     return CallLayer(
         layer,
         {inputs, data, symbols, microbatch.real_rows, call.phase, call.step, microbatch.index,
@@ -218,7 +204,7 @@ Tensors Stage::Replay(const Segment& segment, const StageCall& call,
     throw Error(Code::kBadInput,
                 fmt::format("an input of {} was written to, so the layer cannot be recomputed",
                             Name(segment.layers.front())),
-                "make that operation out of place, or do not set `recompute` on the layer");
+                "make that operation out of place, or set Layer::writes_input");
   }
   return RunSegment(segment, tape.leaves, call, /*replay=*/true);
 }
@@ -254,21 +240,17 @@ void Stage::CheckOutputs(const LocalLayer& layer, const Tensors& outputs,
 // A parameter that the executor does not know of would go unreduced, and the replicas would drift.
 void Stage::CheckLeaves(const Segment& segment, const Tensors& leaves,
                         const Tensors& outputs) const {
-  std::unordered_set<const void*> known;
-  for (const at::Tensor& leaf : leaves) known.insert(leaf.unsafeGetTensorImpl());
+  Tensors known = leaves;
   for (const LocalLayer& layer : layers_) {
-    for (const Parameter& parameter : layer.code.parameters) {
-      known.insert(parameter.tensor.unsafeGetTensorImpl());
-    }
+    for (const Parameter& parameter : layer.code.parameters) known.push_back(parameter.tensor);
   }
-  for (const at::Tensor& leaf : GraphLeaves(outputs)) {
-    if (known.contains(leaf.unsafeGetTensorImpl())) continue;
-    throw Error(
-        Code::kBadInput,
-        fmt::format("{}{} uses a trainable {} that is not among its stage's parameters",
-                    Name(segment.layers.back()),
-                    segment.layers.size() > 1 ? ", or one before it," : "", DescribeTensor(leaf)),
-        "list it in Layer::parameters, or make it require no gradient");
+  if (const Tensors stray = StrayLeaves(outputs, known); !stray.empty()) {
+    throw Error(Code::kBadInput,
+                fmt::format("{}{} uses a trainable {} that is not among its stage's parameters",
+                            Name(segment.layers.back()),
+                            segment.layers.size() > 1 ? ", or one before it," : "",
+                            DescribeTensor(stray[0])),
+                "list it in Layer::parameters, or make it require no gradient");
   }
 }
 

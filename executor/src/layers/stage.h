@@ -94,6 +94,7 @@ class Stage {
 
   const Job* job_;
   at::Device device_;
+  bool job_recomputes_;
   std::vector<LocalLayer> layers_;
   std::vector<Segment> segments_;
   bool leaves_checked_ = false;

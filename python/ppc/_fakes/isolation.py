@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from ppc._base.errors import bad_input
 from ppc._base.layers import Layer
-from ppc._fakes.side_losses import graph_of
+from ppc._native import stray_leaves
 
 _PASS_IT_ON = (
     "return it as a tensor beside the output, and have each layer between pass it on; if it is "
@@ -96,10 +96,8 @@ def check_leaves(
     stand_ins: Iterable[torch.Tensor],
 ) -> None:
     """A gradient for any other tensor would reach no optimizer and no other replica."""
-    allowed, lasting = set(map(id, known)), set(map(id, stand_ins))
-    for node in graph_of(outputs):
-        if not node.name().endswith("AccumulateGrad") or id(leaf := node.variable) in allowed:
-            continue
+    lasting = set(map(id, stand_ins))
+    for leaf in stray_leaves([each for each in outputs if not each.is_leaf], known):
         if isinstance(leaf, FakeTensor) and not (
             id(leaf) in lasting or isinstance(leaf, nn.Parameter)
         ):

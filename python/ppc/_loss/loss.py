@@ -160,13 +160,15 @@ class Loss:
 
     def _real_part(self, microbatch: Microbatch) -> tuple[dict[str, torch.Tensor], Point]:
         """Its fields without the padding, and its sizes."""
-        fields = dict(microbatch.fields)
+        fields = microbatch.fields()
         point: dict[str, int] = {}
         for each in (*self._setting.x.types, *self._setting.y.types):
             if (tensor := fields.get(each.name)) is None:
                 continue
             if microbatch.padding_rows and each.sizes[:1] == (ROWS,):
-                tensor = fields[each.name] = tensor[: -microbatch.padding_rows]
+                rows = len(tensor)
+                tensor = without_padding([tensor], rows, rows - microbatch.padding_rows)[0]
+                fields[each.name] = tensor
             pairs = zip(each.sizes, tensor.shape, strict=False)
             point |= {size.name: value for size, value in pairs if size.is_Symbol}
         targets = (each.name for each in self._setting.y.types if self._stated.reads_target)

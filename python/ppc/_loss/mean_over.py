@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from ppc._base.errors import Error, bad_input
 from ppc._base.values import TENSOR, Layout
+from ppc._native import count_tokens
 
 MeanOver: TypeAlias = Literal["rows", "tokens"] | Callable[[Any], Any]
 
@@ -39,7 +40,7 @@ class StatedMean:
         if callable(self.mean_over):
             weight = float(self.mean_over(target))
         else:
-            weight = float((target != self._ignore_index).sum() if self.reads_target else rows)
+            weight = count_tokens(target, self._ignore_index) if self.reads_target else float(rows)
         if not 0 <= weight < math.inf:
             raise bad_input(f"mean_over gives {weight}", "return a count, finite and not negative")
         return weight

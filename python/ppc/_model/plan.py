@@ -41,11 +41,10 @@ class Plan:
     """A plan that the verifier has proved. `ppc.compile` and `ppc.load_plan` make one."""
 
     def __init__(self, proof: _native.Plan, model: Model | None) -> None:
-        summary = proof.summary()
-        sizes = summary["sizes"]
+        sizes = proof.job.sizes
         self._proof = proof
-        self._summary = summary
-        self._declared: dict[str, Any] = json.loads(summary["model"])
+        self._layers = proof.layers()
+        self._declared: dict[str, Any] = json.loads(proof.model_json())
         self.model = model
         captured = self._declared.get("capture", {})
         dtypes = {name.upper(): dtype for dtype, name in DTYPE_NAMES.items()}
@@ -55,21 +54,24 @@ class Plan:
             model.autocast if model else dtypes.get(captured.get("autocast", ""))
         )
         self._knows_autocast = model is not None or "capture" in self._declared
-        self.digest: str = summary["digest"]
-        self.schedule: str = summary["schedule"].lower()
-        self.world_size: int = sizes["world"]
-        self.pipeline: int = sizes["pipeline"]
-        self.data: int = sizes["data"]
-        self.micro: int = sizes["micro"]
-        self.eval_micro: int = sizes["eval_micro"]
-        self.accumulation: int = sizes["accumulation"]
-        self.stages = tuple(Stage(range(at, at + n), rank) for at, n, rank in summary["stages"])
-        self.proved: tuple[str, ...] = tuple(summary["proved"])
-        self.assumed: tuple[str, ...] = tuple(summary["assumed"])
+        self.digest: str = proof.digest()
+        self.schedule: str = self._declared.get("schedule", {}).get("kind", "ONE_F_ONE_B").lower()
+        self.world_size: int = sizes.world
+        self.pipeline: int = sizes.pipeline
+        self.data: int = sizes.data
+        self.micro: int = sizes.micro
+        self.eval_micro: int = sizes.eval_micro
+        self.accumulation: int = sizes.accumulation
+        self.stages = tuple(
+            Stage(range(each.first_layer, each.first_layer + each.layer_count), each.rank)
+            for each in proof.stages()
+        )
+        self.proved: tuple[str, ...] = tuple(proof.proved)
+        self.assumed: tuple[str, ...] = tuple(proof.assumed)
         # The command only warns of these: a dataset with no microbatch, and ties that cannot fit.
-        if faults := [each for each in summary["warnings"] if each.code in _HARMFUL]:
+        if faults := [each for each in proof.warnings if each.code in _HARMFUL]:
             raise Error(replace(each, severity="error") for each in faults)
-        for diagnostic in summary["warnings"]:
+        for diagnostic in proof.warnings:
             warn(str(diagnostic))
 
     def simulate(self) -> Simulation:
@@ -90,6 +92,11 @@ class Plan:
                 f'device="{self.device_type}"',
             )
         matching.check_layers(self._declared, layers)
+
+    def _ranges(self) -> list[tuple[str, int, int]]:
+        """Of the symbols that layers may use."""
+        symbols = (e for e in self._declared.get("symbols", ()) if e.get("varies") != "BY_RANK")
+        return [(e["name"], int(e.get("min", 0)), int(e.get("max", 0))) for e in symbols]
 
     def _in_eval_mode(self, layers: list[Layer], indices: Iterable[int]) -> dict[nn.Module, str]:
         """The modules of these layers for which the proof covers no other mode."""

@@ -1,4 +1,4 @@
-"""Finds the containers that a layer's code can reach: attributes, collections, globals and caches."""
+"""Finds what a layer's code can reach: attributes, collections, globals and caches."""
 
 import contextvars
 import functools

@@ -1,7 +1,6 @@
 """Turns what the trainer passes to a step into microbatches."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -11,12 +10,6 @@ from ppc._base.errors import bad_input, warn
 from ppc._base.values import Layout, flatten
 
 Fields: TypeAlias = dict[str, torch.Tensor]
-
-
-@dataclass
-class Microbatch:
-    fields: Fields
-    padding_rows: int = 0
 
 
 class Batcher:
@@ -37,20 +30,17 @@ class Batcher:
 
     def prepare(
         self, executor: _native.Executor, x: Any, y: Any, training: bool
-    ) -> list[Microbatch]:
+    ) -> list[_native.Microbatch]:
         if self.is_listed(x, y):
-            microbatches = [Microbatch(self._fields(*each, training)) for each in self._pairs(x, y)]
-            for each in microbatches if executor.pads(training) else ():
-                if len(parts := executor.cut(each.fields, training)) == 1:
-                    each.fields, each.padding_rows = parts[0]
-            return microbatches
+            pairs = self._pairs(x, y)
+            return [executor.pad(self._fields(*each, training), training) for each in pairs]
         batch = self._fields(x, y, training)
         rows = max((len(each) for each in batch.values() if each.dim()), default=0)
         self._check_cut(rows, training)
         parts = executor.cut(batch, training)
         if rows and not parts:
             warn('the batch is less than one microbatch, so last_batch="drop" left none of it')
-        return [Microbatch(fields, padding) for fields, padding in parts]
+        return parts
 
     def _pairs(self, x: Any, y: Any) -> list[tuple[Any, Any]]:
         if y is None and self._target_names and x and self._is_pair(x[0]):

@@ -1,7 +1,6 @@
 """Reads from a plan the types on which its loss runs, since a saved plan comes with no model."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import sympy
 import torch
@@ -32,8 +31,8 @@ def read_setting(
     device: torch.device,
     autocast: torch.dtype | None,
 ) -> Setting:
-    declared = _native.declared_types(plan._proof)
-    fields = {each["name"]: _type(each) for each in declared["data"]}
+    job = plan._proof.job
+    fields = {each.name: _type(each) for each in job.data}
 
     def values(layout: Layout, root: str) -> Values:
         if not fields.keys() >= set(layout.names(root)):
@@ -44,15 +43,15 @@ def read_setting(
         return Values(layout, tuple(fields[name] for name in layout.names(root)))
 
     x = values(interfaces.layouts[0], "x")
-    last = Values(interfaces.layouts[-1], tuple(map(_type, declared["last_inputs"])))
+    last = Values(interfaces.layouts[-1], tuple(map(_type, plan._layers[-1].inputs)))
     return Setting(
         layers=layers,
         unpack=interfaces.unpack,
         x=x,
         y=values(interfaces.target, "y"),
         last_inputs=last if len(layers) > 1 else x,
-        loss_dtype=_DTYPES[declared["loss"][0]["dtype"]],
-        dims=_typical_dims(declared["ranges"], declared["assumptions"], plan.micro),
+        loss_dtype=_DTYPES[plan._layers[-1].outputs[0].dtype],
+        dims=_typical_dims(plan._ranges(), job.layer_assumptions(), plan.micro),
         micro=plan.micro,
         eval_micro=plan.eval_micro,
         batch=plan.micro * plan.accumulation * plan.data,
@@ -62,19 +61,16 @@ def read_setting(
     )
 
 
-def _type(declared: dict[str, Any]) -> TensorType:
-    sizes = tuple(map(_expression, declared["sizes"]))
-    return TensorType(
-        declared["name"], _DTYPES[declared["dtype"]], sizes, declared["requires_grad"]
-    )
+def _type(declared: _native.TensorType) -> TensorType:
+    sizes = tuple(map(_expression, declared.shape))
+    return TensorType(declared.name, _DTYPES[declared.dtype], sizes, declared.requires_grad)
 
 
-def _expression(tree: Any) -> Expr:
+def _expression(size: _native.Expr) -> Expr:
     """`evaluate` knows an operation by its name alone."""
-    if not isinstance(tree, list):
-        return symbol(tree) if isinstance(tree, str) else sympy.Integer(tree)
-    name, *operands = tree
-    return (_BUILT.get(name) or sympy.Function(name))(*map(_expression, operands))
+    if not size.operands:
+        return symbol(str(size)) if size.kind == "Symbol" else sympy.Integer(str(size).strip("()"))
+    return (_BUILT.get(size.kind) or sympy.Function(size.kind))(*map(_expression, size.operands))
 
 
 def _typical_dims(ranges: list[tuple[str, int, int]], assumptions: list[str], micro: int) -> Point:

@@ -137,8 +137,10 @@ class Loader:
     ) -> None:
         _check_arguments(dataset, options)
         micro = plan.micro if training else plan.eval_micro
+        job = plan._proof.job
+        feed = job.train if training or job.eval is None else job.eval
         self._feed = _Feed(
-            training, plan.data, micro, pads=executor.pads(training), **executor.feed(training)
+            training, plan.data, micro, feed.samples, feed.exact_shares, feed.drops, feed.pads
         )
         self._replica = executor.position()[1]
         self._samples = len(dataset)

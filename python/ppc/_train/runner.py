@@ -13,6 +13,7 @@ from ppc._base.values import TENSOR, Layout, flatten, layout_from_names
 from ppc._fakes.isolation import cached_fake
 from ppc._loss.loss import Loss
 from ppc._model.plan import Plan
+from ppc._native import without_padding
 from ppc._train.replay import Replayer
 from ppc._train.streams import LayerStreams
 
@@ -29,7 +30,7 @@ class Interfaces:
 
 
 def read_interfaces(plan: Plan, layers: list[Layer]) -> Interfaces:
-    declared = plan._summary["layers"]
+    declared = plan._layers
     model = plan.model
     if len(layers) != len(declared) or (model and len(model.layers) != len(layers)):
         raise fault(
@@ -40,17 +41,20 @@ def read_interfaces(plan: Plan, layers: list[Layer]) -> Interfaces:
     if model:
         layouts = [each.layout for each in model.layers]
         return Interfaces(layouts, [each.unpack for each in model.layers], model.y.layout)
+    data = [each.name for each in plan._proof.job.data]
     x, y = (
-        [n for n in declared[i][2] if n.split(".")[0] == root] for i, root in ((0, "x"), (-1, "y"))
+        [data[i] for i in layer.reads if data[i].partition(".")[0] == root]
+        for layer, root in ((declared[0], "x"), (declared[-1], "y"))
     )
-    layouts = [layout_from_names(names) for names in (x, *(each[1] for each in declared[1:]))]
+    inputs = ([each.name for each in layer.inputs] for layer in declared[1:])
+    layouts = [layout_from_names(names) for names in (x, *inputs)]
     unpack = [layer.ways_to_call(each)[0] for layer, each in zip(layers, layouts, strict=True)]
     return Interfaces(layouts, unpack, layout_from_names(y))
 
 
 def match_ties(plan: Plan, layers: list[Layer]) -> dict[nn.Parameter, int]:
     """A parameter that is shared without the plan's knowledge would train as two."""
-    planned = dict(enumerate(map(tuple, plan._summary["ties"])))
+    planned = dict(enumerate(map(tuple, plan._proof.ties())))
     ties = {}
     for parameter, holders in shared_parameters(layers):
         index = next((index for index, each in planned.items() if each == holders), None)
@@ -100,12 +104,9 @@ class Runner:
         self._returns = TENSOR if layer.loss_fn else interfaces.layouts[index + 1]
         self._target = interfaces.target
         self._target_start = len(self._layout.names("x")) if self._is_first else 0
-        recomputed = [each[3] for each in plan._summary["layers"]]
-        self._replayer = Replayer(layer) if recomputed[index] else None
-        self._writes_input = plan._writes_input(index)
-        self._any_recomputed = any(recomputed)
+        self._replayer = Replayer(layer) if plan._layers[index].recompute else None
+        self.writes_input = plan._writes_input(index)
 
-    # The arguments are spelled out, since Python forwards `*arguments` several times as slowly.
     def forward(
         self,
         inputs: Tensors,
@@ -116,32 +117,17 @@ class Runner:
         replay: bool,
     ) -> Tensors:
         if self._streams.seeds:
-            return self._streams.run(self._call, inputs, data, rows, real_rows, microbatch, replay)
-        return self._call(inputs, data, rows, real_rows, microbatch, replay)
-
-    def _call(
-        self,
-        inputs: Tensors,
-        data: Tensors,
-        rows: int,
-        real_rows: int,
-        microbatch: int,
-        replay: bool,
-    ) -> Tensors:
-        if self._writes_input:
-            inputs, data = self._writable(inputs), self._writable(data)
+            self._streams.before_layer()
         if self._replayer is None or not torch.is_grad_enabled():
             outputs = self._run(inputs, data, rows, real_rows, microbatch, replay)
         else:
             with (self._replayer.replay if replay else self._replayer.first_run)(microbatch):
                 outputs = self._run(inputs, data, rows, real_rows, microbatch, replay)
+        if self._streams.seeds:
+            self._streams.after_layer()
         if FakeTensor in map(type, outputs):
             cached_fake().refuse(self._layer)
         return outputs
-
-    def _writable(self, tensors: Tensors) -> Tensors:
-        """Microbatches are views of one batch, and a replay needs its input as it was."""
-        return [t if t.requires_grad and not self._any_recomputed else t.clone() for t in tensors]
 
     def _run(
         self, inputs: Tensors, data: Tensors, rows: int, real_rows: int, index: int, replay: bool
@@ -196,11 +182,4 @@ def _check_no_totals(output: Any, rows: int) -> None:
 
 def _without_padding(value: Any, rows: int, real_rows: int) -> Any:
     layout, tensors = flatten(value, "an argument of loss_fn")
-    has_rows = [each.dim() > 0 and each.size(0) == rows for each in tensors]
-    if tensors and not any(has_rows):
-        raise bad_input(
-            "padding cannot be kept out of the loss: its arguments do not start with the rows",
-            'reshape inside loss_fn, or use last_batch="keep" or "drop"',
-        )
-    pairs = zip(tensors, has_rows, strict=True)
-    return layout.build(each[:real_rows] if cut else each for each, cut in pairs)
+    return layout.build(without_padding(tensors, rows, real_rows))

@@ -3,16 +3,13 @@
 import importlib
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
 _NUMPY: Any = importlib.import_module("numpy.random") if "numpy" in sys.modules else None
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 class _States:
@@ -66,7 +63,8 @@ class LayerStreams:
     def __init__(self) -> None:
         self._draws: dict[bool, bool] = {}  # by whether the step trains
         self._training = True
-        self.seeds = True  # Whether this step's layers must go through `run`.
+        self.seeds = True  # Whether this step's layers need the two calls below.
+        self._before: _States | None = None
 
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:
@@ -80,16 +78,11 @@ class LayerStreams:
                 states.restore()
                 self._draws[training] = self._draws.get(training, False) or not self.seeds
 
-    def run(
-        self,
-        layer: Callable[_Arguments, _Result],
-        *arguments: _Arguments.args,
-        **keywords: _Arguments.kwargs,
-    ) -> _Result:
+    def before_layer(self) -> None:
         _seed(torch.initial_seed())  # The executor has just set it.
-        states = None if self._draws.get(self._training) else _States()
-        result = layer(*arguments, **keywords)
-        if states is None or states.changed():
+        self._before = None if self._draws.get(self._training) else _States()
+
+    def after_layer(self) -> None:
+        if self._before is None or self._before.changed():
             self._draws[self._training] = True
             torch.rand((), device="cpu")  # The executor sees this, so the next step gets new seeds.
-        return result

@@ -233,6 +233,7 @@ Verdict Verify(PlanFile file, const VerifyOptions& options) {
     const std::shared_ptr<v1::Plan> shared = std::exchange(file.plan, NewPlan());
     *file.plan = *shared;
   }
+  verdict.judged = file.plan;
   const SourceMap model_source = options.model_source ? *options.model_source : ModelSourceOf(file);
   std::optional<Job> job = AnalyzeModel(file.plan->model(), model_source, out);
   if (!job) return verdict;

@@ -29,6 +29,7 @@ struct CompileOptions {
   // A compute order to use instead of the model's schedule. It also places the stages. It must
   // have passed VerifyComputeOrder.
   std::optional<ScheduleTable> schedule;
+  std::string model_path;  // from the plan's folder, for diagnostics; empty: the file's name
 
   // For an AUTO schedule. The work grows in proportion to `effort`; no clock is involved.
   int effort = 1;

@@ -33,6 +33,15 @@ struct Microbatch {
 // phase's dataset declares.
 std::vector<Microbatch> CutBatch(const Job& job, Phase phase, const Fields& batch);
 
+// One microbatch of the trainer's own making, padded if it is short and the dataset says so.
+Microbatch PadMicrobatch(const Job& job, Phase phase, Fields fields);
+
+// For tensors with no declared type: cuts the padding from each that starts with `rows`.
+Tensors WithoutPadding(Tensors tensors, int64_t rows, int64_t real_rows);
+
+// The labels other than `ignored`.
+double CountTokens(const at::Tensor& labels, int64_t ignored = -100);
+
 // Weighs each microbatch that has the field `labels` by its elements other than `ignored`,
 // leaving out rows that are padding.
 void WeighByTokens(const Job& job, std::span<Microbatch> microbatches, const std::string& labels,

@@ -52,11 +52,16 @@ struct Layer {
   // State that is not trained, such as a fixed random projection. Every replica starts from the
   // first one's values.
   Tensors buffers;
+  // It is then given copies of whatever the batch or a recomputation still needs.
+  bool writes_input = false;
 };
 
 // Called once for each layer on this rank, in order. `index` is its place among all the model's
 // layers, counting repeats.
 using LayerFactory = std::function<Layer(int index, const LayerSpec& spec)>;
+
+// The tensors whose .grad a backward pass from `outputs` would add to, other than `known`.
+Tensors StrayLeaves(const Tensors& outputs, const Tensors& known);
 
 at::ScalarType ScalarTypeOf(Dtype dtype);
 

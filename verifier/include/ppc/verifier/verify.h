@@ -37,7 +37,8 @@ class VerifiedPlan {
 };
 
 struct Verdict : Findings {
-  std::optional<VerifiedPlan> plan;  // when it was proved under STRICT
+  std::optional<VerifiedPlan> plan;        // when it was proved under STRICT
+  std::shared_ptr<const v1::Plan> judged;  // whatever the verdict, for showing its faults
 };
 
 // Move the file in: a plan that someone else still holds is copied, so that it cannot change after

@@ -1,0 +1,30 @@
+#include "ppc/driver/driver.h"
+
+#include "ppc/compiler/lower_schedule.h"
+#include "ppc/verifier/verify_schedule.h"
+
+namespace ppc {
+
+CompiledVerdict CompileAndVerify(const ModelFile& model, const CompileOptions& compile,
+                                 VerifyOptions verify) {
+  Compilation compiled = Compile(model, compile);
+  verify.model_source = model.source;
+  CompiledVerdict verdict{compiled.diagnostics.ok() ? Verify(std::move(compiled.file), verify)
+                                                    : Verdict{{VerifyDeclarations(model, verify)}},
+                          compiled.search};
+  compiled.diagnostics.Append(verdict.diagnostics);
+  verdict.diagnostics = std::move(compiled.diagnostics);
+  return verdict;
+}
+
+Findings VerifyTable(const ScheduleTable& table, const VerifyOptions& options) {
+  if (table.HasCommunication()) return VerifySchedule(table, options);
+  Findings of_order = VerifyComputeOrder(table, Runtime::kTorch, options);
+  if (!of_order.diagnostics.ok()) return of_order;
+  Findings findings = VerifySchedule(LowerSchedule(table), options);
+  findings.assumed.emplace_back(
+      "the file has no sends or receives, so they were placed as `ppc compile` places them");
+  return findings;
+}
+
+}  // namespace ppc
