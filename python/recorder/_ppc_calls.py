@@ -1,7 +1,5 @@
 """Turns the arguments of a c10d operator into the fields of a log line."""
 
-from __future__ import annotations
-
 from typing import Any
 
 # By operator: its name in torch.distributed, and the arguments that it reads and fills.
@@ -27,13 +25,11 @@ OPERATORS: dict[str, tuple[str, str | None, str | None]] = {
     "barrier": ("barrier", None, None),
     "monitored_barrier_": ("monitored_barrier", None, None),
 }
-# Early releases of PyTorch 2 lack these, and so cannot call them.
-LATER_OPERATORS = ("allgather_into_tensor_coalesced_", "reduce_scatter_tensor_coalesced_")
 _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
 
 
 def tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, list | tuple):
         return [tensor for member in value for tensor in tensors_in(member)]
     return [value] if hasattr(type(value), "is_sparse") else []
 
@@ -67,6 +63,6 @@ def describe_call(operator: str, arguments: dict[str, Any], ranks: list[int]) ->
             fields[key] = ranks[index] if 0 <= index < len(ranks) else -1
     if arguments.get("tag"):
         fields["tag"] = arguments["tag"]
-    if "reduce_op" in arguments and arguments["reduce_op"]._has_method("op"):
+    if "reduce_op" in arguments:
         fields["reduce"] = _REDUCTIONS[arguments["reduce_op"].op()]
     return fields

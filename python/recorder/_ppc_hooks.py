@@ -8,8 +8,6 @@ A fault of the recorder must not change the run. It is logged as a gap, as is a 
 be installed, and `ppc verify` never passes a trace with a gap.
 """
 
-from __future__ import annotations
-
 import atexit
 import builtins
 import contextlib
@@ -22,12 +20,12 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from _ppc_calls import LATER_OPERATORS, OPERATORS, describe_call, tensors_in
-from _ppc_log import Log, describe
+from _ppc_calls import OPERATORS, describe_call, tensors_in
+from _ppc_log import Log, describe, module_of
 from _ppc_patches import Patches, wrap
 
 # These call C++ that posts collectives and waits for them before it returns.
-_BLOCKING_CALLERS = ("/torch/nn/parallel/distributed.py", "/torch/distributed/utils.py")
+_BLOCKING_CALLERS = ("torch.nn.parallel.distributed", "torch.distributed.utils")
 
 
 def _failure(status: Any) -> SystemExit | None:
@@ -41,7 +39,7 @@ def _failure(status: Any) -> SystemExit | None:
 
 
 def _returned(frame: FrameType) -> bool:
-    """Whether a finished frame ran to its end, and was not left by an exception."""
+    """Only a finished frame's last instruction tells a return from an exception."""
     import opcode
 
     return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
@@ -132,7 +130,7 @@ class Recorder:
             result = create(*args, **kwargs)
         if group is not None:
             with self._or_gap("a new group"):
-                self._groups[result[0] if isinstance(result, tuple) else result] = group
+                self._groups[result[0]] = group
         return result
 
     def _start(self, rank: int, world: int) -> None:
@@ -186,27 +184,27 @@ class Recorder:
 
     def _hook_operators(self) -> None:
         with self.patches.attempt("the dispatcher"):
+            if tuple(map(int, self._torch.__version__.split(".")[:2])) < (2, 11):
+                raise RuntimeError(f"PyTorch {self._torch.__version__} is older than 2.11")
             present = set(self._torch._C._dispatch_get_all_op_names())
-            names = set(OPERATORS) - set(LATER_OPERATORS)
+            names = set(OPERATORS)
             # One that is new to the recorder leaves a gap when it is called.
             for schema in (each for each in present if each.startswith("c10d::")):
                 if "ProcessGroup" in self._torch._C._dispatch_dump(schema):
                     names.add(schema.partition("::")[2])
             for name in sorted(names):
                 self.patches.operator("c10d", name, functools.partial(self._call, name))
-            for name, around in (
-                ("isend", self._functional_send),
-                ("batch_p2p_ops", self._functional_batch),
-                ("wait_tensor", self._wait_tensor),
-            ):
-                if f"_c10d_functional::{name}" in present:
+            self.patches.operator("_c10d_functional", "wait_tensor", self._wait_tensor)
+            later = {"isend": self._functional_send, "batch_p2p_ops": self._functional_batch}
+            for name, around in later.items():
+                if f"_c10d_functional::{name}" in present:  # PyTorch 2.11 has neither.
                     self.patches.operator("_c10d_functional", name, around)
 
     def _call(self, name: str, operator: Any, *args: Any, **kwargs: Any) -> Any:
         post, arguments = None, {}
         with self._or_gap(name):
             names = (argument.name for argument in operator._schema.arguments)
-            arguments = {**dict(zip(names, args)), **kwargs}  # noqa: B905 (new in Python 3.10)
+            arguments = dict(zip(names, args, strict=False)) | kwargs
             if (device := tensors_in(args)[0].device.type) != "meta":
                 group = self._group(arguments["process_group"], device)
                 post = self._post(describe_call(name, arguments, group.ranks), group.number)
@@ -245,19 +243,19 @@ class Recorder:
     def _follow(self, name: str, post: int, arguments: Any, result: Any, caller: Any) -> None:
         """Arranges to see the wait that ends a post."""
         work = self._c10d.Work.unbox(result[-1] if isinstance(result, tuple) else result)
-        file = caller.f_code.co_filename if caller is not None else ""
+        module = module_of(caller) if caller is not None else None
         if name == "recv_any_source_":
             self._any_source.add(post)
         if work is None:  # NCCL ran it on the caller's stream, or it is part of a batch.
             if self._thread.depth == 0:
                 self._waited(post)
-        elif file.endswith(_BLOCKING_CALLERS):
+        elif module in _BLOCKING_CALLERS:
             self._waited(post, seen_to_end=False)
-        elif file.endswith("/torch/_ops.py"):
+        elif module == "torch._ops":
             filled = tensors_in(arguments[OPERATORS[name][2] or OPERATORS[name][1] or "tensor"])
             for tensor in filled:
                 self._ends_with(tensor, post)
-        elif self._in_backward() and (not file or file.endswith("/torch/autograd/graph.py")):
+        elif self._in_backward() and module in (None, "torch.autograd.graph"):
             self._wait_after_backward(post)
         else:
             self._post_of[work] = post
@@ -283,7 +281,7 @@ class Recorder:
         earlier = len(self._thread.batch) if self._thread.depth > 0 else 0
         results = self.batch(self.patches.call_device_kernel, operator, args, kwargs)
         with self._or_gap("batch_p2p_ops"):
-            for post, tensor in zip(self._thread.batch[earlier:], results):  # noqa: B905
+            for post, tensor in zip(self._thread.batch[earlier:], results, strict=False):
                 self._ends_with(tensor, post)
         return results
 

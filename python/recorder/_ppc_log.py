@@ -1,7 +1,5 @@
 """One rank's log: a JSON object on each line. docs/record.md describes the format."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import itertools
@@ -11,36 +9,32 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any
 
 _RECORDER = os.path.dirname(os.path.abspath(__file__))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
-# Frames that only pass a call on, and so say nothing about who made it.
+# Modules and packages that only pass a call on, and so say nothing about who made it.
 _PLUMBING = (
-    _RECORDER,
-    "<frozen",
-    "/contextlib.py",
-    "/torch/distributed/distributed_c10d.py",
-    "/torch/distributed/c10d_logger.py",
-    "/torch/_ops.py",
-    "/torch/_dynamo/",
-    "/torch/nn/modules/module.py",
-    "/torch/utils/_contextlib.py",
-    "/deepspeed/comm/",
-    "/deepspeed/utils/nvtx.py",
+    "contextlib.",
+    "torch.distributed.distributed_c10d.",
+    "torch.distributed.c10d_logger.",
+    "torch._ops.",
+    "torch._dynamo.",
+    "torch.nn.modules.module.",
+    "torch.utils._contextlib.",
+    "deepspeed.comm.",
+    "deepspeed.utils.nvtx.",
 )
 # What runs under this answers other ranks' collectives from its own lines, so its frame is kept.
-_JOIN = "/torch/distributed/algorithms/join.py"
+_JOIN = "torch.distributed.algorithms.join"
 _LIBRARY_FRAMES = 2
 _USER_PATHS = 3  # Frames further out give only the name of their file, to keep logs short.
 
 
-def stack_from(frame: FrameType | None) -> Iterator[tuple[CodeType, int]]:
-    while frame is not None:
-        yield frame.f_code, frame.f_lineno
-        frame = frame.f_back
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _is_library(file: str) -> bool:
@@ -48,17 +42,17 @@ def _is_library(file: str) -> bool:
     return installed or file.startswith(_STANDARD_LIBRARY + os.sep)
 
 
-def _telling_frames(stack: Iterable[tuple[CodeType, int]]) -> list[dict[str, Any]]:
+def _telling_frames(stack: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
     """The innermost few frames of libraries, then all of the user's own code."""
     library: list[dict[str, Any]] = []
     user: list[dict[str, Any]] = []
     join: list[dict[str, Any]] = []
-    for code, line in stack:
-        file = code.co_filename
-        if any(part in file for part in _PLUMBING):
+    for each, line in stack:
+        file, module = each.f_code.co_filename, module_of(each)
+        if file.startswith((_RECORDER, "<frozen")) or f"{module}.".startswith(_PLUMBING):
             continue
-        frame = {"file": file, "line": line or 0, "function": code.co_name}
-        if file.endswith(_JOIN):
+        frame = {"file": file, "line": line or 0, "function": each.f_code.co_name}
+        if module == _JOIN:
             join.append({**frame, "library": True})
         elif not _is_library(file):
             if len(user) < _USER_PATHS:
@@ -135,17 +129,19 @@ class Log:
                 self._open = False
                 print(f"ppc record: the log stops here: {error}", file=sys.stderr)
 
-    def site(self, stack: Iterable[tuple[CodeType, int]]) -> int:
+    def site(self, stack: list[tuple[FrameType, int]]) -> int:
         """The number of a call stack, which is written out when it is first met."""
-        key = tuple(stack)
+        key = tuple([(frame.f_code, line) for frame, line in stack])
         with self.lock:
             if key not in self._sites:
                 self._sites[key] = len(self._sites)
-                self.write("site", id=self._sites[key], frames=_telling_frames(key))
+                self.write("site", id=self._sites[key], frames=_telling_frames(stack))
             return self._sites[key]
 
     def here(self) -> int:
-        return self.site(stack_from(sys._getframe(1)))
+        import traceback  # not before the script has its say on sys.path
+
+        return self.site(list(traceback.walk_stack(sys._getframe(1))))
 
     def end(self, error: BaseException | None = None, site: int | None = None) -> None:
         """`site` is for an error that has no traceback."""
@@ -156,11 +152,10 @@ class Log:
         elif site is not None:
             self.write("end", error=describe(error), site=site)
         else:
-            stack, entry = [], error.__traceback__
-            while entry is not None:
-                stack.append((entry.tb_frame.f_code, entry.tb_lineno))
-                entry = entry.tb_next
-            self.write("end", error=describe(error), site=self.site(reversed(stack)))
+            import traceback
+
+            stack = list(traceback.walk_tb(error.__traceback__))
+            self.write("end", error=describe(error), site=self.site(stack[::-1]))
         self._open = False
         with contextlib.suppress(OSError):
             if os.path.getsize(self._stack_path) == 0:

@@ -1,7 +1,5 @@
 """Puts hooks into PyTorch, and remembers each one that it could not."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -57,9 +55,4 @@ class Patches:
         for tensor in tensors_in([*args, *kwargs.values()])[:1]:
             name = self._torch._C._dispatch_key_for_device(tensor.device.type)
             key = getattr(keys, ("Sparse" if tensor.is_sparse else "") + name)
-        if hasattr(operator, "redispatch"):
-            return operator.redispatch(self._torch._C.DispatchKeySet(key), *args, **kwargs)
-        for each in (key, keys.CompositeExplicitAutograd):
-            if operator.has_kernel_for_dispatch_key(each):  # Before 2.4, any other would crash.
-                return operator._op_dk(each, *args, **kwargs)
-        raise NotImplementedError(f"{operator} does not support {key}")
+        return operator.redispatch(self._torch._C.DispatchKeySet(key), *args, **kwargs)

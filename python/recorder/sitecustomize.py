@@ -2,9 +2,8 @@
 
 `ppc record` writes this folder into the trace and puts it first on PYTHONPATH. Nothing happens
 until the process imports PyTorch itself, so launchers and unrelated programs start as before.
+That Python may be any, so this file keeps to old syntax.
 """
-
-from __future__ import annotations
 
 import importlib.machinery
 import importlib.util
@@ -14,6 +13,7 @@ from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _WATCHED = "torch.distributed.distributed_c10d"
+_SUPPORTED = sys.version_info >= (3, 11)
 
 
 class _AfterImport:
@@ -36,8 +36,10 @@ class _AfterImport:
 
         def execute_and_hook(module: Any) -> None:
             execute(module)
-            if module.__name__ == _WATCHED:
+            if module.__name__ == _WATCHED and _SUPPORTED:
                 _ppc_hooks.install(module, os.path.dirname(_HERE))
+            elif module.__name__ == _WATCHED:
+                sys.stderr.write("ppc record: cannot record a Python older than 3.11\n")
 
         spec.loader.exec_module = execute_and_hook
         return spec
@@ -52,9 +54,8 @@ def _run_the_shadowed_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
-if sys.version_info >= (3, 8):  # noqa: UP036 (the user's Python may be any)
+if _SUPPORTED:
     # Now, since the script may replace sys.path before it imports PyTorch.
     import _ppc_hooks
-
-    sys.meta_path.insert(0, _AfterImport())
+sys.meta_path.insert(0, _AfterImport())
 _run_the_shadowed_sitecustomize()

@@ -232,7 +232,7 @@ def test_exit_statuses_and_lists_of_futures(ppc, monkeypatch):
 OTHER_PYTORCH = """
 import os, torch, torch.distributed as dist
 c10d = dist.distributed_c10d
-for case in range(5):
+for case in range(7):
     if os.fork() == 0:
         library = torch.library.Library("c10d", "FRAGMENT")
         if case == 0:
@@ -241,7 +241,9 @@ for case in range(5):
             c10d._new_process_group_helper = c10d._new_process_group_helper.__wrapped__
         if case == 2:
             del torch.library.Library.impl
-        if case >= 3:
+        if case >= 5:
+            torch.__version__ = "2.9.1" if case == 5 else "2.11.0a0+git"
+        if case in (3, 4):
             library.define("new_(Tensor x, __torch__.torch.classes.c10d.ProcessGroup g) -> Tensor")
             library.impl("new_", lambda x, g: x + 1, "CPU")
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -257,7 +259,7 @@ def test_what_the_recorder_cannot_hook_is_a_gap(ppc, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     ppc.run("record", "--timeout", 100, "--", sys.executable, ppc.write("job.py", OTHER_PYTORCH))
     gaps = ["hook `Work.get_future`", "init_process_group", "hook `c10d::", "new_: ", None]
-    for case, gap in enumerate(gaps):
+    for case, gap in enumerate([*gaps, "PyTorch 2.9.1 is older than 2.11", None]):
         log = ppc.folder / "trace" / f"rank-0-of-1{f'.run-{case + 1}' if case else ''}.jsonl"
         ppc.write(f"{case}/rank-0-of-1.jsonl", log.read_text())
         if gap is None:
