@@ -289,7 +289,7 @@ class _Comparison:
             return outcome.error is None and not (self._fails_check and outcome.probed)
         if (error := outcome.error) is not None:
             if isinstance(error, Exception) and needs_data(error):
-                return real and "numpy" in str(error)
+                return real and "numpy" in str(error)  # `.numpy()` raises a plain RuntimeError.
             return outcome.kernel_failed or (real and not outcome.probed)
         keys = {key for key, _ in alone.results.items() ^ outcome.results.items()}
         if not keys:

@@ -69,6 +69,7 @@ def _working_dtype(call: Call, path: Path) -> str | None:
 
 
 def _classify(call: Call, path: Path) -> tuple[str, str]:
+    """Where no class tells two causes apart, the text does. The layer is refused either way."""
     if needs_data(path.error):
         return "undecided", (
             "capture has no data: write `t.item()` for `int(t)` or `float(t)`; skip other such "

@@ -14,7 +14,7 @@ from typing import Any
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses import fake_tensor
 
 from ppc._base.errors import Error, bad_input, fault
 from ppc._base.expressions import Expr, Point, evaluate, is_expressible, product, symbol
@@ -30,11 +30,11 @@ from ppc._state import generators
 from ppc._state.containers import Container, Slot
 
 _NEEDS_DATA = (
-    "GuardOnDataDependentSymNode",
-    "DataDependentOutputException",
-    "DynamicOutputShapeException",
-    "UnsupportedOperatorException",
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
 )
+# These come as a plain RuntimeError or TypeError, some from outside any call that a mode sees.
 _SIGNS_OF_NEEDING_DATA = (
     "tensor subclasses",
     "SymFloat",
@@ -45,11 +45,14 @@ _SIGNS_OF_NEEDING_DATA = (
 
 def needs_data(error: BaseException | None) -> bool:
     """Whether the layer failed only because its tensors are fake."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode  # slow to import
+
     signs = (each in str(error) for each in _SIGNS_OF_NEEDING_DATA)
-    return type(error).__name__ in _NEEDS_DATA or any(signs)
+    return isinstance(error, (GuardOnDataDependentSymNode, *_NEEDS_DATA)) or any(signs)
 
 
 def fails_to_unpack(error: BaseException | None) -> bool:
+    """Python has no class for it."""
     return isinstance(error, ValueError) and "values to unpack" in str(error)
 
 
@@ -113,7 +116,7 @@ def run_at_sizes(call: Call, point: Point) -> Path:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Sizes are tried that may never occur, and PyTorch logs each fake kernel that fails."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger = logging.getLogger(fake_tensor.__name__)
     disabled, logger.disabled = logger.disabled, True
     try:
         with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
@@ -140,7 +143,7 @@ def is_fault(path: Path) -> bool:
 
 
 def is_check(error: BaseException | None) -> bool:
-    """Whether the layer's code meant to raise it."""
+    """Whether the layer's code meant to raise it. Only the instruction tells a `raise` apart."""
     if not isinstance(error, Exception):
         return isinstance(error, SystemExit)
     last = error.__traceback__
@@ -198,7 +201,7 @@ class FakeRun:
         self._point = point
         self._guesser = Guesser()
         self._shapes = self._guesser.shape_environment()
-        self._mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        self._mode = fake_tensor.FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
         self._sizes: dict[str, Any] = dict(point)
         self._ours: dict[Expr, Expr] = {}  # by PyTorch's symbols
         self._conditions: list[Expr] = []

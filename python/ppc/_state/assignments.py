@@ -1,7 +1,8 @@
 """Sees the assignments that the user's code makes on this thread, even those that change nothing.
 
 A comparison of before and after cannot tell a layer's work from that of another thread or of an
-import, and misses a flag that is set to the value which an earlier run left in it.
+import, and misses a flag that is set to the value which an earlier run left in it. Python has no
+event for an assignment, so this traces the instructions that store.
 """
 
 import ast
