@@ -49,7 +49,7 @@ def check_sendable(tensor: torch.Tensor, what: str) -> None:
 
 @dataclass(frozen=True)
 class Layout:
-    """A value with its tensors taken out."""
+    """A value with its tensors taken out. A pytree would need the user's classes registered."""
 
     kind: type | None  # torch.Tensor, a container's type, or None for a constant
     keys: tuple[Any, ...] = ()
@@ -61,14 +61,12 @@ class Layout:
         return self.kind is not None and issubclass(self.kind, tuple | list)
 
     def build(self, tensors: Iterable[torch.Tensor]) -> Any:
-        return self._build(iter(tensors))
-
-    def _build(self, tensors: Iterator[torch.Tensor]) -> Any:
+        tensors = iter(tensors)
         if self.kind is None:
             return self.constant
         if self.kind is torch.Tensor:
             return next(tensors)
-        members = [child._build(tensors) for child in self.children]
+        members = [child.build(tensors) for child in self.children]
         if self.is_sequence:
             return self.kind(*members) if hasattr(self.kind, "_fields") else self.kind(members)
         named = dict(zip(self.keys, members, strict=True))

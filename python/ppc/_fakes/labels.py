@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ppc._cluster.absent import is_absent
+from ppc._costs.costs import tensors_in
 from ppc._fakes.guesses import Guesser
 
 _aten = torch.ops.aten
@@ -66,10 +67,6 @@ def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if dense else id(tensor)
 
 
-def tensors_of(value: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
-
-
 def reads_only_the_type(operation: Any) -> bool:
     name = operation.overloadpacket.__name__
     return bool(name.startswith("new_") or name.endswith("_like"))
@@ -82,7 +79,7 @@ def by_name(operation: Any, arguments: Any, keywords: Any) -> dict[str, Any]:
 
 def written_by(operation: Any, named: dict[str, Any]) -> list[torch.Tensor]:
     declared = operation._schema.arguments
-    return tensors_of(
+    return tensors_in(
         [named.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
     )
 
@@ -187,7 +184,7 @@ class Labels(TorchDispatchMode):
         keywords = keywords or {}
         if operation.namespace == "prim":
             return operation(*arguments, **keywords)
-        operands = [] if reads_only_the_type(operation) else tensors_of((arguments, keywords))
+        operands = [] if reads_only_the_type(operation) else tensors_in((arguments, keywords))
         memories = [self._memory(each) for each in operands]
         if operation.overloadpacket in _QUESTIONS and any(each.foreign for each in memories):
             return self._answer(operation, arguments, keywords, operands)
@@ -218,9 +215,9 @@ class Labels(TorchDispatchMode):
         return self._probe.number if operands[0].is_floating_point() else round(self._probe.number)
 
     def _follow_view(self, operation: Any, arguments: Any, keywords: Any, result: Any) -> None:
-        memory, views = self._memory(arguments[0]), tensors_of(result)
+        memory, views = self._memory(arguments[0]), tensors_in(result)
         known = self._known(arguments[0], math.inf) is not None
-        values = tensors_of(self._compute(operation, arguments, keywords)) if known else []
+        values = tensors_in(self._compute(operation, arguments, keywords)) if known else []
         for index, view in enumerate(views):
             self._set(view, memory, values[index] if values else None)
 
@@ -230,12 +227,12 @@ class Labels(TorchDispatchMode):
         named = by_name(operation, arguments, keywords)
         written, statistics = written_by(operation, named), []
         if operation.overloadpacket in _BATCH_NORMS and named["training"]:  # It only writes them.
-            statistics = tensors_of([named.pop(f"running_{x}", None) for x in ("mean", "var")])
+            statistics = tensors_in([named.pop(f"running_{x}", None) for x in ("mean", "var")])
         if reads_only_the_type(operation):
             named["self"] = [*arguments[0].shape, arguments[0].dtype]
         random = torch.Tag.nondeterministic_seeded in operation.tags
         parts = (operation, self._seed * random, *named, *map(self.of, tree_leaves(named)))
-        label, results = hash(parts), tensors_of(result)
+        label, results = hash(parts), tensors_in(result)
         if isinstance(result, _SYMBOLIC):
             self._symbols[result.node.expr] = sympy.Symbol(str(label))
         memories = [self._memory(each) for each in operands]
@@ -251,7 +248,7 @@ class Labels(TorchDispatchMode):
             and all(self._known(each) is not None for each in operands)
             and all(type(n := each.numel()) is int and n <= _MOST_ELEMENTS for each in results)
         )
-        values = tensors_of(self._compute(operation, arguments, keywords)) if computable else []
+        values = tensors_in(self._compute(operation, arguments, keywords)) if computable else []
         from_input = any(each.from_input for each in memories)
         foreign = any(each.foreign for each in memories)
         for index, tensor in enumerate((*results, *written, *statistics)):

@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ppc._base.errors import Error, Location, bad_input
 from ppc._base.layers import Layer
-from ppc._fakes.labels import by_name, reads_only_the_type, storage_of, tensors_of, written_by
+from ppc._costs.costs import tensors_in
+from ppc._fakes.labels import by_name, reads_only_the_type, storage_of, written_by
 
 # The result of each of these vanishes only if all its terms do, and a term if any factor does.
 _SUMS: dict[str, tuple[tuple[str, ...], ...]] = {
@@ -119,7 +120,7 @@ class Backward(TorchDispatchMode):
         if not (self._unsure or self._vanishes(incoming)):
             self._refuse("a hook")
         self._unsure = False
-        self._note(tensors_of(given), True)  # PyTorch's formulas are linear, and others checked.
+        self._note(tensors_in(given), True)  # PyTorch's formulas are linear, and others checked.
 
     def _refuse(self, what: str, function: Any = None) -> None:
         layer = self._layer
@@ -154,12 +155,12 @@ class Backward(TorchDispatchMode):
         keywords = keywords or {}
         if operation.namespace == "prim":
             return operation(*arguments, **keywords)
-        operands = tensors_of((arguments, keywords))
+        operands = tensors_in((arguments, keywords))
         if any(each.requires_grad and not isinstance(each, FakeTensor) for each in operands):
             raise RuntimeError("the gradient would reach one of the user's own tensors")
         result = operation(*arguments, **keywords)
         named = by_name(operation, arguments, keywords)
-        outputs = tensors_of(result) + written_by(operation, named)
+        outputs = tensors_in(result) + written_by(operation, named)
         if not outputs and any(map(self._vanishes, operands)):
             self._unsure = True
         if operation is torch.ops.aten.lift_fresh.default:  # a number, as in `gradient[0] = 0`
