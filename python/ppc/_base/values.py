@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from ppc._base.errors import bad_input
 from ppc._base.expressions import Expr, to_text
@@ -20,7 +21,7 @@ DTYPE_NAMES = {
     torch.uint8: "u8",
     torch.bool: "bool",
 }
-_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
+_LEAVES = (torch.Tensor, type(None), bool, int, float, str, torch.dtype)
 
 
 @dataclass(frozen=True)
@@ -47,92 +48,107 @@ def check_sendable(tensor: torch.Tensor, what: str) -> None:
         )
 
 
+@dataclass(slots=True)
+class _Container:
+    """Stands for a container of any class in a pytree, so that none of the user's is registered."""
+
+    kind: type
+    members: dict[Any, Any]
+
+
+def _wrapped(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return _Container(type(value), dict(enumerate(value)))
+    if dataclasses.is_dataclass(value):
+        names = (each.name for each in dataclasses.fields(value))
+        return _Container(type(value), {name: getattr(value, name) for name in names})
+    return _Container(dict, dict(value)) if isinstance(value, Mapping) else value
+
+
+def _rebuilt(members: Iterable[Any], context: tuple[type, tuple[Any, ...]]) -> Any:
+    kind, keys = context
+    if issubclass(kind, tuple | list):
+        return kind(*members) if hasattr(kind, "_fields") else kind(members)
+    named = dict(zip(keys, members, strict=True))
+    return named if kind is dict else kind(**named)
+
+
+pytree.register_pytree_node(
+    _Container,
+    lambda node: (list(map(_wrapped, node.members.values())), (node.kind, tuple(node.members))),
+    _rebuilt,
+)
+
+
+def _paths(spec: pytree.TreeSpec, root: str) -> list[str]:
+    if spec.is_leaf():
+        return [root]
+    children = zip(spec.context[1], spec.children(), strict=True)
+    return [path for key, child in children for path in _paths(child, f"{root}.{key}")]
+
+
 @dataclass(frozen=True)
 class Layout:
-    """A value with its tensors taken out. A pytree would need the user's classes registered."""
+    """A value with its tensors taken out."""
 
-    kind: type | None  # torch.Tensor, a container's type, or None for a constant
+    spec: pytree.TreeSpec
+    leaves: tuple[Any, ...]  # each a constant, or the class torch.Tensor
+    kind: type | None = None  # of the outermost container
     keys: tuple[Any, ...] = ()
-    children: tuple["Layout", ...] = ()
-    constant: Any = None
 
     @property
     def is_sequence(self) -> bool:
         return self.kind is not None and issubclass(self.kind, tuple | list)
 
     def build(self, tensors: Iterable[torch.Tensor]) -> Any:
-        tensors = iter(tensors)
-        if self.kind is None:
-            return self.constant
-        if self.kind is torch.Tensor:
-            return next(tensors)
-        members = [child.build(tensors) for child in self.children]
-        if self.is_sequence:
-            return self.kind(*members) if hasattr(self.kind, "_fields") else self.kind(members)
-        named = dict(zip(self.keys, members, strict=True))
-        return named if self.kind is dict else self.kind(**named)
+        left = iter(tensors)
+        return self.spec.unflatten([next(left) if x is torch.Tensor else x for x in self.leaves])
 
-    def leaves(self, path: str) -> Iterator[tuple[str, "Layout"]]:
-        if self.kind is None or self.kind is torch.Tensor:
-            yield path, self
-        for key, child in zip(self.keys, self.children, strict=True):
-            yield from child.leaves(f"{path}.{key}")
+    def named(self, root: str) -> Iterator[tuple[str, Any]]:
+        return zip(_paths(self.spec, root), self.leaves, strict=True)
 
     def names(self, root: str) -> list[str]:
         """Of the tensors, such as "x.attention_mask"."""
-        return [path for path, leaf in self.leaves(root) if leaf.kind is not None]
+        return [path for path, leaf in self.named(root) if leaf is torch.Tensor]
 
     def constants(self, root: str) -> dict[str, Any]:
-        return {path: leaf.constant for path, leaf in self.leaves(root) if leaf.kind is None}
+        return {path: leaf for path, leaf in self.named(root) if leaf is not torch.Tensor}
 
 
-TENSOR = Layout(torch.Tensor)
+TENSOR = Layout(pytree.tree_structure(0), (torch.Tensor,))
 
 
 def flatten(value: Any, what: str) -> tuple[Layout, list[torch.Tensor]]:
-    tensors: list[torch.Tensor] = []
-    return _flatten(value, what, tensors), tensors
-
-
-def _flatten(value: Any, what: str, tensors: list[torch.Tensor]) -> Layout:
     if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        return TENSOR
-    if isinstance(value, _CONSTANTS):
-        return Layout(None, constant=value)
-    kind: type = type(value)
-    if isinstance(value, tuple | list):
-        members: dict[Any, Any] = dict(enumerate(value))
-    elif dataclasses.is_dataclass(value):
-        members = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-    elif isinstance(value, Mapping):
-        kind, members = dict, dict(value)
-    else:
-        raise bad_input(
-            f"{what} holds a {kind.__name__}, which cannot pass between ranks",
-            "use tensors and constants, in tuples, lists, dicts or dataclasses; "
-            "a later layer can read a size from a tensor's shape",
-        )
-    children = tuple(_flatten(member, what, tensors) for member in members.values())
-    return Layout(kind, tuple(members), children)
+        return TENSOR, [value]
+    # Other classes stay leaves even if they are registered, since they may hide tensors.
+    leaves, spec = pytree.tree_flatten(_wrapped(value), lambda each: type(each) is not _Container)
+    for leaf in leaves:
+        if not isinstance(leaf, _LEAVES):
+            raise bad_input(
+                f"{what} holds a {type(leaf).__name__}, which cannot pass between ranks",
+                "use tensors and constants, in tuples, lists, dicts or dataclasses; "
+                "a later layer can read a size from a tensor's shape",
+            )
+    kept = tuple(torch.Tensor if isinstance(each, torch.Tensor) else each for each in leaves)
+    tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
+    return Layout(spec, kept, *spec.context or ()), tensors
 
 
 def layout_from_names(names: Sequence[str]) -> Layout:
     """The way back from `Layout.names`, for plain tuples and dicts of tensors."""
-    if not names:
-        return Layout(None)
-    if len(names) == 1 and "." not in names[0]:
-        return TENSOR
+    return flatten(_value_with(names) if names else None, "")[0]
+
+
+def _value_with(names: Sequence[str]) -> Any:
     if not all("." in name for name in names):
-        return Layout(tuple, tuple(range(len(names))), (TENSOR,) * len(names))
+        return torch.empty(0) if len(names) == 1 else (torch.empty(0),) * len(names)
     groups: dict[str, list[str]] = {}
     for name in names:
         rest = name.partition(".")[2]
         groups.setdefault(rest.partition(".")[0], []).append(rest)
-    children = tuple(layout_from_names(group) for group in groups.values())
-    if all(key.isdigit() for key in groups):
-        return Layout(tuple, tuple(range(len(groups))), children)
-    return Layout(dict, tuple(groups), children)
+    members = {key: _value_with(group) for key, group in groups.items()}
+    return tuple(members.values()) if all(key.isdigit() for key in groups) else members
 
 
 @dataclass(frozen=True)
@@ -151,4 +167,4 @@ class Values:
         return text if self.layout == TENSOR else f"({text})"
 
 
-NOTHING = Values(Layout(None), ())
+NOTHING = Values(flatten(None, "")[0], ())

@@ -161,8 +161,8 @@ class Runner:
 
 
 def _outline(layout: Layout) -> list[str]:
-    leaves = layout.leaves("output")
-    return [name if leaf.kind else f"{name} = {leaf.constant!r}" for name, leaf in leaves]
+    leaves = layout.named("output")
+    return [name if leaf is torch.Tensor else f"{name} = {leaf!r}" for name, leaf in leaves]
 
 
 def _copy_of(output: Any) -> Any:
