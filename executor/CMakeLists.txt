@@ -16,7 +16,9 @@ ppc_library(executor
   src/gradients/buffers.cc
   src/gradients/gradient_reduction.cc
   src/gradients/gradients.cc
+  src/groups/collectives.cc
   src/groups/groups.cc
+  src/groups/rank_group.cc
   src/groups/handshake.cc
   src/groups/timeline.cc
   src/launch/launch.cc
@@ -41,6 +43,7 @@ ppc_library(executor
   src/transport/shm/shared_memory_transport.cc
 )
 target_include_directories(ppc_executor SYSTEM PRIVATE ${PPC_GLOO_INCLUDE_DIR})
-target_link_libraries(ppc_executor PUBLIC ppc::schemas ppc::verifier ppc_torch Threads::Threads)
+target_link_libraries(ppc_executor PUBLIC ppc::schemas ppc::verifier ppc_torch Threads::Threads
+                                   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 target_precompile_headers(ppc_executor PRIVATE src/precompiled.h)
 add_subdirectory(src/transport/nccl)

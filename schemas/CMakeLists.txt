@@ -23,16 +23,20 @@ ppc_library(schemas
   src/expr/interval.cc
   src/io/file_io.cc
   src/io/files.cc
+  src/io/migration.cc
+  src/io/plan_message.cc
   src/io/rank_log.cc
   src/io/schedule_csv.cc
   src/io/text_format.cc
   src/io/trace.cc
   src/model/action.cc
+  src/model/analyze_collectives.cc
   src/model/analyze_memory.cc
   src/model/analyze_model.cc
+  src/model/collective_writer.cc
   src/model/job.cc
   src/model/model_locations.cc
-  src/model/plan_ops.cc
+  src/model/plan.cc
   src/model/resolve_sizes.cc
   src/model/scope.cc
   src/model/sizes.cc

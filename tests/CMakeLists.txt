@@ -3,23 +3,26 @@
 add_subdirectory(fuzz)
 
 # Each test file is one doctest suite, and one ctest test.
-set(suites expressions prover declarations collectives plans deadlock memory mutation schedules search)
+set(suites expressions prover declarations collectives layers plans migration deadlock memory mutation schedules search)
 add_executable(ppc_unit_tests
   compiler/schedules_test.cc
   compiler/search_test.cc
   schemas/expression_test.cc
+  schemas/migration_test.cc
   support/main.cc
   support/support.cc
   verifier/core/deadlock_test.cc
   verifier/core/explorer.cc
   verifier/plan/declaration_rules_test.cc
+  verifier/plan/layer_calls.cc
+  verifier/plan/layer_collective_rules_test.cc
   verifier/plan/memory_test.cc
   verifier/plan/mutation_test.cc
   verifier/plan/plan_rules_test.cc
   verifier/plan/trainer_collective_rules_test.cc
   verifier/solver/prover_test.cc
 )
-target_include_directories(ppc_unit_tests PRIVATE . ${PROJECT_SOURCE_DIR}/compiler/src
+target_include_directories(ppc_unit_tests PRIVATE . ${PROJECT_SOURCE_DIR}/schemas/src ${PROJECT_SOURCE_DIR}/compiler/src
                                                   ${PROJECT_SOURCE_DIR}/verifier/src)
 target_compile_definitions(ppc_unit_tests PRIVATE PPC_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 target_link_libraries(ppc_unit_tests PRIVATE ppc::driver doctest::doctest)

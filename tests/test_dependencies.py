@@ -20,8 +20,13 @@ LIBRARIES = {
 }
 # A public header belongs to the folder of the source with its name, or else to the one given here.
 HEADERS = {
-    "schemas": {"arithmetic": "base", "limits": "base", "model_sizes": "model"},
-    "verifier": {"options": "core", "explanations": "trace"},
+    "schemas": {
+        "arithmetic": "base",
+        "explanation": "base",
+        "limits": "base",
+        "model_sizes": "model",
+    },
+    "verifier": {"options": "core", "explanations": "core"},
     "compiler": {"options": "search"},
     "executor": {"run_error": "launch", "transport": "transport"},
 }

@@ -7,11 +7,14 @@ ppc_library(verifier
   src/plan/assumption_rules.cc
   src/plan/buffer_rules.cc
   src/plan/collective_order_rules.cc
+  src/plan/communication_rules.cc
+  src/plan/layer_collective_rules.cc
   src/plan/memory_rules.cc
   src/plan/message_type_rules.cc
   src/plan/size_rules.cc
   src/plan/structure_rules.cc
   src/plan/summary.cc
+  src/plan/table_rules.cc
   src/plan/trainer_collective_rules.cc
   src/plan/verified_plan.cc
   src/plan/verify.cc

@@ -10,4 +10,4 @@
 #include <filesystem>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "ppc/v1/plan.pb.h"
+#include "ppc/schemas/plan.h"

@@ -95,18 +95,15 @@ void BindPlans(py::module_& module) {
       .def_property_readonly("job", JobOf)
       .def("digest", [](const Verdict& of) { return of.plan->Digest(); })
       .def("model_json",
-           [](const Verdict& of) { return Encode(of.judged->model(), Encoding::kJson); })
-      .def("stages",
-           [](const Verdict& of) {
-             return std::vector(of.judged->stages().begin(), of.judged->stages().end());
-           })
+           [](const Verdict& of) { return Encode(of.judged->model, Encoding::kJson); })
+      .def("stages", [](const Verdict& of) { return of.judged->stages; })
       .def("layers", Copies)
       .def("ties", Ties)
       .def("simulate", SimulateStep, ReleaseGil())
       .def(
           "save",
           [](const Verdict& verdict, const std::string& path) {
-            WriteMessage(verdict.plan.value().plan(), path);
+            WritePlan(verdict.plan.value().plan(), path);
           },
           ReleaseGil());
   py::class_<Prover>(module, "Prover", py::module_local())

@@ -68,6 +68,12 @@ void BindTypes(py::module_& module) {
       .def_readonly("accumulation", &Sizes::accumulation);
   Bind<Feed>(module, "Feed")
       .def_readonly("samples", &Feed::samples)
+      .def("rows",
+           [](const Feed& of) {
+             std::vector<std::pair<int64_t, int64_t>> ranges;
+             for (const Interval range : of.Rows()) ranges.emplace_back(range.min, range.max);
+             return ranges;
+           })
       .def_readonly("exact_shares", &Feed::exact_shares)
       .def_property_readonly("drops",
                              [](const Feed& of) { return of.last_batch == Feed::LastBatch::kDrop; })

@@ -54,6 +54,7 @@ class Feed:
     exact_shares: bool
     drops: bool
     pads: bool
+    def rows(self) -> list[tuple[int, int]]: ...
 
 class Job:
     sizes: Sizes

@@ -136,10 +136,10 @@ TEST_SUITE("schedules") {
       file.model.mutable_layers(0)->mutable_outputs(0)->set_requires_grad(!frozen);
       file.model.mutable_layers(1)->mutable_inputs(0)->set_requires_grad(!frozen);
       const PlanFile compiled = CompileOrThrow(file);
-      std::vector<int> counts;
-      for (const v1::Program* program : {&compiled.plan->train(), &compiled.plan->eval()}) {
-        for (const v1::RankProgram& list : program->ranks()) {
-          counts.push_back(list.slot_bytes_size());
+      std::vector<size_t> counts;
+      for (const Role role : {Role::kTrain, Role::kEval}) {
+        for (const RankProgram& list : compiled.plan->program(role)) {
+          counts.push_back(list.slot_bytes.size());
         }
       }
       return counts;
@@ -176,7 +176,7 @@ TEST_SUITE("schedules") {
             Encode(*compiled.plan, Encoding::kBinary));
       const int64_t peak = Simulate(*compiled.plan).PeakBytes();
       for (const int64_t limit : {peak, peak - 1}) {
-        compiled.plan->mutable_model()->mutable_cluster()->set_memory_bytes(limit);
+        compiled.plan->model.mutable_cluster()->set_memory_bytes(limit);
         CHECK(Codes(Verify(compiled).diagnostics) == (limit == peak ? "ok" : "out-of-memory"));
       }
     }

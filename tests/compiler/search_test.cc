@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ppc/compiler/compare.h"
 #include "ppc/compiler/simulate.h"
 #include "search/exact.h"
 #include "search/lower_bound.h"
@@ -166,7 +167,7 @@ TEST_SUITE("search") {
       file.model.mutable_layers(i)->mutable_inputs(0)->set_shape(1, width);
     }
     const PlanFile compiled = CompileOrThrow(file);
-    CHECK(compiled.plan->stages(0).layer_count() == 2);
+    CHECK(compiled.plan->stages[0].layer_count() == 2);
     CHECK(Codes(Verify(compiled).diagnostics) == "ok");
   }
 
@@ -175,8 +176,8 @@ TEST_SUITE("search") {
     const PlanFile file = PlanOf(Chain(
         RandomCosts(dice, 8), Setup(2, 6) + "schedule { kind: AUTO } partition { layers_per_stage: "
                                             "[5, 1, 1, 1] placement: LOOPED }"));
-    CHECK(file.plan->stages(0).layer_count() == 5);
-    CHECK(file.plan->stages(2).rank() == 0);
+    CHECK(file.plan->stages[0].layer_count() == 5);
+    CHECK(file.plan->stages[2].rank() == 0);
   }
 
   TEST_CASE("--exact refuses a large problem at once") {

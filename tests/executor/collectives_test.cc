@@ -1,4 +1,6 @@
-// The trainer's own collectives, run and checked through the executor.
+// The collectives of the trainer and of layers, run and checked through the executor.
+#include "ppc/executor/collectives.h"
+
 #include "precompiled.h"
 #include "trial.h"
 
@@ -26,7 +28,8 @@ TEST_CASE("each kind of collective gives its result, in each group") {
     collectives { name: "meet" kind: BARRIER group: WORLD }
     collectives { name: "alone" kind: ALL_GATHER group: TENSOR tensor { dtype: F32 shape: "2" } }
     collectives { name: "any" kind: ALL_REDUCE group: DATA when: "pp_rank == 1 && step % 2 == 0"
-                  tensor { dtype: BOOL shape: "1" } })"};
+                  tensor { dtype: BOOL shape: "1" } }
+    collectives { name: "deal" kind: ALL_TO_ALL group: DATA tensor { dtype: F32 shape: "4" } })"};
   OnAllRanks(design, [&](Trial& trial) {
     const int first = trial.rank() / 2 * 2;
     const int replica = trial.rank() % 2;
@@ -42,6 +45,10 @@ TEST_CASE("each kind of collective gives its result, in each group") {
       ExpectClose(results[5], Counting(trial.rank(), 2).unsqueeze(0), 0, "a group of one");
       ExpectClose(results[6], first == 2 && step == 2 ? at::ones({1}, at::kBool) : at::Tensor(), 0,
                   "the conditional one");
+      ExpectClose(
+          results[7],
+          at::cat({Counting(first, 4).chunk(2)[replica], Counting(first + 1, 4).chunk(2)[replica]}),
+          0, "the parts that were dealt");
     }
   });
 }
@@ -121,6 +128,52 @@ TEST_CASE("evaluation collectives across replicas need the number of steps that 
       ExpectThrow<Error>(pass, "in this evaluation pass, but its collectives were proved for 2");
     });
   }
+}
+
+// The first layer lists an all-to-all among the replicas, and makes `call` after its forward.
+Design WithExchange(const std::function<void(const LayerCall&, at::Device)>& call) {
+  const auto edit_layer = [=](int index, Layer& layer, at::Device device) {
+    if (index != 0) return;
+    Then(layer, [=](const LayerCall& made, Tensors&) { call(made, device); });
+  };
+  const auto edit_model = [](v1::Model& model) {
+    v1::Collective& listed = *model.mutable_layers(0)->add_collectives();
+    listed.set_kind(v1::Collective::ALL_TO_ALL);
+    listed.set_group(v1::Collective::DATA);
+    listed.mutable_tensor()->set_dtype(v1::F32);
+    for (const char* size : {"3", "2"}) listed.mutable_tensor()->add_shape(size);
+  };
+  return {.pp = 1, .dp = 3, .edit_layer = edit_layer, .edit_model = edit_model};
+}
+
+TEST_CASE("a layer deals out rows unevenly, in the group that it lists") {
+  const Design design = WithExchange([](const LayerCall& call, at::Device device) {
+    ExpectThrow<Error>([&] { call.group(Group::kContext); }, "gives its layers no CONTEXT group");
+    Communicator& group = call.group(Group::kData);
+    const auto rows_of = [](int rank) { return Counting(rank, 6).view({3, 2}); };
+    const int own = group.rank();
+    const at::Tensor rows = rows_of(own).to(device);
+    ExpectThrow<Error>([&] { ExchangeRows(group, rows, {1, 1, 0}); }, "do not fit its rows");
+    // Member 1 gets nothing at all.
+    const std::vector<int64_t> counts[] = {{3, 0, 0}, {1, 0, 2}, {0, 0, 3}};
+    const at::Tensor expected[] = {at::cat({rows_of(0), rows_of(1).slice(0, 0, 1)}),
+                                   at::empty({0, 2}),
+                                   at::cat({rows_of(1).slice(0, 1), rows_of(2)})};
+    const ExchangedRows arrived = ExchangeRows(group, rows, counts[own]);
+    Expect(arrived.rows.cpu().equal(expected[own]), "other rows arrived");
+    Expect(arrived.counts == std::vector{counts[0][own], counts[1][own], counts[2][own]});
+  });
+  OnAllRanks(design, [&](Trial& trial) { trial.Train(FullBatches(design)); });
+}
+
+TEST_CASE("replicas whose layers talk to each other must run the same microbatches") {
+  const Design design = WithExchange([](const LayerCall&, at::Device) {
+    throw std::logic_error("a layer ran, though its peer would not have");
+  });
+  OnAllRanks(design, [&](Trial& trial) {
+    ExpectThrow<Error>([&] { trial.Train(RandomBatches({{3, 3}, {3, 3}, {3}})); },
+                       "microbatch 1 runs with 3 rows in replica 0, and with 0 in replica 2");
+  });
 }
 
 }  // namespace

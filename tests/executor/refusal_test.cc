@@ -97,8 +97,8 @@ TEST_CASE("replicas must agree on a step's symbols and options") {
 }
 
 TEST_CASE("padding that cannot be cut from the loss is refused") {
-  const auto fix_rows = [](v1::Plan& plan) {
-    plan.mutable_model()->mutable_layers()->rbegin()->mutable_inputs(0)->set_shape(0, "3");
+  const auto fix_rows = [](Plan& plan) {
+    plan.model.mutable_layers()->rbegin()->mutable_inputs(0)->set_shape(0, "3");
   };
   ExpectDataRefused(
       {.train_set = "last_batch: PAD", .eval_set = "last_batch: PAD", .edit_plan = fix_rows},
@@ -148,10 +148,10 @@ TEST_CASE("a layer that overwrites what is still needed is caught") {
     Then(layer, [ids = at::zeros({3, 5}, at::dtype(at::kInt).device(device))](
                     const LayerCall&, Tensors& outputs) { outputs[2] = ids.copy_(outputs[2]); });
   };
-  const auto send_late = [](v1::Plan& plan) {
-    auto& ops = *plan.mutable_train()->mutable_ranks(0)->mutable_ops();
-    std::stable_partition(ops.begin() + 2, ops.end(),
-                          [](const v1::Op& op) { return op.kind() == v1::Op::FORWARD; });
+  const auto send_late = [](Plan& plan) {
+    auto& ops = plan.program(Role::kTrain)[0].ops;
+    std::stable_partition(ops.begin() + 4, ops.end(),
+                          [](const Op& op) { return op.kind == Op::kForward; });
   };
   ExpectRefused({.schedule = "GPIPE", .edit_layer = reuse_buffer, .edit_plan = send_late},
                 "a result of stage 0 for microbatch 0 was written to before it had been sent",
@@ -163,6 +163,19 @@ TEST_CASE("a layer that overwrites what is still needed is caught") {
                        Then(layer, [](const LayerCall& call, Tensors&) { call.inputs[0].mul_(2); });
                      }},
                 "an input of layer `second` (number 2) was written to", train);
+}
+
+TEST_CASE("a recomputed layer that says it writes to its input trains correctly") {
+  const auto edit_layer = [](int index, Layer& layer, at::Device) {
+    if (index != 2) return;
+    layer.writes_input = true;
+    layer.forward = [inner = layer.forward](const LayerCall& call) {
+      call.inputs[0].mul_(2);
+      return inner(call);
+    };
+  };
+  const Design design{.recompute = true, .edit_layer = edit_layer};
+  OnAllRanks(design, [&](Trial& trial) { trial.ExpectStepMatches(FullBatches(design)); });
 }
 
 TEST_CASE("parameters that would go unreduced are refused") {

@@ -88,7 +88,9 @@ VerifiedPlan Verified(PlanFile file) {
 }  // namespace
 
 VerifiedPlan PlanFor(const Design& design) {
-  PlanFile file = CompileOrThrow(ParseModel(ModelText(design)));
+  ModelFile model = ParseModel(ModelText(design));
+  if (design.edit_model) design.edit_model(model.model);
+  PlanFile file = CompileOrThrow(model);
   if (design.edit_plan) design.edit_plan(*file.plan);
   return Verified(std::move(file));
 }

@@ -35,7 +35,8 @@ struct Design {
   std::string more;  // further text for the model
   // Changes a layer's code, in the pipeline and in the reference alike.
   std::function<void(int index, Layer&, at::Device)> edit_layer;
-  std::function<void(v1::Plan&)> edit_plan;
+  std::function<void(v1::Model&)> edit_model;
+  std::function<void(Plan&)> edit_plan;
 
   int world() const { return pp * dp * tp * cp; }
 };

@@ -183,20 +183,21 @@ TEST_CASE("a stage that cannot be split trains all the same, and warns once") {
 }
 
 TEST_CASE("a plan that was edited by hand runs to the same result") {
-  const auto is_message = [](const v1::Op& op) {
-    return op.kind() == v1::Op::SEND || op.kind() == v1::Op::WAIT;
-  };
+  const auto is_message = [](const Op& op) { return op.kind == Op::kSend || op.kind == Op::kWait; };
   Design design{
       .schedule = "GPIPE", .frozen_front = true, .more = "partition { layers_per_stage: [2, 7] }"};
   // The microbatches go last to first, and stage 0 sends only after all its backwards.
-  design.edit_plan = [&](v1::Plan& plan) {
-    for (v1::RankProgram& program : *plan.mutable_train()->mutable_ranks()) {
-      for (v1::Op& op : *program.mutable_ops()) {
-        if (op.kind() <= v1::Op::WAIT) op.set_microbatch(3 - op.microbatch());
+  design.edit_plan = [&](Plan& plan) {
+    for (RankProgram& program : plan.program(Role::kTrain)) {
+      for (Op& op : program.ops) {
+        if (op.kind <= Op::kWait) op.microbatch = 3 - op.microbatch;
       }
     }
-    auto& ops = *plan.mutable_train()->mutable_ranks(0)->mutable_ops();
-    std::stable_partition(ops.begin(), ops.end() - 1, std::not_fn(is_message));
+    std::vector<Op>& ops = plan.program(Role::kTrain)[0].ops;
+    const auto loss = std::ranges::find_if(ops, [&](const Op& op) {
+      return op.kind == Op::kCollective && plan.CollectiveOf(op)->purpose() == Planned::LOSS;
+    });
+    std::stable_partition(ops.begin(), loss, std::not_fn(is_message));
   };
   ExpectTwoStepsMatch(design);
 }

@@ -11,7 +11,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     ppc::fuzz::Require(error.diagnostics().ExitStatus() == 2, "a refusal is bad input");
     return 0;
   }
-  if (file.plan->model().batch().accumulation() > 1000) return 0;  // legal, but slow
+  if (file.plan->model.batch().accumulation() > 1000) return 0;  // legal, but slow
   const ppc::Verdict verdict = ppc::Verify(std::move(file), {.solver_limit = 20'000});
   ppc::fuzz::Require(verdict.plan.has_value() == verdict.diagnostics.ok(),
                      "the verdict is one thing or the other");

@@ -65,10 +65,6 @@ def ratios(rank, name, world):
         proved, peak = measure(model, make(), pipeline=world, **settings)
         gc.collect()
         workspaces = torch.cuda.memory_allocated()  # cuBLAS keeps one for each thread.
-        print(
-            f"PEAK {name} {settings} rank {rank}/{world}: {proved=} {peak=} {workspaces=} {(peak - workspaces) / proved:.3f}",
-            flush=True,
-        )
         found[f"{settings} on rank {rank}"] = (peak - workspaces) / proved
     return found
 

@@ -34,27 +34,28 @@ void ReportSearch(const SearchReport& search, Report& report) {
                              {"layouts_tried", search.layouts_tried}};
 }
 
-void Write(const v1::Plan& plan, const std::optional<SearchReport>& search,
+void Write(const Plan& plan, const std::optional<SearchReport>& search,
            const CompileArguments& arguments, Report& report) {
-  WriteMessage(plan, arguments.output);
+  WritePlan(plan, arguments.output);
   int64_t operations = 0;
-  for (const v1::RankProgram& list : plan.train().ranks()) operations += list.ops_size();
-  const auto microbatches = static_cast<int64_t>(plan.model().batch().accumulation());
+  for (const RankProgram& list : plan.program(Role::kTrain)) operations += std::ssize(list.ops);
+  const auto microbatches = static_cast<int64_t>(plan.model.batch().accumulation());
   const std::string schedule =
       arguments.schedule.empty()
-          ? std::string(v1::Schedule::Kind_Name(plan.model().schedule().kind()))
+          ? std::string(v1::Schedule::Kind_Name(plan.model.schedule().kind()))
           : arguments.schedule;
   report.text += fmt::format(
       "wrote {}{}: {} with {} on {}, {}, {} a step\n", Printable(arguments.output),
       arguments.no_verify ? " (not verified)" : "", Printable(schedule),
-      Count(plan.stages_size(), "stage"), Count(plan.train().ranks_size(), "pipeline rank"),
+      Count(static_cast<int>(plan.stages.size()), "stage"),
+      Count(std::ssize(plan.program(Role::kTrain)), "pipeline rank"),
       Count(microbatches, "microbatch", "microbatches"), Count(operations, "operation"));
   report.fields.update({{"plan", arguments.output},
                         {"verified", !arguments.no_verify},
                         {"schedule", schedule},
                         {"microbatches", microbatches},
                         {"operations", operations}});
-  for (const v1::Stage& stage : plan.stages()) {
+  for (const v1::Stage& stage : plan.stages) {
     report.fields["stages"].push_back({{"rank", stage.rank()}, {"layers", stage.layer_count()}});
   }
   if (search) ReportSearch(*search, report);

@@ -13,13 +13,13 @@
 namespace ppc::tools {
 namespace {
 
-std::string TorchCsv(const v1::Plan& plan, const std::string& output, Report& report) {
+std::string TorchCsv(const Plan& plan, const std::string& output, Report& report) {
   const ScheduleTable table{
       .file = output,
       .rows = ComputeOrderOf(plan),
-      .stages = plan.stages_size(),
+      .stages = static_cast<int>(plan.stages.size()),
       .microbatches = static_cast<int32_t>(
-          AnalyzeModel(plan.model(), {}, report.diagnostics)->sizes.accumulation)};
+          AnalyzeModel(plan.model, {}, report.diagnostics)->sizes.accumulation)};
   // An order written by hand may suit ppc's executor and not PyTorch's.
   Findings on_torch = VerifyComputeOrder(table, Runtime::kTorch);
   if (!on_torch.diagnostics.ok()) throw Error(std::move(on_torch.diagnostics));

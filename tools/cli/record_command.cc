@@ -163,7 +163,7 @@ void ReportEnd(const CommandEnd& end, const Recorded& recorded, const RecordArgu
                   : fmt::format("`{}` still holds the earlier trace", arguments.output))
         .Help(
             "see the command's output. The recorder is loaded through PYTHONPATH, so the command "
-            "must keep that variable, and not give Python -E, -I or -S");
+            "must keep that variable, and run Python 3.11 or later without -E, -I or -S");
   } else if (gave_way) {
     report.diagnostics.Error(Code::kRunFailed, "no communication was recorded")
         .Note(what.empty() ? "" : "the command " + what)

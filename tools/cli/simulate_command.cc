@@ -87,7 +87,7 @@ void ReportComparison(const std::vector<Comparison>& rows, Report& report) {
 void Compare(std::string content, const SimulateArguments& arguments, Report& report) {
   std::variant<ModelFile, PlanFile> input = ParseModelOrPlan(std::move(content), arguments.file);
   if (const PlanFile* file = std::get_if<PlanFile>(&input)) {
-    input = ModelFile{file->plan->model(), ModelSourceOf(*file)};
+    input = ModelFile{file->plan->model, ModelSourceOf(*file)};
   }
   const ModelFile& model = std::get<ModelFile>(input);
   AnalyzeModel(model.model, model.source, report.diagnostics);

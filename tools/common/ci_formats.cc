@@ -102,10 +102,11 @@ Json SarifResult(const Diagnostic& diagnostic, const std::vector<Location>& plac
 Json SarifRules() {
   Json rules = Json::array();
   for (int index = 0; index < kCodeCount; ++index) {
-    const Explanation& about = Explain(static_cast<Code>(index));
+    const auto code = static_cast<Code>(index);
+    const Explanation& about = Explain(code);
     const std::string help =
         fmt::format("{}\n\nBad:\n{}\n\nGood:\n{}", about.details, about.bad, about.good);
-    rules.push_back({{"id", CodeName(about.code)},
+    rules.push_back({{"id", CodeName(code)},
                      {"shortDescription", SarifMessage(about.summary)},
                      {"fullDescription", SarifMessage(about.details)},
                      {"help", SarifMessage(help)}});

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "common/report.h"
-#include "ppc/schemas/plan_ops.h"
+#include "ppc/schemas/plan.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc::tools {
@@ -70,11 +70,11 @@ Json Heading(const std::string& title, const Findings& findings) {
 }
 
 // "embedding, 5 x block" for each stage.
-std::vector<std::string> DescribeStages(const v1::Plan& plan) {
+std::vector<std::string> DescribeStages(const Plan& plan) {
   Diagnostics none;
-  const Job job = *AnalyzeModel(plan.model(), {}, none);
+  const Job job = *AnalyzeModel(plan.model, {}, none);
   std::vector<std::string> texts;
-  for (const v1::Stage& stage : plan.stages()) {
+  for (const v1::Stage& stage : plan.stages) {
     std::string& text = texts.emplace_back();
     const auto end = static_cast<int>(stage.first_layer() + stage.layer_count());
     for (auto copy = static_cast<int>(stage.first_layer()); copy < end && text.size() < 200;) {
@@ -101,9 +101,9 @@ std::string Assemble(const Json& page) {
 
 }  // namespace
 
-std::string TimelinePage(const std::string& title, const v1::Plan& plan,
-                         const Simulation& simulation, const Findings& findings) {
-  Json page = Heading(plan.model().name().empty() ? title : plan.model().name(), findings);
+std::string TimelinePage(const std::string& title, const Plan& plan, const Simulation& simulation,
+                         const Findings& findings) {
+  Json page = Heading(plan.model.name().empty() ? title : plan.model.name(), findings);
   page["timed"] = true;
   page["stages"] = DescribeStages(plan);
   page["facts"] = Json::array(
@@ -112,7 +112,7 @@ std::string TimelinePage(const std::string& title, const v1::Plan& plan,
            {"bubble", fmt::format("{:.2f}%", 100 * simulation.Bubble(simulation.step_time))}),
        Json::array({"peak memory", ByteSize(simulation.PeakBytes())}),
        Json::array({"peak activations", ByteSize(simulation.PeakActivationBytes())}),
-       Json::array({"stages", fmt::format("{} on {}", plan.stages_size(),
+       Json::array({"stages", fmt::format("{} on {}", static_cast<int>(plan.stages.size()),
                                           Count(std::ssize(simulation.ranks), "rank"))})});
   for (const Simulation::Rank& rank : simulation.ranks) {
     Row row;
@@ -126,25 +126,22 @@ std::string TimelinePage(const std::string& title, const v1::Plan& plan,
   return Assemble(page);
 }
 
-std::string FaultyPlanPage(const std::string& title, const v1::Plan& plan,
-                           const Findings& findings) {
-  const std::map<std::string, const v1::Program*> others = {
-      {"eval", &plan.eval()}, {"norm", &plan.norm()}, {"eval_end", &plan.eval_end()}};
-  const auto other = others.find(findings.cycle_program);
+std::string FaultyPlanPage(const std::string& title, const Plan& plan, const Findings& findings) {
+  const Role* named = std::ranges::find(kRoles, findings.cycle_program, RoleName);
+  const Role role = named == std::end(kRoles) ? Role::kTrain : *named;
   Json page = Heading(title, findings);
-  page["facts"].push_back(Json::array({"program", other == others.end() ? "train" : other->first}));
-  for (const v1::RankProgram& list :
-       (other == others.end() ? plan.train() : *other->second).ranks()) {
+  page["facts"].push_back(Json::array({"program", RoleName(role)}));
+  for (const RankProgram& list : plan.program(role)) {
     Row row;
     Json names = Json::object();
-    for (int index = 0; index < list.ops_size(); ++index) {
-      const v1::Op& op = list.ops(index);
-      const std::optional<Action> action = ActionOf(op);
-      const int kind = action                      ? static_cast<int>(action->kind)
-                       : op.kind() == v1::Op::WAIT ? kWait
-                                                   : kCollective;
-      row.Append(kind, op.stage(), op.microbatch());
-      if (kind == kCollective) names[std::to_string(index)] = Describe(op, plan.model());
+    for (int index = 0; index < std::ssize(list.ops); ++index) {
+      const Op& op = list.ops[index];
+      const std::optional<Action> action = ActionOf(op, plan);
+      const int kind = action                 ? static_cast<int>(action->kind)
+                       : op.kind == Op::kWait ? kWait
+                                              : kCollective;
+      row.Append(kind, action ? action->stage : op.stage, op.microbatch);
+      if (kind == kCollective) names[std::to_string(index)] = Describe(op, plan);
     }
     page["ranks"].emplace_back(row.ToJson())["names"] = names;
   }

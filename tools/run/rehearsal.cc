@@ -1,7 +1,5 @@
 #include "rehearsal.h"
 
-#include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 
@@ -9,7 +7,8 @@
 #include <cmath>
 #include <set>
 
-#include "ppc/schemas/arithmetic.h"
+#include "collective_check.h"
+#include "pattern.h"
 #include "ppc/schemas/file_io.h"
 #include "ppc/schemas/text.h"
 #include "stand_in.h"
@@ -17,38 +16,6 @@
 
 namespace ppc {
 namespace {
-
-// What the members of one collective pass in, and what each must then have.
-class CollectiveCheck {
- public:
-  CollectiveCheck(const CollectiveCall& call, int64_t step, at::Device device)
-      : call_(call), shape_(call.shape.begin(), call.shape.end()), step_(step), device_(device) {}
-
-  at::Tensor Of(int rank) const {
-    return Pattern(shape_, at::dtype(ScalarTypeOf(call_.spec.tensor->dtype)).device(device_),
-                   {step_, call_.index, rank}, /*modulus=*/4);
-  }
-
-  at::Tensor ResultOn(int rank) const {
-    if (call_.root) return Of(*call_.root);
-    Tensors parts;
-    for (const int member : call_.ranks) parts.push_back(Of(member));
-    at::Tensor all = at::stack(parts);
-    if (call_.spec.kind == CollectiveKind::kAllGather) return all;
-    at::Tensor sum = all.sum(0).to(all.dtype());
-    if (call_.spec.kind == CollectiveKind::kAllReduce) return sum;
-    const int64_t size = CeilDivide(sum.numel(), all.size(0));
-    const int64_t index = std::ranges::find(call_.ranks, rank) - call_.ranks.begin();
-    return at::constant_pad_nd(sum.flatten(), {0, size * all.size(0) - sum.numel()})
-        .narrow(0, index * size, size);
-  }
-
- private:
-  const CollectiveCall& call_;
-  std::vector<int64_t> shape_;
-  int64_t step_;
-  at::Device device_;
-};
 
 class Rehearsal {
  public:

@@ -3,15 +3,14 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/ones_like.h>
-#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
-#include <random>
 
-#include "ppc/schemas/arithmetic.h"
+#include "collective_check.h"
+#include "pattern.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc {
@@ -25,7 +24,9 @@ struct Visit {
   const LayerSpec* spec = nullptr;
   int index = 0;
   bool is_loss = false;
-  int64_t lane = 0;
+  const Sizes* sizes = nullptr;
+  int rank = 0;
+  const LayerGroups* groups = nullptr;
   at::Device device = at::kCPU;
   Phase phase = Phase::kTrain;
   int64_t step = 0;
@@ -36,6 +37,8 @@ struct Visit {
   // What crosses the boundary before the layer (side 0) or after it (side 1).
   at::Tensor Member(int side, size_t member, bool gradient) const {
     const TensorType& type = (side == 0 ? spec->inputs : spec->outputs)[member];
+    const int64_t lane =
+        rank % (sizes->world() / sizes->pp);  // tells this pipeline from those beside it
     return Pattern(ShapeOf(type, symbols), at::dtype(ScalarTypeOf(type.dtype)).device(device),
                    {lane, static_cast<int64_t>(phase), step, microbatch, index + side,
                     static_cast<int64_t>(member), gradient ? 1 : 0});
@@ -46,6 +49,25 @@ struct Visit {
                              side == 0 ? "input" : "the gradient of output", member,
                              Quoted(spec->name), microbatch),
                  actual, Member(side, member, /*gradient=*/side == 1));
+  }
+
+  void Communicate(Pass pass) const {
+    const Lookup values = [&](const std::string& name, std::optional<int64_t>) {
+      return symbols.contains(name) ? symbols.at(name) : sizes->PositionValue(name, rank);
+    };
+    for (const CollectiveSpec& each : spec->collectives) {
+      if (each.pass != pass || Evaluate(each.when, values) == 0) continue;
+      const std::vector<int> members = sizes->RanksAlong(AxesOf(each.group), rank);
+      std::vector<int64_t> shape;
+      for (const Expr& size : each.tensor ? each.tensor->shape : std::vector<Expr>())
+        shape.push_back(*Evaluate(size, values));
+      const CollectiveCall call{index, each, members,
+                                each.root ? Evaluate(*each.root, values) : std::nullopt, shape};
+      CollectiveCheck(call, step * sizes->accumulation + microbatch, device)
+          .RunInLayer(*groups->at(each.group), rank,
+                      fmt::format("the result of {} of layer {}, in microbatch {},", each.Title(),
+                                  Quoted(spec->name), microbatch));
+    }
   }
 
   Tensors Outputs() const {
@@ -85,6 +107,8 @@ struct PatternFunction : torch::autograd::Function<PatternFunction> {
     for (size_t i = 0; i < arrived.size() && !visit.is_loss; ++i) {
       if (visit.spec->outputs[i].requires_grad) visit.Check(arrived[i], 1, i);
     }
+    visit.Communicate(Pass::kBackwardInput);
+    visit.Communicate(Pass::kBackwardWeight);
     variable_list gradients;
     for (size_t i = 0; i < visit.spec->inputs.size(); ++i) {
       gradients.push_back(visit.spec->inputs[i].requires_grad ? visit.Member(0, i, true)
@@ -101,37 +125,8 @@ struct PatternFunction : torch::autograd::Function<PatternFunction> {
 
 }  // namespace
 
-at::Tensor Pattern(at::IntArrayRef shape, const at::TensorOptions& options,
-                   std::initializer_list<int64_t> key, int64_t modulus) {
-  // A prime, so that no row of a likely shape repeats another.
-  constexpr int64_t kPeriod = 1021;
-  const int64_t count = c10::multiply_integers(shape);
-  std::seed_seq seed(key);
-  std::minstd_rand random(seed);
-  std::vector<int64_t> period(std::min(count, kPeriod));
-  for (int64_t& value : period) {
-    value = static_cast<int64_t>(random() % (options.dtype() == at::kBool ? 2 : modulus));
-  }
-  return at::tensor(period)
-      .to(options)
-      .repeat(CeilDivide(count, kPeriod))
-      .narrow(0, 0, count)
-      .view(shape);
-}
-
-void CheckArrival(const std::string& what, const at::Tensor& actual, const at::Tensor& expected,
-                  bool is_sum) {
-  const bool rounds = is_sum && expected.is_floating_point() && expected.element_size() == 2;
-  if (actual.defined() && actual.sizes() == expected.sizes() &&
-      (actual.equal(expected) || (rounds && actual.allclose(expected, 0.02)))) {
-    return;
-  }
-  throw Error(Code::kRunFailed, what + " does not hold the values that were sent",
-              "suspect the network, the transport or the device's memory");
-}
-
 StandIns::StandIns(const Job& job, int rank, at::Device device)
-    : job_(job), lane_(rank % (job.sizes.world() / job.sizes.pp)), device_(device) {
+    : job_(job), rank_(rank), device_(device) {
   for (int index = 0; index + 1 < job.copy_count(); ++index) {
     if (GradientMembers(job.LayerOf(index).outputs).empty()) first_trained_ = index + 1;
   }
@@ -164,7 +159,9 @@ Layer StandIns::Make(int index) {
     const Visit visit{.spec = &job_.LayerOf(index),
                       .index = index,
                       .is_loss = index + 1 == job_.copy_count(),
-                      .lane = lane_,
+                      .sizes = &job_.sizes,
+                      .rank = rank_,
+                      .groups = call.groups,
                       .device = device_,
                       .phase = call.phase,
                       .step = call.step,
@@ -172,6 +169,7 @@ Layer StandIns::Make(int index) {
                       .symbols = call.symbols,
                       .parameters = parameters};
     for (size_t i = 0; i < call.inputs.size(); ++i) visit.Check(call.inputs[i], 0, i);
+    visit.Communicate(Pass::kForward);
     if (index < first_trained_) return visit.Outputs();
     Tensors operands = call.inputs;
     for (const Parameter& parameter : parameters) operands.push_back(parameter.tensor);

@@ -77,7 +77,11 @@ Expr ValueOnRank(const std::string& name, const Expr& rank, Interval ranks) {
 }  // namespace
 
 ValuePicker::ValuePicker(const Job& job, Phase phase, int64_t step)
-    : job_(job), rows_(job.feed(phase).Rows()), step_(step), point_{{"b", rows_.front()}} {
+    : job_(job),
+      rows_(job.feed(phase).Rows()),
+      rows_are_shared_(job.LayersSpanReplicas(phase)),
+      step_(step),
+      point_{{"b", rows_.front()}} {
   for (const SymbolSpec& symbol : job.symbols) {
     if (symbol.varies != Varies::kByRank) point_[symbol.name] = symbol.range;
     for (int64_t rank = 0; symbol.varies == Varies::kByRank && rank < job.sizes.world(); ++rank) {
@@ -131,6 +135,10 @@ ValuePicker::Values ValuePicker::OnRank(int64_t rank) const {
 ValuePicker::Values ValuePicker::InMicrobatch(int64_t replica, int64_t microbatch) const {
   const int64_t serial = ((step_ - 1) * job_.sizes.accumulation + microbatch);
   Box box{{"b", rows_[serial % std::ssize(rows_)]}};
+  if (rows_are_shared_ && replica > 0) {
+    const int64_t rows = InMicrobatch(0, microbatch).at("b");
+    box["b"] = {rows, rows};
+  }
   for (const SymbolSpec& symbol : job_.symbols) {
     if (symbol.varies == Varies::kByStep) box[symbol.name] = point_.at(symbol.name);
     if (symbol.varies == Varies::kByMicrobatch) box[symbol.name] = symbol.range;

@@ -30,6 +30,7 @@ class ValuePicker {
 
   const Job& job_;
   std::vector<Interval> rows_;
+  bool rows_are_shared_;  // by all replicas, whose layers talk to each other
   int64_t step_;
   Box point_;  // a solution for the step and one full microbatch; `n@3` is `n` on rank 3
 };

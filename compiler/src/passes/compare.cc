@@ -18,8 +18,9 @@ Comparison Try(ModelFile model, v1::Schedule::Kind kind, const CompileOptions& o
     row.obstacle = compiled.diagnostics.all()[0].message;
     return row;
   }
-  const v1::Plan& plan = *compiled.file.plan;
-  row.stages_per_rank = plan.stages_size() / plan.train().ranks_size();
+  const Plan& plan = *compiled.file.plan;
+  row.stages_per_rank =
+      static_cast<int>(plan.stages.size()) / static_cast<int>(plan.program(Role::kTrain).size());
   row.simulation = Simulate(plan);
   const auto within = [](int64_t bytes, uint64_t limit) {
     return limit == 0 || static_cast<uint64_t>(bytes) <= limit;

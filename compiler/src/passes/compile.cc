@@ -10,12 +10,12 @@ bool Analyze(Draft& draft) {
   return draft.job.has_value();
 }
 
-struct Pass {
+struct NamedPass {
   std::string_view name;
   bool (*run)(Draft&);
 };
 
-constexpr Pass kPasses[] = {
+constexpr NamedPass kPasses[] = {
     {"analyze", Analyze},
     {"check-partition", CheckPartition},  // also after a fault in the sizes, to report both
     {"choose-order", ChooseOrder},
@@ -27,7 +27,7 @@ constexpr Pass kPasses[] = {
 Compilation Compile(const ModelFile& model, const CompileOptions& options) {
   Compilation result;
   Draft draft{model, options, result};
-  for (const Pass& pass : kPasses) {
+  for (const NamedPass& pass : kPasses) {
     try {
       if (!pass.run(draft)) break;
     } catch (const std::logic_error& bug) {

@@ -3,42 +3,42 @@
 #include <algorithm>
 
 #include "ppc/schemas/arithmetic.h"
-#include "ppc/schemas/plan_ops.h"
+#include "ppc/schemas/plan.h"
 #include "simulate/issued_time.h"
 #include "simulate/memory.h"
 
 namespace ppc {
 namespace {
 
-Layout LayoutOf(const v1::Plan& plan) {
+Layout LayoutOf(const Plan& plan) {
   Layout layout;
-  for (const v1::Stage& stage : plan.stages()) {
+  for (const v1::Stage& stage : plan.stages) {
     layout.layer_counts.push_back(static_cast<int>(stage.layer_count()));
     layout.ranks.push_back(static_cast<int>(stage.rank()));
   }
   return layout;
 }
 
-std::vector<Issued> IssuedBy(const v1::RankProgram& program) {
+std::vector<Issued> IssuedBy(const Plan& plan, const RankProgram& program) {
   std::vector<Issued> list;
-  for (const v1::Op& op : program.ops()) {
-    if (const std::optional<Action> action = ActionOf(op)) list.push_back({*action});
-    if (op.kind() == v1::Op::WAIT) list.push_back({SendEndedBy(op), true});
+  for (const Op& op : program.ops) {
+    if (const std::optional<Action> action = ActionOf(op, plan)) list.push_back({*action});
+    if (op.kind == Op::kWait) list.push_back({SendEndedBy(op), true});
   }
   return list;
 }
 
-RankMemory MemoryOf(const Pipeline& pipeline, int rank, const v1::Program& program) {
+RankMemory MemoryOf(const Pipeline& pipeline, const Plan& plan, int rank, const RankProgram& list) {
   std::vector<int64_t> slot_bytes;
-  for (const uint64_t bytes : program.ranks(rank).slot_bytes()) {
+  for (const uint64_t bytes : list.slot_bytes) {
     slot_bytes.push_back(Saturate(bytes));
   }
-  return MeasureRank(pipeline, rank, IssuedBy(program.ranks(rank)), slot_bytes);
+  return MeasureRank(pipeline, rank, IssuedBy(plan, list), slot_bytes);
 }
 
-void AddPeaks(const Pipeline& pipeline, const v1::Program& program, Simulation& simulation) {
+void AddPeaks(const Pipeline& pipeline, const Plan& plan, Role role, Simulation& simulation) {
   for (int index = 0; index < pipeline.ranks; ++index) {
-    const RankMemory memory = MemoryOf(pipeline, index, program);
+    const RankMemory memory = MemoryOf(pipeline, plan, index, plan.program(role)[index]);
     Simulation::Rank& rank = simulation.ranks[index];
     rank.parameter_bytes = memory.parameters;
     rank.peak_activation_bytes = std::max(rank.peak_activation_bytes, memory.peak_activations);
@@ -46,14 +46,14 @@ void AddPeaks(const Pipeline& pipeline, const v1::Program& program, Simulation& 
   }
 }
 
-Simulation::Rank Follow(const Pipeline& pipeline, const v1::RankProgram& program,
+Simulation::Rank Follow(const Pipeline& pipeline, const Plan& plan, const RankProgram& program,
                         const std::vector<Timing::Slot>& slots, bool with_events) {
   Simulation::Rank rank;
   int64_t held = 0;
   auto slot = slots.begin();
   int64_t first_start = -1;
-  for (const v1::Op& op : program.ops()) {
-    const std::optional<Action> action = ActionOf(op);
+  for (const Op& op : program.ops) {
+    const std::optional<Action> action = ActionOf(op, plan);
     if (!action || !action->is_compute()) continue;
     const int64_t end = slot++->end;
     const int64_t start = end - pipeline.Duration(*action);
@@ -82,12 +82,12 @@ int64_t Simulation::PeakActivationBytes() const {
   return std::ranges::max_element(ranks, {}, &Rank::peak_activation_bytes)->peak_activation_bytes;
 }
 
-ActionLists ComputeOrderOf(const v1::Plan& plan) {
+ActionLists ComputeOrderOf(const Plan& plan) {
   ActionLists order;
-  for (const v1::RankProgram& program : plan.train().ranks()) {
+  for (const RankProgram& program : plan.program(Role::kTrain)) {
     std::vector<Action>& list = order.emplace_back();
-    for (const v1::Op& op : program.ops()) {
-      if (const std::optional<Action> action = ActionOf(op); action && action->is_compute()) {
+    for (const Op& op : program.ops) {
+      if (const std::optional<Action> action = ActionOf(op, plan); action && action->is_compute()) {
         list.push_back(*action);
       }
     }
@@ -95,9 +95,9 @@ ActionLists ComputeOrderOf(const v1::Plan& plan) {
   return order;
 }
 
-Simulation Simulate(const v1::Plan& plan, bool with_events) {
+Simulation Simulate(const Plan& plan, bool with_events) {
   Diagnostics faults;
-  const std::optional<Job> job = AnalyzeModel(plan.model(), SourceMap("plan"), faults);
+  const std::optional<Job> job = AnalyzeModel(plan.model, SourceMap("plan"), faults);
   if (!faults.ok()) throw Error(std::move(faults));
   const Pipeline pipeline = Boundaries(*job, Phase::kTrain).PipelineOf(LayoutOf(plan));
   const ActionLists order = ComputeOrderOf(plan);
@@ -112,16 +112,17 @@ Simulation Simulate(const v1::Plan& plan, bool with_events) {
   Simulation simulation{.step_time = timing->step_time};
   std::vector<std::vector<Issued>> lists;
   for (int index = 0; index < pipeline.ranks; ++index) {
-    const v1::RankProgram& program = plan.train().ranks(index);
-    Simulation::Rank& rank =
-        simulation.ranks.emplace_back(Follow(pipeline, program, timing->slots[index], with_events));
-    lists.push_back(IssuedBy(program));
+    const RankProgram& program = plan.program(Role::kTrain)[index];
+    Simulation::Rank& rank = simulation.ranks.emplace_back(
+        Follow(pipeline, plan, program, timing->slots[index], with_events));
+    lists.push_back(IssuedBy(plan, program));
     simulation.span = std::max(simulation.span, rank.span);
     simulation.busy = std::max(simulation.busy, rank.busy);
   }
-  AddPeaks(pipeline, plan.train(), simulation);
+  AddPeaks(pipeline, plan, Role::kTrain, simulation);
   if (job->eval) {
-    AddPeaks(Boundaries(*job, Phase::kEval).PipelineOf(LayoutOf(plan)), plan.eval(), simulation);
+    AddPeaks(Boundaries(*job, Phase::kEval).PipelineOf(LayoutOf(plan)), plan, Role::kEval,
+             simulation);
   }
   simulation.issued_time = IssuedTime(pipeline, lists);
   return simulation;

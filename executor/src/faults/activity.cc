@@ -10,19 +10,19 @@
 namespace ppc::runtime {
 namespace {
 
-std::string DescribeMessage(const v1::Op& op) {
-  const std::string message = fmt::format(
-      "the {} of stage {}, microbatch {}",
-      op.direction() == v1::Op::GRADIENT ? "gradient" : "activation", op.stage(), op.microbatch());
-  if (op.kind() == v1::Op::WAIT) return "WAIT for the send of " + message;
-  return fmt::format(fmt::runtime(op.kind() == v1::Op::SEND ? "SEND of {}, to pipeline rank {}"
-                                                            : "RECV of {}, from pipeline rank {}"),
-                     message, op.peer());
+std::string DescribeMessage(const Op& op) {
+  const std::string message = fmt::format("the {} of stage {}, microbatch {}",
+                                          op.direction == Op::kGradient ? "gradient" : "activation",
+                                          op.stage, op.microbatch);
+  if (op.kind == Op::kWait) return "WAIT for the send of " + message;
+  return fmt::format(fmt::runtime(op.kind == Op::kSend ? "SEND of {}, to pipeline rank {}"
+                                                       : "RECV of {}, from pipeline rank {}"),
+                     message, op.peer);
 }
 
 std::optional<std::string> DescribeOpAt(const Call& call, int64_t index) {
-  if (call.program == nullptr || index < 0 || index >= call.program->ops_size()) return {};
-  return fmt::format("{} (operation {})", DescribeOp(call.program->ops(index)), index);
+  if (call.program == nullptr || index < 0 || index >= std::ssize(call.program->ops)) return {};
+  return fmt::format("{} (operation {})", DescribeOp(call.program->ops[index], *call.plan), index);
 }
 
 }  // namespace
@@ -45,26 +45,10 @@ std::string DescribeCall(const Call& call) {
   return {};
 }
 
-std::string DescribeOp(const v1::Op& op) {
-  const std::string& kind = v1::Op::Kind_Name(op.kind());
-  switch (op.kind()) {
-    case v1::Op::FORWARD:
-    case v1::Op::BACKWARD:
-    case v1::Op::BACKWARD_INPUT:
-    case v1::Op::BACKWARD_WEIGHT:
-      return fmt::format("{} of stage {}, microbatch {}", kind, op.stage(), op.microbatch());
-    case v1::Op::SEND:
-    case v1::Op::RECV:
-    case v1::Op::WAIT:
-      return DescribeMessage(op);
-    case v1::Op::REDUCE_GRADIENTS:
-      return fmt::format("{} of stage {}", kind, op.stage());
-    case v1::Op::REDUCE_TIE:
-    case v1::Op::COLLECTIVE:
-      return fmt::format("{} {}", kind, op.index());
-    default:
-      return kind;
-  }
+std::string DescribeOp(const Op& op, const Plan& plan) {
+  if (plan.CollectiveOf(op) != nullptr) return Describe(op, plan);
+  if (!op.is_compute()) return DescribeMessage(op);
+  return fmt::format("{} of stage {}, microbatch {}", KindName(op.kind), op.stage, op.microbatch);
 }
 
 std::string DescribeProgress(const Activity& activity) {

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "ppc/v1/plan.pb.h"
+#include "ppc/schemas/plan.h"
 
 namespace ppc::runtime {
 
@@ -14,8 +14,9 @@ struct Call {
   enum class Kind { kStartup, kTrain, kEval, kEvalEnd, kNorm, kTimeline };
 
   Kind kind = Kind::kStartup;
-  int64_t step = 0;                          // of training or evaluation
-  const v1::RankProgram* program = nullptr;  // of those two
+  int64_t step = 0;                      // of training or evaluation
+  const RankProgram* program = nullptr;  // of those two
+  const Plan* plan = nullptr;            // with the program
 };
 
 struct Activity {
@@ -31,7 +32,7 @@ struct Activity {
 // "train step 3".
 std::string DescribeCall(const Call& call);
 // "FORWARD of stage 1, microbatch 2".
-std::string DescribeOp(const v1::Op& op);
+std::string DescribeOp(const Op& op, const Plan& plan);
 // "in train step 3, at FORWARD of stage 1, microbatch 2 (operation 14)".
 std::string DescribeProgress(const Activity& activity);
 // The place, and whom the rank waits for.

@@ -58,7 +58,8 @@ Gradients::Gradients(const Job& job, const std::map<int, Stage>& stages, const G
                      int rank, at::Device device)
     : position_(job.sizes.PositionOf(rank)), device_(device) {
   for (const auto& [index, stage] : stages) {
-    stages_.try_emplace(index, fmt::format("stage {}", index), groups.gradients());
+    stages_.try_emplace(index, fmt::format("stage {}", index),
+                        groups.For(Planned::GRADIENTS, index));
     for (const Stage::LocalLayer& layer : stage.layers()) {
       for (const Parameter& parameter : layer.code.parameters) {
         Add(job, index, layer, parameter, groups);
@@ -84,7 +85,8 @@ void Gradients::Add(const Job& job, int stage, const Stage::LocalLayer& layer,
     RefuseParameter(owner, fmt::format("is also {}, but no one tie covers both", first.owner),
                     "declare the two layers in the model's `ties`, and set Parameter::tie on both");
   }
-  RankGroup& group = parameter.tie ? *groups.tie(*parameter.tie) : groups.gradients();
+  RankGroup& group = parameter.tie ? groups.For(Planned::TIE, *parameter.tie)
+                                   : groups.For(Planned::GRADIENTS, stage);
   if (parameter.tie &&
       !ties_.try_emplace(*parameter.tie, fmt::format("tie {}", *parameter.tie), group).second) {
     RefuseParameter(owner,

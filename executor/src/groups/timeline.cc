@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <chrono>
+#include <nlohmann/json.hpp>
 
 #include "ppc/schemas/file_io.h"
 
@@ -23,29 +24,31 @@ std::string Microseconds(int64_t nanoseconds) {
   return fmt::format("{}.{:03}", nanoseconds / 1000, nanoseconds % 1000);
 }
 
-std::string ShortName(const v1::Op& op) {
+std::string ShortName(const Op& op, const Plan& plan) {
   const auto compute = [&](char letter) {
-    return fmt::format("{}{}{}", op.stage(), letter, op.microbatch());
+    return fmt::format("{}{}{}", op.stage, letter, op.microbatch);
   };
-  switch (op.kind()) {
-    case v1::Op::FORWARD:
+  switch (op.kind) {
+    case Op::kForward:
       return compute('F');
-    case v1::Op::BACKWARD:
+    case Op::kBackward:
       return compute('B');
-    case v1::Op::BACKWARD_INPUT:
+    case Op::kBackwardInput:
       return compute('I');
-    case v1::Op::BACKWARD_WEIGHT:
+    case Op::kBackwardWeight:
       return compute('W');
+    case Op::kCollective:
+      return std::string(Planned::Purpose_Name(plan.CollectiveOf(op)->purpose()));
     default:
-      return v1::Op::Kind_Name(op.kind());
+      return KindName(op.kind);
   }
 }
 
-std::string Naming(const std::optional<Call>& call, const v1::Op* op) {
+std::string Naming(const std::optional<Call>& call, const Op* op, const Plan& plan) {
   if (call) return fmt::format(R"("name":"{}","cat":"call")", DescribeCall(*call));
   if (op == nullptr) return R"("name":"waiting","cat":"waiting")";
-  return fmt::format(R"("name":"{}","cat":"{}","args":{{"operation":"{}"}})", ShortName(*op),
-                     v1::Op::Kind_Name(op->kind()), DescribeOp(*op));
+  return fmt::format(R"("name":"{}","cat":"{}","args":{{"operation":{}}})", ShortName(*op, plan),
+                     KindName(op->kind), nlohmann::json(DescribeOp(*op, plan)).dump());
 }
 
 std::string ChunkKey(int rank, size_t chunk) { return fmt::format("{}/{}", rank, chunk); }
@@ -70,7 +73,7 @@ void AppendEvents(c10d::Store& store, int rank, std::string& out) {
 
 }  // namespace
 
-Timeline::Span::Span(Timeline& timeline, const Call* call, const v1::Op* op) : timeline_(timeline) {
+Timeline::Span::Span(Timeline& timeline, const Call* call, const Op* op) : timeline_(timeline) {
   if (!timeline.enabled_) return;
   index_ = std::ssize(timeline.records_);
   timeline.records_.push_back({call ? std::optional(*call) : std::nullopt, op, timeline.Now()});
@@ -81,8 +84,9 @@ Timeline::Span::~Span() {
     timeline_.records_[index_].end = timeline_.Now();
 }
 
-Timeline::Timeline(bool enabled, at::Device device)
-    : enabled_(enabled),
+Timeline::Timeline(const Plan& plan, bool enabled, at::Device device)
+    : plan_(plan),
+      enabled_(enabled),
       device_(device),
       clock_offset_(Nanoseconds<std::chrono::system_clock>() -
                     Nanoseconds<std::chrono::steady_clock>()) {}
@@ -120,7 +124,7 @@ std::string Timeline::TakeEvents(int rank, const Sizes& sizes) {
     out += fmt::format(",\n{{\"ph\":\"X\",\"pid\":{0},\"tid\":{0},\"ts\":{1},\"dur\":{2},{3}}}",
                        rank + 1, Microseconds(record.begin.nanoseconds),
                        Microseconds(record.end.nanoseconds - record.begin.nanoseconds),
-                       Naming(record.call, record.op));
+                       Naming(record.call, record.op, plan_));
   }
   records_.clear();
   resolved_ = 0;

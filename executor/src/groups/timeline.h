@@ -25,19 +25,19 @@ class Timeline {
     // A wait for other ranks.
     explicit Span(Timeline& timeline) : Span(timeline, nullptr, nullptr) {}
     Span(Timeline& timeline, const Call& call) : Span(timeline, &call, nullptr) {}
-    Span(Timeline& timeline, const v1::Op& op) : Span(timeline, nullptr, &op) {}
+    Span(Timeline& timeline, const Op& op) : Span(timeline, nullptr, &op) {}
     ~Span();
     Span(const Span&) = delete;
     Span& operator=(const Span&) = delete;
 
    private:
-    Span(Timeline& timeline, const Call* call, const v1::Op* op);
+    Span(Timeline& timeline, const Call* call, const Op* op);
 
     Timeline& timeline_;
     int64_t index_ = -1;
   };
 
-  Timeline(bool enabled, at::Device device);
+  Timeline(const Plan& plan, bool enabled, at::Device device);
 
   bool enabled() const { return enabled_; }
   // Reads the device's times for the call that has just ended.
@@ -52,13 +52,14 @@ class Timeline {
   };
   struct Record {
     std::optional<Call> call;
-    const v1::Op* op = nullptr;
+    const Op* op = nullptr;
     Instant begin;
     Instant end;
   };
 
   Instant Now() const;
 
+  const Plan& plan_;
   bool enabled_;
   at::Device device_;
   int64_t clock_offset_;

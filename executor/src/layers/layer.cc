@@ -10,6 +10,13 @@
 
 namespace ppc {
 
+Communicator& LayerCall::group(Group which) const {
+  if (groups != nullptr && groups->contains(which)) return *groups->at(which);
+  throw Error(Code::kBadInput,
+              fmt::format("the plan gives its layers no {} group", GroupName(which)),
+              "list the layer's collectives in the model, and compile it again");
+}
+
 Tensors StrayLeaves(const Tensors& outputs, const Tensors& known) {
   namespace autograd = torch::autograd;
   std::unordered_set<const autograd::Node*> seen{nullptr};

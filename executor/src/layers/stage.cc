@@ -23,8 +23,13 @@ Tensors Cut(const Tensors& tensors) {
   return leaves;
 }
 
-// Whether every tensor that the layer takes says where its rows are.
-bool TakesAnyRowCount(const Job& job, const LayerSpec& spec) {
+// Whether every tensor that the layer takes says where its rows are, and it works with these
+// symbols. Its collectives were proved only for whole microbatches.
+bool CanBeCut(const Job& job, const LayerSpec& spec, const Symbols& symbols) {
+  const auto holds = [&](const LimitSpec& limit) {
+    return Evaluate(limit.condition, LookupIn(symbols)).value_or(0) != 0;
+  };
+  if (!spec.collectives.empty() || !std::ranges::all_of(spec.limits, holds)) return false;
   const auto has_rows = [](const TensorType& type) { return RowDimension(type) >= 0; };
   return std::ranges::all_of(spec.inputs, has_rows) &&
          std::ranges::all_of(spec.reads, [&](int field) { return has_rows(job.data[field]); });
@@ -138,18 +143,20 @@ Tensors Stage::RunLayer(const LocalLayer& layer, Tensors inputs, const StageCall
       CopyWhatMustLast(inputs, job_recomputes_);
       CopyWhatMustLast(data, job_recomputes_);
     }
-    return CallLayer(
-        layer,
-        {inputs, data, symbols, microbatch.real_rows, call.phase, call.step, microbatch.index,
-         replay, call.tensor_group, DeriveSeed(call.seed, {layer.index})},
-        call.streams);
+    return CallLayer(layer,
+                     {inputs, data, symbols, microbatch.real_rows, call.phase, call.step,
+                      microbatch.index, replay, *call.groups.at(Group::kTensor),
+                      DeriveSeed(call.seed, {layer.index}), &call.groups},
+                     call.streams);
   };
   if (microbatch.real_rows == microbatch.rows || !IsLoss(layer)) return run(microbatch.symbols);
-  if (!TakesAnyRowCount(*job_, spec)) {
+  Symbols symbols = microbatch.symbols;
+  symbols["b"] = microbatch.real_rows;
+  if (!CanBeCut(*job_, spec, symbols)) {
     if (layer.code.handles_padding) return run(microbatch.symbols);
     throw Error(Code::kBadInput,
-                fmt::format("the padding of microbatch {} would enter the loss, since not every "
-                            "tensor that {} takes has a size `b` to cut",
+                fmt::format("the padding of microbatch {} would enter the loss, since {} has "
+                            "limits or collectives, or takes a tensor with no size `b` to cut",
                             microbatch.index, Name(layer)),
                 "leave out the rows from call.real_rows on and set Layer::handles_padding, or set "
                 "last_batch to DROP");
@@ -161,8 +168,6 @@ Tensors Stage::RunLayer(const LocalLayer& layer, Tensors inputs, const StageCall
   for (size_t i = 0; i < data.size(); ++i) {
     data[i] = FirstRows(data[i], job_->data[spec.reads[i]], microbatch.real_rows);
   }
-  Symbols symbols = microbatch.symbols;
-  symbols["b"] = microbatch.real_rows;
   return run(symbols);
 }
 

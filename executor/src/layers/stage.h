@@ -10,7 +10,7 @@
 #include "layers/missing_gradients.h"
 #include "ppc/executor/layer.h"
 #include "ppc/executor/split_backward.h"
-#include "ppc/v1/plan.pb.h"
+#include "ppc/schemas/plan.h"
 
 namespace ppc::runtime {
 
@@ -24,13 +24,16 @@ struct AgreedMicrobatch {
   Tensors data;     // by index into Job::data; defined where this rank reads it
   // Fields of which a layer gets a contiguous copy, since it might otherwise make several.
   std::vector<int> copied = {};
+
+  // In training that is also one that weighs nothing: its mean may well be 0 / 0.
+  bool IsSkipped(Phase phase) const { return rows == 0 || (phase == Phase::kTrain && weight == 0); }
 };
 
 struct StageCall {
   const AgreedMicrobatch& microbatch;
   Phase phase;
   int64_t step;
-  Communicator& tensor_group;
+  const LayerGroups& groups;
   RandomStreams& streams;
   uint64_t seed;  // of this microbatch
 };

@@ -1,57 +1,15 @@
 #include "step/epilogue.h"
 
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "layers/tensor_check.h"
-#include "ppc/schemas/arithmetic.h"
+#include "ppc/executor/collectives.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc::runtime {
-namespace {
-
-// The sum of bools is their `or`, as in PyTorch.
-at::Tensor Summable(const at::Tensor& tensor) {
-  return tensor.scalar_type() == at::kBool ? tensor.to(at::kInt) : tensor;
-}
-
-// `own` is contiguous, and may be overwritten.
-at::Tensor Perform(const CollectiveCall& call, RankGroup& group, const at::Tensor& own) {
-  switch (call.spec.kind) {
-    case CollectiveKind::kAllReduce: {
-      const at::Tensor sum = Summable(own);
-      group.AllReduce(sum, Reduction::kSum)->Wait();
-      return sum.to(own.scalar_type());
-    }
-    case CollectiveKind::kAllGather: {
-      std::vector<int64_t> shape{group.size()};
-      shape.insert(shape.end(), call.shape.begin(), call.shape.end());
-      at::Tensor whole = own.new_empty(shape);
-      group.AllGather(whole.view({-1}), own.view({-1}))->Wait();
-      return whole;
-    }
-    case CollectiveKind::kBroadcast:
-      group.Broadcast(own, std::ranges::find(call.ranks, *call.root) - call.ranks.begin())->Wait();
-      return own;
-    case CollectiveKind::kReduceScatter: {
-      const int64_t size = CeilDivide(own.numel(), group.size());
-      const at::Tensor whole =
-          at::constant_pad_nd(Summable(own).view({-1}), {0, size * group.size() - own.numel()});
-      const at::Tensor part = whole.new_empty({size});
-      group.ReduceScatter(part, whole)->Wait();
-      return part.to(own.scalar_type());
-    }
-    case CollectiveKind::kBarrier:
-      group.AllReduce(own, Reduction::kSum)->Wait();
-      break;
-  }
-  return {};
-}
-
-}  // namespace
 
 Epilogue::Epilogue(Worker& worker, Phase phase, const AgreedStep& step, const StepOptions& options)
     : worker_(worker),
@@ -83,10 +41,10 @@ SharedValues Epilogue::OwnSymbols() const {
 }
 
 // Each rank checks all the others too, so that none enters a collective that another refuses.
-void Epilogue::ShareSymbols() {
+void Epilogue::ShareSymbols(const Planned& call) {
   RankGroup& group = job_.EpilogueSpansWorld(phase_, step_.number)
-                         ? worker_.groups->of(Group::kWorld)
-                         : worker_.groups->replica();
+                         ? worker_.groups->Of(call)
+                         : worker_.groups->For(Planned::PROLOGUE);
   const at::Tensor gathered = worker_.AllGatherNow(group, OwnSymbols().words());
   ranks_ = group.ranks();
   shared_.emplace(gathered);
@@ -128,10 +86,11 @@ int64_t Epilogue::ValueOf(const Expr& expr, const CollectiveSpec& spec) const {
               "it may use only the symbols of ranks that take the step");
 }
 
-at::Tensor Epilogue::RunCollective(int index) {
+at::Tensor Epilogue::Run(const Planned& planned) {
+  const int index = static_cast<int>(planned.index());
   const CollectiveSpec& spec = job_.collectives[index];
   if (ValueOf(spec.when, spec) == 0) return {};
-  RankGroup& group = worker_.groups->of(spec.group);
+  RankGroup& group = worker_.groups->Of(planned);
   std::vector<int64_t> shape;
   if (spec.tensor) {
     for (const Expr& size : spec.tensor->shape) shape.push_back(ValueOf(size, spec));
@@ -139,7 +98,9 @@ at::Tensor Epilogue::RunCollective(int index) {
   const CollectiveCall call{
       index, spec, group.ranks(),
       spec.root ? std::optional<int>(ValueOf(*spec.root, spec)) : std::nullopt, shape};
-  at::Tensor result = Perform(call, group, Contribution(call));
+  at::Tensor result =
+      RunCollective(spec.kind, group, Contribution(call),
+                    call.root ? std::ranges::find(call.ranks, *call.root) - call.ranks.begin() : 0);
   if (options_.collected && result.defined()) options_.collected(call, result);
   return result;
 }
@@ -164,10 +125,11 @@ at::Tensor Epilogue::Contribution(const CollectiveCall& call) const {
 std::optional<int64_t> ProvedEvalSteps(const Job& job, int64_t dp_rank) {
   if (!job.eval || job.eval->samples == 0 || job.sizes.dp == 1) return std::nullopt;
   const bool crosses_replicas =
+      job.LayersSpanReplicas(Phase::kEval) ||
       (job.NeedsEpilogue(Phase::kEval) && job.EpilogueSpansWorld(Phase::kEval, 1)) ||
-      std::ranges::any_of(job.collectives, [](const CollectiveSpec& collective) {
+      std::ranges::any_of(job.collectives, [&](const CollectiveSpec& collective) {
         return collective.phase == Phase::kEval &&
-               (collective.group == Group::kWorld || collective.group == Group::kData);
+               job.sizes.ReplicasAlong(AxesOf(collective.group)) > 1;
       });
   return crosses_replicas ? std::optional(job.eval->Steps(dp_rank)) : std::nullopt;
 }

@@ -16,10 +16,9 @@ class Epilogue {
  public:
   Epilogue(Worker& worker, Phase phase, const AgreedStep& step, const StepOptions& options);
 
-  // EPILOGUE.
-  void ShareSymbols();
-  // COLLECTIVE. The result is undefined where this rank has none.
-  at::Tensor RunCollective(int index);
+  void ShareSymbols(const Planned& call);
+  // One of the trainer's collectives. The result is undefined where this rank has none.
+  at::Tensor Run(const Planned& planned);
 
  private:
   SharedValues OwnSymbols() const;

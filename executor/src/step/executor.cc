@@ -33,7 +33,8 @@ class Executor::Impl {
   Worker& worker() { return worker_; }
 
   StepResult TrainStep(std::span<const Microbatch> microbatches, const StepOptions& options) {
-    const Call call{Call::Kind::kTrain, next_step_++, &worker_.program(Phase::kTrain)};
+    const Call call{Call::Kind::kTrain, next_step_++, &worker_.program(Phase::kTrain),
+                    &worker_.plan.plan()};
     return Run(call, [&] {
       worker_.slots->Use(Phase::kTrain);
       worker_.gradients->BeginStep();
@@ -46,7 +47,8 @@ class Executor::Impl {
 
   StepResult EvalStep(std::span<const Microbatch> microbatches, const StepOptions& options) {
     const Call call{Call::Kind::kEval, ++eval_steps_,
-                    worker_.job().eval ? &worker_.program(Phase::kEval) : nullptr};
+                    worker_.job().eval ? &worker_.program(Phase::kEval) : nullptr,
+                    &worker_.plan.plan()};
     return Run(call, [&] {
       CheckEvalSteps(/*at_end=*/false);
       worker_.slots->Use(Phase::kEval);

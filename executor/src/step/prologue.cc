@@ -105,7 +105,7 @@ AgreedStep Prologue::Agree(const Call& call, std::span<const Microbatch> given,
   for (int i = 0; i < std::ssize(given); ++i) OfferMicrobatch(i, given[i], own);
   const at::Tensor words = WithDigests(given, own);
   const SharedValues merged(
-      worker_.AllReduceNow(worker_.groups->replica(), words, Reduction::kMax));
+      worker_.AllReduceNow(worker_.groups->For(Planned::PROLOGUE), words, Reduction::kMax));
   Settle(words, merged, /*real=*/false);
 
   AgreedStep step{.number = call.step,
@@ -145,7 +145,7 @@ void Prologue::OfferStep(const Call& call, int64_t count, const StepOptions& opt
   offers.Offer(kStep, call.step);
   if (count > 0) offers.Offer(kCount, count);
   // One key, so that a tensor group draws the same numbers however its ranks were seeded.
-  if (worker_.groups->replica().rank() == 0) {
+  if (worker_.groups->For(Planned::PROLOGUE).rank() == 0) {
     offers.Offer(kRandomKey, static_cast<int64_t>(PeekRandomKey()));
   }
   offers.OfferReal(kLossScale, options.loss_scale);
@@ -204,7 +204,7 @@ void Prologue::OfferSizes(int index, const std::string& name, const at::Tensor& 
 
 // Returns the offers as words. Data on a device is digested there, and so the words go there too.
 at::Tensor Prologue::WithDigests(std::span<const Microbatch> given, SharedValues& offers) const {
-  if (worker_.groups->replica().size() == 1) return offers.words();
+  if (worker_.groups->For(Planned::PROLOGUE).size() == 1) return offers.words();
   std::vector<std::pair<int64_t, Tensors>> runs;  // of neighbouring fields, from that one
   for (int64_t data = 0; data < std::ssize(job_.data); ++data) {
     for (int64_t i = 0; i < std::ssize(given); ++i) {
@@ -232,7 +232,7 @@ at::Tensor Prologue::WithDigests(std::span<const Microbatch> given, SharedValues
 
 // All ranks of the replica see the same dispute, so they can trade notes on it before they stop.
 void Prologue::Settle(const at::Tensor& own, const SharedValues& merged, bool real) const {
-  RankGroup& replica = worker_.groups->replica();
+  RankGroup& replica = worker_.groups->For(Planned::PROLOGUE);
   for (int64_t field = 0; field < DigestField(0, 0); ++field) {
     if (!merged.Disputed(field) || IsReal(field) != real) continue;
     Unanimous(
@@ -242,7 +242,7 @@ void Prologue::Settle(const at::Tensor& own, const SharedValues& merged, bool re
 }
 
 void Prologue::CompareData(const at::Tensor& own, const SharedValues& merged) const {
-  RankGroup& replica = worker_.groups->replica();
+  RankGroup& replica = worker_.groups->For(Planned::PROLOGUE);
   for (int64_t field = DigestField(0, 0); field < merged.size(); ++field) {
     if (!merged.Disputed(field)) continue;
     const SharedValues all(worker_.AllGatherNow(replica, own.narrow(0, 2 * field, 2)));
@@ -318,7 +318,7 @@ void Prologue::TakeData(const Fields& given, AgreedMicrobatch& microbatch) const
 }
 
 void Prologue::TakeStrided(int field, AgreedMicrobatch& microbatch) const {
-  const v1::Model& model = worker_.plan.plan().model();
+  const v1::Model& model = worker_.plan.plan().model;
   if (!ProvesCapturedPeak(model)) return;
   const std::string& name = job_.data[field].name;
   if (std::ranges::count(model.capture().strided_data(), name) == 0) {
@@ -340,7 +340,7 @@ std::vector<double> Prologue::SumWeights(AgreedStep& step, const std::vector<dou
                             Count(std::ssize(counts), "count"), worker_.options.count_size),
                 "give that many in every step, with zeros where there is nothing to count");
   }
-  RankGroup& replicas = worker_.groups->data();
+  RankGroup& replicas = worker_.groups->For(Planned::WEIGHTS);
   if (replicas.size() == 1) return counts;
   const int64_t weight_field = Block(0);
   const int64_t first_count = weight_field + 1;
@@ -373,6 +373,37 @@ std::vector<double> Prologue::SumWeights(AgreedStep& step, const std::vector<dou
   std::vector<double> totals;
   for (int64_t field = first_count; field < own.size(); ++field) totals.push_back(total(field));
   return totals;
+}
+
+void Prologue::CompareRows(const AgreedStep& step, Phase phase) {
+  RankGroup& replicas = worker_.groups->For(Planned::ROWS);
+  const int64_t first_rows = Block(0);
+  SharedValues own(first_rows + std::ssize(step.microbatches));
+  for (const auto& [name, value] : step.symbols)
+    own.Offer(kStepFields + SymbolIndex(job_, name), value);
+  for (const AgreedMicrobatch& microbatch : step.microbatches) {
+    own.Offer(first_rows + microbatch.index, microbatch.IsSkipped(phase) ? 0 : microbatch.rows);
+  }
+  const at::Tensor gathered = worker_.AllGatherNow(replicas, own.words());
+  for (int64_t field = kStepFields; field < first_rows; ++field) {
+    Unanimous(gathered, field, replicas.ranks(), [&] { return FieldName(field); });
+  }
+  const SharedValues all(gathered);
+  for (int64_t field = first_rows; field < own.size(); ++field) {
+    for (int replica = 1; replica < replicas.size(); ++replica) {
+      const int64_t first = *all.Get(field);
+      const int64_t other = *all.Get(replica * own.size() + field);
+      // The proof relied on equal rows only where the dataset promises them.
+      if (job_.feed(phase).SharesAreEqual() ? first == other : (first == 0) == (other == 0))
+        continue;
+      throw Error(
+          Code::kCollectiveMismatch,
+          fmt::format("the layers have collectives across replicas, but microbatch {} runs with {} "
+                      "in replica 0, and with {} in replica {}",
+                      field - first_rows, Count(first, "row"), other, replica),
+          "give every replica the same rows; a microbatch that weighs nothing counts as none");
+    }
+  }
 }
 
 }  // namespace ppc::runtime

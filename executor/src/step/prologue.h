@@ -18,10 +18,10 @@ struct AgreedStep {
   int64_t count = 0;                           // of the microbatches that the trainer gave
   std::vector<AgreedMicrobatch> microbatches;  // one for each of the plan's, some with no rows
   Symbols symbols;                             // the BY_STEP ones that have a value
-  double weight = 0;                           // of this replica; after SUM_WEIGHTS, of all
+  double weight = 0;                           // of this replica; after WEIGHTS, of all
   std::optional<double> total_weight;
   double loss_scale = 1;
-  // From the generator of the replica's first rank; after SUM_WEIGHTS, from that of rank 0.
+  // From the generator of the replica's first rank; after WEIGHTS, from that of rank 0.
   uint64_t random_key = 0;
 };
 
@@ -31,8 +31,10 @@ class Prologue {
 
   // PROLOGUE.
   AgreedStep Agree(const Call& call, std::span<const Microbatch> given, const StepOptions& options);
-  // SUM_WEIGHTS. Returns the sums of the counts.
+  // WEIGHTS. Returns the sums of the counts.
   std::vector<double> SumWeights(AgreedStep& step, const std::vector<double>& counts);
+  // ROWS. A replica that skipped a microbatch would leave the others waiting in a layer.
+  void CompareRows(const AgreedStep& step, Phase phase);
 
  private:
   // The offers have these fields, one for each symbol, a block for each microbatch, and then a

@@ -13,15 +13,13 @@
 
 namespace ppc::runtime {
 
-using v1::Op;
-
 Step::Step(Worker& worker, Prologue& prologue, const Call& call, std::span<const Microbatch> given,
            const StepOptions& options, const at::Tensor& loss_terms)
     : worker_(worker),
       prologue_(prologue),
       call_(call),
       phase_(call.kind == Call::Kind::kTrain ? Phase::kTrain : Phase::kEval),
-      last_stage_(worker.plan.plan().stages_size() - 1),
+      last_stage_(static_cast<int>(worker.plan.plan().stages.size()) - 1),
       given_(given),
       options_(options),
       loss_terms_(loss_terms),
@@ -40,8 +38,8 @@ Step::~Step() { streams_->GiveBack(); }
 
 StepResult Step::Run() {
   const at::AutoGradMode grad_mode(phase_ == Phase::kTrain);
-  const auto& ops = call_.program->ops();
-  for (int index = 0; index < ops.size(); ++index) {
+  const auto& ops = call_.program->ops;
+  for (int index = 0; index < std::ssize(ops); ++index) {
     if (Skips(ops[index])) continue;
     worker_.watchdog.BeginOp(index);
     worker_.transport->Label(index);
@@ -53,46 +51,63 @@ StepResult Step::Run() {
   return std::move(result_);
 }
 
-// In training a microbatch that weighs nothing is skipped too: its mean may well be 0 / 0.
 bool Step::Skips(const Op& op) const {
-  if (op.kind() > Op::WAIT) return false;
-  const AgreedMicrobatch& microbatch = agreed_.microbatches[op.microbatch()];
-  return microbatch.rows == 0 || (phase_ == Phase::kTrain && microbatch.weight == 0);
+  return op.kind <= Op::kWait && agreed_.microbatches[op.microbatch].IsSkipped(phase_);
 }
 
 void Step::Issue(const Op& op) {
-  switch (op.kind()) {
-    case Op::FORWARD:
+  switch (op.kind) {
+    case Op::kForward:
       return Forward(op);
-    case Op::BACKWARD:
-    case Op::BACKWARD_INPUT:
-      return Backward(op, op.kind() == Op::BACKWARD_INPUT);
-    case Op::BACKWARD_WEIGHT:
+    case Op::kBackward:
+    case Op::kBackwardInput:
+      return Backward(op, op.kind == Op::kBackwardInput);
+    case Op::kBackwardWeight:
       return BackwardWeight(op);
-    case Op::SEND:
+    case Op::kSend:
       return Send(op);
-    case Op::RECV:
+    case Op::kRecv:
       return Receive(op);
-    case Op::WAIT:
+    case Op::kWait:
       return EndSend(op);
-    case Op::PROLOGUE:
+    case Op::kCollective:
+      return Start(op, *worker_.plan.plan().CollectiveOf(op));
+    case Op::kCollectiveWait:
+      return Wait(*worker_.plan.plan().CollectiveOf(op));
+    default:
+      throw Error(Code::kInternalError, fmt::format("a step cannot run {}", KindName(op.kind)));
+  }
+}
+
+void Step::Start(const Op& op, const Planned& call) {
+  switch (call.purpose()) {
+    case Planned::PROLOGUE:
       return Begin();
-    case Op::SUM_WEIGHTS:
+    case Planned::WEIGHTS:
       return SumWeights();
-    case Op::REDUCE_GRADIENTS:
-      return worker_.gradients->of_stage(op.stage()).Start();
-    case Op::REDUCE_TIE:
-      return worker_.gradients->of_tie(op.index()).Start();
-    case Op::REDUCE_LOSS:
+    case Planned::ROWS:
+      return prologue_.CompareRows(agreed_, phase_);
+    case Planned::GRADIENTS:
+      return worker_.gradients->of_stage(call.index()).Start();
+    case Planned::TIE:
+      return worker_.gradients->of_tie(call.index()).Start();
+    case Planned::LOSS:
       return StartTotals(op);
-    case Op::EPILOGUE:
-      return epilogue().ShareSymbols();
-    case Op::COLLECTIVE:
-      result_.collectives[op.index()] = epilogue().RunCollective(op.index());
+    case Planned::EPILOGUE:
+      return epilogue().ShareSymbols(call);
+    case Planned::TRAINER:
+      result_.collectives[call.index()] = epilogue().Run(call);
       return;
     default:
-      throw Error(Code::kInternalError, fmt::format("a step cannot run {}", DescribeOp(op)));
+      throw Error(Code::kInternalError, "a step cannot run " + Describe(op, worker_.plan.plan()));
   }
+}
+
+// The others have ended by now, since the host needed their results.
+void Step::Wait(const Planned& call) {
+  if (call.purpose() == Planned::GRADIENTS) worker_.gradients->of_stage(call.index()).Wait();
+  if (call.purpose() == Planned::TIE) worker_.gradients->of_tie(call.index()).Wait();
+  if (call.purpose() == Planned::LOSS) totals_->Wait();
 }
 
 void Step::Begin() {
@@ -115,19 +130,19 @@ void Step::SumWeights() {
 }
 
 Step::Channel& Step::ChannelOf(const Op& op) {
-  return FlightOf(op.stage(), op.microbatch()).channels[op.direction()];
+  return FlightOf(op.stage, op.microbatch).channels[op.direction];
 }
 
 StageCall Step::CallFor(const Op& op) const {
   // A training step has a key of its own, so its number, which a resumed job may not know, stays
   // out. The steps of an evaluation pass share one, since replicas may take different numbers.
   const int64_t step = phase_ == Phase::kEval ? call_.step : 0;
-  return {agreed_.microbatches[op.microbatch()],
+  return {agreed_.microbatches[op.microbatch],
           phase_,
           call_.step,
-          worker_.groups->tensor(),
+          worker_.groups->for_layers(),
           *streams_,
-          DeriveSeed(agreed_.random_key, {step, worker_.position.dp_rank, op.microbatch()})};
+          DeriveSeed(agreed_.random_key, {step, worker_.position.dp_rank, op.microbatch})};
 }
 
 Tensors Step::TakeArrived(Channel& channel) {
@@ -136,15 +151,15 @@ Tensors Step::TakeArrived(Channel& channel) {
 }
 
 void Step::Forward(const Op& op) {
-  const int index = op.stage();
+  const int index = op.stage;
   Stage& stage = worker_.stages.at(index);
-  Flight& flight = FlightOf(index, op.microbatch());
+  Flight& flight = FlightOf(index, op.microbatch);
   const StageCall call = CallFor(op);
-  Tensors values = TakeArrived(flight.channels[Op::ACTIVATION]);
+  Tensors values = TakeArrived(flight.channels[Op::kActivation]);
   if (phase_ == Phase::kTrain) {
     values = stage.Forward(values, call, flight.tape);
   } else {
-    Tensors* kept = result_.outputs.empty() ? nullptr : &result_.outputs[op.microbatch()];
+    Tensors* kept = result_.outputs.empty() ? nullptr : &result_.outputs[op.microbatch];
     values = stage.Evaluate(std::move(values), call, kept);
   }
   if (index == last_stage_) {
@@ -152,15 +167,15 @@ void Step::Forward(const Op& op) {
     const at::AutoDispatchBelowADInplaceOrView untracked;
     if (worker_.ReportsLoss() && weight > 0) loss_sum_.add_(values[0], weight);
   } else if (worker_.stages.contains(index + 1)) {
-    FlightOf(index + 1, op.microbatch()).channels[Op::ACTIVATION].arrived = std::move(values);
+    FlightOf(index + 1, op.microbatch).channels[Op::kActivation].arrived = std::move(values);
   } else {
-    Leave(flight.channels[Op::ACTIVATION], std::move(values));
+    Leave(flight.channels[Op::kActivation], std::move(values));
   }
 }
 
 void Step::Backward(const Op& op, bool split) {
-  const int index = op.stage();
-  Tape& tape = FlightOf(index, op.microbatch()).tape;
+  const int index = op.stage;
+  Tape& tape = FlightOf(index, op.microbatch).tape;
   Reach* reach = ReachOf(op);
   worker_.gradients->BeforeBackward(index);
   PassGradients(
@@ -172,24 +187,24 @@ void Step::Backward(const Op& op, bool split) {
 void Step::BackwardWeight(const Op& op) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const RandomStreams::BackwardPass pass(*streams_);
-  FlightOf(op.stage(), op.microbatch()).tape.weights.Accumulate();
-  if (Reach* reach = ReachOf(op)) worker_.gradients->NoteArrivals(op.stage(), *reach);
+  FlightOf(op.stage, op.microbatch).tape.weights.Accumulate();
+  if (Reach* reach = ReachOf(op)) worker_.gradients->NoteArrivals(op.stage, *reach);
 }
 
 Reach* Step::ReachOf(const Op& op) {
-  return reaches_.empty() ? nullptr : &reaches_.at(op.stage())[op.microbatch()];
+  return reaches_.empty() ? nullptr : &reaches_.at(op.stage)[op.microbatch];
 }
 
 Tensors Step::OutputGradients(const Op& op) {
-  const int index = op.stage();
+  const int index = op.stage;
   const Tuple& types = worker_.stages.at(index).output_types();
   if (index == last_stage_) {
-    const double share = agreed_.microbatches[op.microbatch()].weight / Divisor();
+    const double share = agreed_.microbatches[op.microbatch].weight / Divisor();
     // By way of a double, so that a share beyond the dtype's range is an overflow and no error.
     return {at::scalar_tensor(share * agreed_.loss_scale, loss_sum_.options())
                 .to(ScalarTypeOf(types[0].dtype))};
   }
-  Tensors arrived = TakeArrived(FlightOf(index, op.microbatch()).channels[Op::GRADIENT]);
+  Tensors arrived = TakeArrived(FlightOf(index, op.microbatch).channels[Op::kGradient]);
   if (worker_.stages.contains(index + 1)) return arrived;
   Tensors gradients(types.size());
   auto next = arrived.begin();
@@ -202,20 +217,20 @@ Tensors Step::OutputGradients(const Op& op) {
 }
 
 void Step::PassGradients(const Op& op, Tensors gradients) {
-  const int index = op.stage();
+  const int index = op.stage;
   if (worker_.stages.contains(index - 1)) {
-    FlightOf(index - 1, op.microbatch()).channels[Op::GRADIENT].arrived = std::move(gradients);
+    FlightOf(index - 1, op.microbatch).channels[Op::kGradient].arrived = std::move(gradients);
     return;
   }
   const Tuple& types = worker_.stages.at(index).input_types();
-  const Symbols& symbols = agreed_.microbatches[op.microbatch()].symbols;
+  const Symbols& symbols = agreed_.microbatches[op.microbatch].symbols;
   Tensors message;
   for (size_t i = 0; i < types.size(); ++i) {
     if (!types[i].requires_grad) continue;
     message.push_back(gradients[i].defined() ? gradients[i].to_dense()
                                              : MissingGradient(types[i], symbols));
   }
-  Leave(FlightOf(index, op.microbatch()).channels[Op::GRADIENT], std::move(message));
+  Leave(FlightOf(index, op.microbatch).channels[Op::kGradient], std::move(message));
 }
 
 at::Tensor Step::MissingGradient(const TensorType& type, const Symbols& symbols) {
@@ -249,17 +264,17 @@ void Step::WarnIfOpaque(int stage) {
 
 void Step::Send(const Op& op) {
   Channel& channel = ChannelOf(op);
-  channel.send = worker_.groups->pipeline().Send(channel.leaving, op.peer());
+  channel.send = worker_.groups->pipeline().Send(channel.leaving, op.peer);
 }
 
 void Step::Receive(const Op& op) {
   Channel& channel = ChannelOf(op);
-  const Tuple& types = worker_.plan.types()[op.type()];
+  const Tuple& types = worker_.plan.types()[op.type];
   channel.arrived =
-      worker_.slots->View(phase_, op.slot(), types, agreed_.microbatches[op.microbatch()].symbols);
-  channel.receive = worker_.groups->pipeline().Receive(channel.arrived, op.peer());
-  if (phase_ == Phase::kEval || op.direction() == Op::GRADIENT) return;
-  const Tuple& inputs = worker_.stages.at(op.stage()).input_types();
+      worker_.slots->View(phase_, op.slot, types, agreed_.microbatches[op.microbatch].symbols);
+  channel.receive = worker_.groups->pipeline().Receive(channel.arrived, op.peer);
+  if (phase_ == Phase::kEval || op.direction == Op::kGradient) return;
+  const Tuple& inputs = worker_.stages.at(op.stage).input_types();
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].requires_grad) channel.arrived[i].set_requires_grad(true);
   }
@@ -272,7 +287,7 @@ void Step::EndSend(const Op& op) {
     throw Error(Code::kBadInput,
                 fmt::format("a result of stage {} for microbatch {} was written to before it had "
                             "been sent",
-                            op.stage(), op.microbatch()),
+                            op.stage, op.microbatch),
                 "return a new tensor from each forward, and not a buffer that the layer reuses");
   }
 }
@@ -287,8 +302,8 @@ Totals::Events Step::OwnEvents() {
 void Step::StartTotals(const Op& op) {
   Totals::Events events = OwnEvents();
   // The compiler puts it last, but a plan need not.
-  for (auto later = call_.program->ops().rbegin(); &*later != &op; ++later) {
-    if (later->kind() <= Op::BACKWARD_WEIGHT) events.set(Totals::kComputesOn);
+  for (auto later = call_.program->ops.rbegin(); &*later != &op; ++later) {
+    if (later->is_compute()) events.set(Totals::kComputesOn);
   }
   totals_.emplace(
       worker_, call_.kind,
@@ -308,8 +323,6 @@ void Step::Settle() {
     return worker_.Synchronize();
   }
   const std::vector<GradientReduction*> reductions = worker_.gradients->reductions();
-  for (GradientReduction* reduction : reductions) reduction->Wait();
-  totals_->Wait();
   worker_.Synchronize();
   Totals::Sums sums = totals_->Read();
   result_.loss = Divisor() > 0 ? sums.first / Divisor() : 0;

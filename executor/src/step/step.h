@@ -43,35 +43,37 @@ class Step {
     std::unique_ptr<Transfer> send;
   };
   struct Flight {
-    Channel channels[2];  // by v1::Op::Direction
+    Channel channels[2];  // by Op::Direction
     Tape tape;
   };
 
-  void Issue(const v1::Op& op);
+  void Issue(const Op& op);
+  void Start(const Op& op, const Planned& call);
+  void Wait(const Planned& call);
   void Begin();
   void SumWeights();
-  bool Skips(const v1::Op& op) const;
+  bool Skips(const Op& op) const;
   Flight& FlightOf(int stage, int microbatch) { return flights_.at(stage)[microbatch]; }
-  Channel& ChannelOf(const v1::Op& op);
-  StageCall CallFor(const v1::Op& op) const;
+  Channel& ChannelOf(const Op& op);
+  StageCall CallFor(const Op& op) const;
 
-  void Forward(const v1::Op& op);
-  void Backward(const v1::Op& op, bool split);
-  void BackwardWeight(const v1::Op& op);
+  void Forward(const Op& op);
+  void Backward(const Op& op, bool split);
+  void BackwardWeight(const Op& op);
   Tensors TakeArrived(Channel& channel);
-  Tensors OutputGradients(const v1::Op& op);
-  void PassGradients(const v1::Op& op, Tensors gradients);
+  Tensors OutputGradients(const Op& op);
+  void PassGradients(const Op& op, Tensors gradients);
   at::Tensor MissingGradient(const TensorType& type, const Symbols& symbols);
-  Reach* ReachOf(const v1::Op& op);
+  Reach* ReachOf(const Op& op);
   void Leave(Channel& channel, Tensors tensors);
   void WarnIfOpaque(int stage);
 
-  void Send(const v1::Op& op);
-  void Receive(const v1::Op& op);
-  void EndSend(const v1::Op& op);
+  void Send(const Op& op);
+  void Receive(const Op& op);
+  void EndSend(const Op& op);
 
   Totals::Events OwnEvents();
-  void StartTotals(const v1::Op& op);
+  void StartTotals(const Op& op);
   void ShareEvents();
   // The one wait of the host for the step's compute and reductions.
   void Settle();

@@ -46,7 +46,7 @@ Totals::Totals(Worker& worker, Call::Kind kind, const Terms& terms)
     CheckMetrics(metrics, worker.options);
     if (worker.ReportsLoss()) values_.slice(0, kMetrics).copy_(metrics.detach());
   }
-  transfer_ = worker.groups->totals().AllReduce(values_, Reduction::kSum);
+  transfer_ = worker.groups->For(Planned::LOSS).AllReduce(values_, Reduction::kSum);
 }
 
 Totals::Sums Totals::Read() const {

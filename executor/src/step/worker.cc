@@ -63,13 +63,14 @@ Rendezvous ForWatchdog(Rendezvous rendezvous, const std::string& prefix) {
 
 }  // namespace
 
-Slots::Slots(const v1::Plan& plan, int pp_rank, at::Device device) {
+Slots::Slots(const Plan& plan, int pp_rank, at::Device device) {
   for (const Phase phase : {Phase::kTrain, Phase::kEval}) {
-    const v1::Program& program = phase == Phase::kTrain ? plan.train() : plan.eval();
+    const std::vector<RankProgram>& program =
+        plan.program(phase == Phase::kTrain ? Role::kTrain : Role::kEval);
     std::vector<int64_t>& offsets = offsets_[static_cast<int>(phase)];
     offsets.push_back(0);
-    if (program.ranks().empty()) continue;
-    for (const uint64_t bytes : program.ranks(pp_rank).slot_bytes()) {
+    if (program.empty()) continue;
+    for (const uint64_t bytes : program[pp_rank].slot_bytes) {
       offsets.push_back(SaturatingAdd(offsets.back(), Aligned(static_cast<int64_t>(bytes))));
     }
   }
@@ -111,7 +112,7 @@ Worker::Worker(VerifiedPlan verified, const Rendezvous& where, const LayerFactor
       prefix(ClaimPrefix(Checked(where), options.startup_timeout, options.interrupted)),
       rendezvous(where),
       position(job().sizes.PositionOf(where.rank)),
-      timeline(options.trace, options.device),
+      timeline(plan.plan(), options.trace, options.device),
       watchdog(ForWatchdog(where, prefix),
                {options.timeout, options.startup_timeout, options.interrupted, position.dp_rank}) {
   try {
@@ -142,8 +143,8 @@ void Worker::Start(const LayerFactory& make_layer) {
     Warn("the next rank cannot be reached directly, so its death may show only at the timeout");
   }
 
-  for (int index = 0; index < plan.plan().stages_size(); ++index) {
-    const v1::Stage& stage = plan.plan().stages(index);
+  for (int index = 0; index < static_cast<int>(plan.plan().stages.size()); ++index) {
+    const v1::Stage& stage = plan.plan().stages[index];
     if (stage.rank() != position.pp_rank) continue;
     stages.try_emplace(index, job(), stage, make_layer, options.device);
   }
@@ -152,7 +153,7 @@ void Worker::Start(const LayerFactory& make_layer) {
   for (GradientReduction* reduction : gradients->reductions()) {
     reduction->Prepare(options.bucket_bytes, handshake);
   }
-  const Buffers buffers(stages, groups->gradients(), handshake);
+  const Buffers buffers(stages, groups->For(Planned::GRADIENTS, stages.begin()->first), handshake);
   slots.emplace(plan.plan(), position.pp_rank, options.device);
   handshake.AwaitAll();
   handshake.ConfineToLoopback();
@@ -175,12 +176,15 @@ void Worker::CheckJob() const {
   Diagnostics faults;
   CheckWorldSize(job().sizes, rendezvous.world, SourceMap(), faults);
   if (!faults.ok()) throw Error(std::move(faults));
-  if (job().sizes.cp > 1 && !options.rehearsal) {
-    throw Error(Code::kBadInput,
-                fmt::format("the plan has context parallelism (cluster.context is {}), which the "
-                            "executor does not run",
-                            job().sizes.cp),
-                "set cluster.context to 1; `ppc run` can rehearse the plan as it is");
+  for (const auto& [axis, size] :
+       {std::pair{"context", job().sizes.cp}, {"expert", job().sizes.ep}}) {
+    if (size == 1 || options.rehearsal) continue;
+    throw Error(
+        Code::kBadInput,
+        fmt::format(
+            "the plan has {0} parallelism (cluster.{0} is {1}), which the executor does not run",
+            axis, size),
+        fmt::format("set cluster.{} to 1; `ppc run` can rehearse the plan as it is", axis));
   }
 }
 
@@ -197,14 +201,13 @@ void Worker::CompareOptions() {
                   "make the executor with the same options and the same loss on these ranks");
     }
   };
-  compare(groups->totals(), "metric_size", options.metric_size);
-  compare(groups->totals(), "treat_as_gpu", options.treat_as_gpu ? 1 : 0);
-  compare(groups->data(), "count_size", options.count_size);
+  compare(groups->For(Planned::LOSS), "metric_size", options.metric_size);
+  compare(groups->For(Planned::LOSS), "treat_as_gpu", options.treat_as_gpu ? 1 : 0);
+  compare(groups->For(Planned::WEIGHTS), "count_size", options.count_size);
 }
 
-const v1::RankProgram& Worker::program(Phase phase) const {
-  return (phase == Phase::kTrain ? plan.plan().train() : plan.plan().eval())
-      .ranks(position.pp_rank);
+const RankProgram& Worker::program(Phase phase) const {
+  return plan.plan().program(phase == Phase::kTrain ? Role::kTrain : Role::kEval)[position.pp_rank];
 }
 
 void Worker::Warn(const std::string& text) const {
@@ -238,8 +241,8 @@ at::Tensor Worker::AllGatherNow(RankGroup& group, const at::Tensor& values) {
 }
 
 bool Worker::ReportsLoss() const {
-  return stages.contains(plan.plan().stages_size() - 1) && position.tp_rank == 0 &&
-         position.cp_rank == 0;
+  return stages.contains(static_cast<int>(plan.plan().stages.size()) - 1) &&
+         position.tp_rank == 0 && position.cp_rank == 0;
 }
 
 }  // namespace ppc::runtime

@@ -23,7 +23,7 @@ namespace ppc::runtime {
 // The receive buffers, in one allocation. Training and evaluation share it.
 class Slots {
  public:
-  Slots(const v1::Plan& plan, int pp_rank, at::Device device);
+  Slots(const Plan& plan, int pp_rank, at::Device device);
 
   // Holds only this phase's slots, since that is what the memory proof counts.
   void Use(Phase phase);
@@ -43,7 +43,7 @@ struct Worker {
          ExecutorOptions settings);
 
   const Job& job() const { return plan.job(); }
-  const v1::RankProgram& program(Phase phase) const;
+  const RankProgram& program(Phase phase) const;
   void Warn(const std::string& text) const;
 
   // Waits until the device is idle, so that its memory can be read.

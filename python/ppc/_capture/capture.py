@@ -10,7 +10,7 @@ import torch
 from ppc._base.capturing import capturing
 from ppc._base.capturing import is_capturing as is_capturing
 from ppc._base.errors import Error, bad_input, fault
-from ppc._base.expressions import ROWS, Domain, Expr, to_text
+from ppc._base.expressions import ROWS, to_text
 from ppc._base.layers import (
     Layer,
     Layers,
@@ -28,7 +28,6 @@ from ppc._fakes.fake_run import Call
 from ppc._fakes.signature import Signature, first_point, read_signature
 from ppc._model.data import Data, Dynamic
 from ppc._model.model import CapturedLayer, Model, Tie, Weights
-from ppc._model.narrow import narrow
 from ppc._state.reach import find_containers
 
 _DEFAULT_MAX_ROWS = 64
@@ -120,7 +119,6 @@ class _Reader:
         self._autocast = autocast
         self._max_rows = max_rows
         self.signatures: list[Signature] = []
-        self._domains: list[Domain] = []  # before each layer
         self.surveys: list[Survey] = []
         self._known: dict[Any, tuple[Signature, Survey]] = {}
 
@@ -140,7 +138,6 @@ class _Reader:
         self.calls.append(replace(call, unpack=signature.unpack))
         self.signatures.append(signature)
         self.surveys.append(survey)
-        self._domains.append(self.domain)
         self.domain = self.domain.where(signature.accepts)
 
     def _examine(self, call: Call) -> tuple[Signature, Survey]:
@@ -160,36 +157,7 @@ class _Reader:
         return self._known[key]
 
     def declare(self) -> list[CapturedLayer]:
-        layers = [self._describe(index) for index in range(len(self.calls))]
-        first = self.signatures[0].accepts
-        if len(layers) == 1 and first is not sympy.true:
-            self.assumptions.append(first)
-        for index in range(1, len(layers)):
-            accepts = self.signatures[index].accepts
-            if index > 1:
-                self._limit(layers, index, accepts, self._domains[index])
-            else:  # The first layer has no inputs to carry its limits, so its outputs do.
-                both = sympy.And(first, accepts)
-                self._limit(layers, 1, both, self._domains[0], at_sender=accepts is sympy.true)
-        return layers
-
-    def _limit(
-        self,
-        layers: list[CapturedLayer],
-        index: int,
-        accepts: Expr,
-        domain: Domain,
-        at_sender: bool = False,
-    ) -> None:
-        if accepts is sympy.true:
-            return
-        ends = narrow(layers[index].inputs, accepts, domain)
-        if ends is None:
-            self.assumptions.append(accepts)
-            return
-        sent, received = reversed(ends) if at_sender else ends
-        layers[index - 1] = replace(layers[index - 1], outputs=sent)
-        layers[index] = replace(layers[index], inputs=received)
+        return [self._describe(index) for index in range(len(self.calls))]
 
     def _describe(self, index: int) -> CapturedLayer:
         call, signature = self.calls[index], self.signatures[index]
@@ -204,6 +172,7 @@ class _Reader:
             weight_bytes=_count_bytes(parameters + call.layer.buffers()),
             layout=call.inputs.layout,
             unpack=call.unpack,
+            accepts=signature.accepts,
             refusals=signature.refusals,
             row_limit=signature.row_limit,
             costs=signature.cost,

@@ -32,7 +32,7 @@ def load_plan(path: str | os.PathLike[str], model: Model | None = None) -> Plan:
     if model is None:
         return _PlanWithoutModel(proof, None)
     plan = Plan(proof, model)
-    matching.check_model(plan._declared, model, os.fspath(path))
+    matching.check_model(plan._declared, model, os.fspath(path), plan._can_meet)
     return plan
 
 

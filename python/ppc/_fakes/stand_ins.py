@@ -94,8 +94,8 @@ def standing_in(
     """What the layer stores in its own containers meanwhile is dropped, as are results elsewhere.
 
     Other changes elsewhere stay, since another thread or an import may have made them, unless a run
-    on these containers with `watch` saw the layer assign there. Such a run is slower, and its stores
-    include assignments of the value that was there.
+    on these containers with `watch` saw the layer assign there. Such a run is slower, and its
+    stores include assignments of the value that was there.
     """
     result, assignments = StandIns(), Assignments()
     additions: dict[int, Contents] = {}

@@ -5,7 +5,8 @@ Both sides are in the JSON form of a model file, which leaves out what is zero o
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import repeat
 from typing import Any
 
 from ppc._base.errors import Error, bad_input
@@ -55,7 +56,9 @@ def _optimizer_states(declared: Part) -> float:
     return float(declared.get("capture", {}).get("optimizer_states", 0))
 
 
-def check_model(declared: Part, model: Model, path: str) -> None:
+def check_model(declared: Part, model: Model, path: str, can_meet: Callable[[str], bool]) -> None:
+    """Sizes are compared by `can_meet`, for the microbatches that the plan was proved for."""
+
     def refusal(difference: str) -> Error:
         return bad_input(f"{path} is the plan of another model: {difference}", _REMEDY)
 
@@ -66,9 +69,11 @@ def check_model(declared: Part, model: Model, path: str) -> None:
     for what, read in _WHOLE.items():
         if read(declared) != read(ours) and ("capture" in declared or what not in _CAPTURE):
             raise refusal(f"it has {what} {read(declared)}, and this one has {what} {read(ours)}")
+    for assumption in (each for each in model.assumptions if can_meet(f"!({each})")):
+        raise refusal(f"the assumptions of this one include {assumption}, and the plan's do not")
     for theirs, own, layer in zip(planned, ours["layers"], model.layers, strict=True):
         differences = (
-            *_type_differences(theirs, own),
+            *_type_differences(theirs, own, can_meet),
             *_weight_differences(declared, theirs, layer.weights),
             *_cost_differences(theirs, own),
         )
@@ -103,17 +108,25 @@ _WHOLE: dict[str, Any] = {
         f"{each['name']} = {each.get('min', 0)}..{each.get('max', 0)}"
         for each in model.get("symbols", ())
     ),
-    "the assumptions": lambda model: sorted(model.get("assume", ())),
     "the data": lambda model: {each["name"]: _types([each]) for each in model.get("data", ())},
     "the ties": _ties,
 }
 
 
-def _type_differences(planned: Part, own: Part) -> Iterator[str]:
+def _type_differences(planned: Part, own: Part, can_meet: Callable[[str], bool]) -> Iterator[str]:
+    for limit in (each["condition"] for each in own["limits"]):
+        if can_meet(f"!({limit})"):
+            yield f"the sizes are limited to {limit}, but the plan has others"
     for side in ("inputs", "outputs"):
-        theirs, ours = (_types(each.get(side, [])) for each in (planned, own))
-        if theirs != ours:
-            yield f"the {side} are {ours}, but the plan has {theirs}"
+        theirs, ours = planned.get(side, []), own[side]
+        if len(theirs) != len(ours) or any(map(_differ, theirs, ours, repeat(can_meet))):
+            yield f"the {side} are {_types(ours)}, but the plan has {_types(theirs)}"
+
+
+def _differ(x: Part, y: Part, can_meet: Callable[[str], bool]) -> bool:
+    kinds = [(e["dtype"], bool(e.get("requires_grad")), len(e.get("shape", ()))) for e in (x, y)]
+    sizes = zip(x.get("shape", ()), y.get("shape", ()), strict=True)
+    return kinds[0] != kinds[1] or any(a != b and can_meet(f"({a}) != ({b})") for a, b in sizes)
 
 
 def _weight_differences(declared: Part, planned: Part, weights: Weights) -> Iterator[str]:

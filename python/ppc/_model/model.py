@@ -13,7 +13,7 @@ import torch
 from ppc import _native
 from ppc._base import modes
 from ppc._base.errors import Diagnostic, bad_input, unknown_name, warn
-from ppc._base.expressions import Point, evaluate
+from ppc._base.expressions import Expr, Point, evaluate, to_text
 from ppc._base.layers import Layer
 from ppc._base.values import DTYPE_NAMES, Layout, TensorType, Values
 from ppc._costs.costs import Cost, CostModel, EstimatedCost
@@ -69,7 +69,8 @@ class CapturedLayer:
 
     layout: Layout = field(repr=False)  # of what it is called with
     unpack: bool = field(repr=False)
-    refusals: tuple[Refusal, ...] = field(repr=False)
+    accepts: Expr = field(repr=False)  # the sizes for which it works
+    refusals: tuple[Refusal, ...] = field(repr=False)  # why it does not for the others
     row_limit: int | None = field(repr=False)
     costs: CostModel = field(repr=False)
     counted: EstimatedCost = field(repr=False)  # It gives the bytes, also where times are measured.
@@ -192,7 +193,8 @@ class Model:
         lines = [f"{self.name}: x is {self.x}, y is {self.y}"]
         for layer in self.layers:
             takes = ", ".join([*map(str, layer.inputs), *layer.reads])
-            lines.append(f"  {layer.name}: {takes} -> {', '.join(map(str, layer.outputs))}")
+            limit = f", only where {to_text(layer.accepts)}" if layer.refusals else ""
+            lines.append(f"  {layer.name}: {takes} -> {', '.join(map(str, layer.outputs))}{limit}")
         lines += [f"  {' and '.join(tie.layers)} share {tie.parameter.name}" for tie in self.ties]
         return "\n".join(lines)
 
@@ -294,6 +296,10 @@ def _layer(layer: CapturedLayer, cost: Cost, recompute: bool) -> dict[str, Any]:
         "cost": {name: round(each, 3) for name, each in vars(cost).items() if name != "memory"}
         | ({"memory": _memory(cost.memory, layer.weights)} if cost.memory else {}),
         "recompute": recompute,
+        "limits": [
+            {"condition": to_text(layer.accepts), "reason": each.reason}
+            for each in layer.refusals[:1]
+        ],
         "module": {
             "weight_bytes": layer.weights.parameter_bytes,
             "trainable_bytes": layer.weights.trainable_bytes,

@@ -98,6 +98,13 @@ class Plan:
         symbols = (e for e in self._declared.get("symbols", ()) if e.get("varies") != "BY_RANK")
         return [(e["name"], int(e.get("min", 0)), int(e.get("max", 0))) for e in symbols]
 
+    def _can_meet(self, condition: str) -> bool:
+        """Whether the condition holds for some microbatch that the plan was proved for."""
+        job, prover = self._proof.job, _native.Prover()
+        rows = [each for feed in (job.train, job.eval) if feed for each in feed.rows()]
+        conditions = [*job.layer_assumptions(), condition]
+        return any(prover.find([("b", *each), *self._ranges()], conditions) for each in rows)
+
     def _in_eval_mode(self, layers: list[Layer], indices: Iterable[int]) -> dict[nn.Module, str]:
         """The modules of these layers for which the proof covers no other mode."""
         found: dict[nn.Module, str] = {}
@@ -144,38 +151,32 @@ def compile(model: Model, **settings: Unpack[Settings]) -> Plan:
 
 def _with_cause(diagnostic: Diagnostic, model: Model) -> Diagnostic:
     """Adds what capture saw the layer do, at the sizes for which the verifier found the fault."""
-    if any(each.label.startswith("assumption") for each in diagnostic.locations):
-        return replace(diagnostic, notes=(*diagnostic.notes, *_causes_of_assumptions(model)))
-    if diagnostic.code != "shape-mismatch" or "b" not in diagnostic.witness:
+    if diagnostic.code == "bad-input" and "b" in diagnostic.witness:
+        notes = (
+            f"layer `{layer.name}` takes a path of its own for each row count, as len(x) does, and "
+            f"was tried up to {layer.row_limit} rows: use x.shape[0], or raise capture's max_rows"
+            for layer in model.layers
+            if layer.row_limit and diagnostic.witness["b"] > layer.row_limit
+        )
+        return replace(diagnostic, notes=(*diagnostic.notes, *notes))
+    # The layers' types agree, since capture has chained them. So this is a limit.
+    if diagnostic.code != "shape-mismatch":
         return diagnostic
-    point = {**{dim.name: dim.largest for dim in model.dims}, **diagnostic.witness}
-    policies = (
-        '"drop"'
-        if any(each.weights.batch_statistics for each in model.layers)
-        else '"drop" or "pad"'
+    point = {"b": model.example_rows, **{dim.name: dim.largest for dim in model.dims}}
+    point |= diagnostic.witness
+    layer = next((each for each in model.layers if not evaluate(each.accepts, point)), None)
+    if layer is None:
+        return diagnostic
+    refusal = next((e for e in layer.refusals if evaluate(e.condition, point)), layer.refusals[0])
+    may_pad = not any(each.weights.batch_statistics for each in model.layers)
+    policies = '"drop" or "pad"' if may_pad else '"drop"'
+    return replace(
+        diagnostic,
+        locations=(refusal.location,),
+        notes=(
+            *diagnostic.notes[:-1],
+            f"layer `{layer.name}` does not work then: {refusal.reason}",
+        ),
+        help="make the layer work for these sizes; or rule them out, with another micro, "
+        f"last_batch={policies}, or a narrower ppc.Dim",
     )
-    labels = " ".join(each.label for each in diagnostic.locations)
-    for layer in (each for each in model.layers if f"layer `{each.name}`" in labels):
-        for refusal in (each for each in layer.refusals if evaluate(each.condition, point)):
-            return replace(
-                diagnostic,
-                locations=(refusal.location,),
-                notes=(
-                    *diagnostic.notes,
-                    f"layer `{layer.name}` does not work then: {refusal.reason}",
-                ),
-                help="make the layer work for these sizes; or rule them out, with another micro, "
-                f"last_batch={policies}, or a narrower ppc.Dim",
-            )
-    return diagnostic
-
-
-def _causes_of_assumptions(model: Model) -> list[str]:
-    notes = [
-        f"layer `{layer.name}` takes a path of its own for each row count, as len(x) does, and was "
-        f"tried up to {layer.row_limit} rows: use x.shape[0], or raise capture's max_rows"
-        for layer in model.layers
-        if layer.row_limit
-    ]
-    reasons = [(layer.name, each.reason) for layer in model.layers for each in layer.refusals[:1]]
-    return notes + [f"layer `{name}` has limits: {reason}" for name, reason in reasons]

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ppc/schemas/explanation.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc {
@@ -146,5 +147,18 @@ Error::Error(Diagnostics diagnostics)
 
 Error::Error(Code code, std::string message, std::string help)
     : Error(Single(code, std::move(message), std::move(help))) {}
+
+constexpr Explanation about::kRunFailed = {
+    "A rank failed while it ran the plan",
+    "A stage threw, a process died, or a deadline passed. Every rank stops, and names the rank at "
+    "fault and the cause. After a timeout, the report lists the operation that each rank had "
+    "reached.",
+    "ppc run plan.pb --nproc 2 --timeout 0.001", "ppc run plan.pb --nproc 2 --timeout 600"};
+
+constexpr Explanation about::kInternalError = {
+    "ppc found a fault in itself",
+    "One of ppc's own checks failed, so no verdict was given. Please report it, with the input.",
+    "ppc verify plan.pb --cross-check   # and the two methods disagree",
+    "ppc verify plan.pb --cross-check   # and they agree"};
 
 }  // namespace ppc

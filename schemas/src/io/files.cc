@@ -8,8 +8,11 @@
 #include <algorithm>
 #include <map>
 
+#include "io/migration.h"
+#include "io/plan_message.h"
 #include "io/text_format.h"
 #include "ppc/schemas/action.h"
+#include "ppc/schemas/explanation.h"
 #include "ppc/schemas/file_io.h"
 #include "ppc/schemas/limits.h"
 #include "ppc/schemas/text.h"
@@ -176,6 +179,8 @@ std::string EncodeText(const pb::Message& message) {
   for (const pb::FieldDescriptor* field :
        {v1::RankProgram::descriptor()->FindFieldByName("ops"),
         v1::Plan::descriptor()->FindFieldByName("stages"),
+        v1::Plan::descriptor()->FindFieldByName("groups"),
+        v1::Plan::descriptor()->FindFieldByName("collectives"),
         v1::ModelSource::descriptor()->FindFieldByName("places")}) {
     printer.RegisterFieldValuePrinter(field, new OneLine);  // The printer owns it.
   }
@@ -228,6 +233,16 @@ std::string FindModelFile(const fs::path& recorded, const fs::path& plan) {
   return recorded;
 }
 
+void WriteWithinLimit(const fs::path& path, const std::string& content) {
+  if (std::ssize(content) > limits::kPlanFileBytes) {
+    throw Error(Code::kBadInput,
+                fmt::format("`{}` would be past the limit of {}", path.string(),
+                            ByteSize(limits::kPlanFileBytes)),
+                "write it as binary, with the extension .pb");
+  }
+  WriteFile(path, content);
+}
+
 }  // namespace
 
 ModelFile ParseModel(std::string content, const std::string& name) {
@@ -251,9 +266,9 @@ ModelFile ParseModel(std::string content, const std::string& name) {
 
 PlanFile ParsePlan(std::string content, const std::string& name) {
   Input input(std::move(content), name, "plan");
-  PlanFile file{NewPlan()};
-  if (std::optional<Diagnostic> fault = input.Parse(*file.plan, UnknownFields::kRefuse)) {
-    file.plan.reset();
+  auto message = NewOnArena<v1::Plan>();
+  if (std::optional<Diagnostic> fault = input.Parse(*message, UnknownFields::kRefuse)) {
+    message.reset();
     const auto skimmed = input.Skim<v1::Plan>();
     if (skimmed->format() != kPlanFormat && input.Skim<v1::Model>()->layers_size() > 0) {
       input.Fail("is a model, not a plan",
@@ -262,15 +277,17 @@ PlanFile ParsePlan(std::string content, const std::string& name) {
     input.RefuseIfNewer(skimmed->version());
     input.Throw(std::move(*fault));
   }
-  if (file.plan->format() != kPlanFormat || file.plan->version() == 0) {
+  if (message->format() != kPlanFormat || message->version() == 0) {
     input.Fail("is not a ppc plan: it lacks the format marker or version",
                "give a file that `ppc compile` wrote");
   }
-  input.RefuseIfNewer(std::max(file.plan->version(), file.plan->model().version()));
-  if (!file.plan->complete()) {
+  input.RefuseIfNewer(std::max(message->version(), message->model().version()));
+  if (!message->complete()) {
     input.Fail("is cut short: it lacks the final `complete: true`", "compile or copy it again");
   }
-  file.source = input.TakeSource(v1::Plan::default_instance());
+  PlanFile file{std::make_shared<Plan>(FromMessage(*message)),
+                input.TakeSource(v1::Plan::default_instance())};
+  if (message->version() == 1) MigrateFromVersion1(file);
   return file;
 }
 
@@ -318,18 +335,20 @@ std::string Encode(const pb::Message& message, Encoding encoding) {
   return text;
 }
 
-void WriteMessage(const pb::Message& message, const std::filesystem::path& path) {
-  const std::string content = Encode(message, EncodingFor(path));
-  if (std::ssize(content) > limits::kPlanFileBytes) {
-    throw Error(Code::kBadInput,
-                fmt::format("`{}` would be past the limit of {}", path.string(),
-                            ByteSize(limits::kPlanFileBytes)),
-                "write it as binary, with the extension .pb");
-  }
-  WriteFile(path, content);
+std::string Encode(const Plan& plan, Encoding encoding) {
+  if (encoding == Encoding::kBinary) return SerializePlan(plan);
+  const auto message = NewOnArena<v1::Plan>();
+  ToMessage(plan, *message);
+  return Encode(*message, encoding);
 }
 
-std::shared_ptr<v1::Plan> NewPlan() { return NewOnArena<v1::Plan>(); }
+void WriteMessage(const pb::Message& message, const std::filesystem::path& path) {
+  WriteWithinLimit(path, Encode(message, EncodingFor(path)));
+}
+
+void WritePlan(const Plan& plan, const std::filesystem::path& path) {
+  WriteWithinLimit(path, Encode(plan, EncodingFor(path)));
+}
 
 v1::ModelSource RecordSource(const v1::Model& model, const SourceMap& source) {
   v1::ModelSource record;
@@ -340,7 +359,7 @@ v1::ModelSource RecordSource(const v1::Model& model, const SourceMap& source) {
 
 SourceMap ModelSourceOf(const PlanFile& file) {
   // A text plan may have been edited, so its own lines are the ones to trust.
-  const v1::ModelSource& record = file.plan->source();
+  const v1::ModelSource& record = file.plan->source;
   if (record.places().empty() || file.source.Exact("model").line > 0) {
     return file.source.Within("model");
   }
@@ -354,5 +373,14 @@ SourceMap ModelSourceOf(const PlanFile& file) {
                      return found == places->end() ? SourceMap::Position{} : found->second;
                    });
 }
+
+constexpr Explanation about::kBadInput = {
+    "A file or an argument cannot be used",
+    "A file is missing, empty, cut short, of the wrong kind or past a limit; a field or an "
+    "expression is misspelt; a size can be negative, overflow or divide by zero; or the "
+    "assumptions cannot hold. Nothing is proved about such input. The exit status is 2.",
+    R"(data { name: "x" dtype: F32 shape: ["b", "seq"] })",
+    R"(symbols { name: "seq" min: 1 max: 2048 }
+data { name: "x" dtype: F32 shape: ["b", "seq"] })"};
 
 }  // namespace ppc

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 
+#include "model/analyze_collectives.h"
 #include "model/analyze_memory.h"
 #include "model/resolve_sizes.h"
 #include "model/scope.h"
@@ -131,8 +132,8 @@ class Analyzer {
     }
   }
 
-  template <typename PlaceOf>
-  Tuple ReadTuple(const Tensors& tensors, PlaceOf locate) {
+  template <typename Locator>
+  Tuple ReadTuple(const Tensors& tensors, Locator locate) {
     Tuple tuple;
     if (tensors.empty() ||
         !AtMost(tensors.size(), limits::kTupleMembers, "tensors in one list", locate(0))) {
@@ -184,11 +185,31 @@ class Analyzer {
         spec.reads.push_back(Resolve(name, data_names_, "data field", where));
       }
       spec.work = ReadCost(layer, where);
+      if (AtMost(layer.limits_size(), limits::kLayerDeclarations, "limits in one layer", where) &&
+          AtMost(layer.collectives_size(), limits::kLayerDeclarations, "collectives in one layer",
+                 where)) {
+        ReadLimitsAndCollectives(i, spec);
+      }
       first_copy += spec.repeat;
       layer_names_.push_back(spec.name);
       job_.layers.push_back(std::move(spec));
     }
     CheckEnds();
+  }
+
+  void ReadLimitsAndCollectives(int index, LayerSpec& spec) {
+    const v1::Layer& layer = model_.layers(index);
+    for (int i = 0; i < layer.limits_size(); ++i) {
+      const Location where = LocateInLayer(source_, index, spec.name, "limits", i);
+      const auto condition =
+          AnalyzeExpression(layer.limits(i).condition(), Scope::kLayers, job_, where, out_);
+      spec.limits.push_back({condition.value_or(1), layer.limits(i).reason()});
+    }
+    for (int i = 0; i < layer.collectives_size(); ++i) {
+      const Location where = LocateInLayer(source_, index, spec.name, "collectives", i);
+      spec.collectives.push_back(
+          AnalyzeCollective(layer.collectives(i), i, Scope::kLayerCollectives, job_, where, out_));
+    }
   }
 
   int Resolve(const std::string& name, const std::vector<std::string>& names, std::string_view noun,
@@ -271,42 +292,13 @@ class Analyzer {
   void ReadCollectives() {
     for (int i = 0; i < model_.collectives_size(); ++i) {
       const v1::Collective& given = model_.collectives(i);
-      CollectiveSpec spec{.name = given.name().empty() ? fmt::format("#{}", i) : given.name(),
-                          .kind = static_cast<CollectiveKind>(given.kind()),
-                          .group = static_cast<Group>(given.group()),
-                          .phase = static_cast<Phase>(given.phase())};
-      const Location where = LocateCollective(source_, i, spec.name);
-      CheckCollectiveFields(given, where);
-      const auto parse = [&](const std::string& text) {
-        return AnalyzeExpression(text, Scope::kCollectives, job_, where, out_);
-      };
-      if (given.has_tensor()) {
-        spec.tensor = AnalyzeTensor(given.tensor(), Scope::kCollectives, job_, where, out_);
+      const Location where = LocateCollective(source_, i, NameOf(given, i));
+      job_.collectives.push_back(
+          AnalyzeCollective(given, i, Scope::kCollectives, job_, where, out_));
+      if (given.phase() == v1::Collective::EVAL && !model_.has_eval_set()) {
+        Refuse(where, "the collective runs in evaluation, but the model has no eval_set",
+               "add eval_set { samples: ... }, or remove the collective");
       }
-      if (spec.kind == CollectiveKind::kBarrier) spec.tensor.reset();
-      if (!given.root().empty()) spec.root = parse(given.root());
-      if (!given.when().empty()) spec.when = parse(given.when()).value_or(1);
-      job_.collectives.push_back(std::move(spec));
-    }
-  }
-
-  void CheckCollectiveFields(const v1::Collective& given, const Location& where) {
-    RequireKnown(v1::Collective::Kind_IsValid(given.kind()), "kind", where);
-    RequireKnown(v1::Collective::Group_IsValid(given.group()), "group", where);
-    RequireKnown(v1::Collective::Phase_IsValid(given.phase()), "phase", where);
-    if (!given.has_tensor() && given.kind() != v1::Collective::BARRIER) {
-      Refuse(where, "the collective has no tensor",
-             "declare what each member passes in, or set kind to BARRIER");
-    }
-    if (given.kind() == v1::Collective::BROADCAST && given.root().empty()) {
-      Refuse(where, "the broadcast has no root", "set root to a global rank, such as \"0\"");
-    } else if (given.kind() != v1::Collective::BROADCAST && !given.root().empty()) {
-      Refuse(where, "the collective has a root, but is not a broadcast",
-             "set kind to BROADCAST, or remove the root");
-    }
-    if (given.phase() == v1::Collective::EVAL && !model_.has_eval_set()) {
-      Refuse(where, "the collective runs in evaluation, but the model has no eval_set",
-             "add eval_set { samples: ... }, or remove the collective");
     }
   }
 
@@ -351,6 +343,7 @@ class Analyzer {
   // Remainders and rank positions on a guessed world would give false alarms.
   void ForgetWhatNeedsTheWorld() {
     job_.collectives.clear();
+    for (LayerSpec& layer : job_.layers) layer.collectives.clear();
     std::erase_if(job_.assumptions, [](const Assumption& each) { return !each.for_layers; });
     job_.train.last_batch = Feed::LastBatch::kDrop;
     if (job_.eval) job_.eval->last_batch = Feed::LastBatch::kDrop;

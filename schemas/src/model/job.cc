@@ -1,12 +1,32 @@
 #include "ppc/schemas/job.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 
 #include "ppc/schemas/arithmetic.h"
 #include "ppc/schemas/limits.h"
+#include "ppc/schemas/text.h"
+#include "ppc/v1/model.pb.h"
 
 namespace ppc {
+
+Axes AxesOf(Group group) {
+  constexpr Axes kAxes[] = {kAllAxes,      kDataAxis,    kTensorAxis,
+                            kPipelineAxis, kContextAxis, kExpertAxis};
+  return kAxes[static_cast<int>(group)];
+}
+
+std::string GroupName(Group group) {
+  return std::string(v1::Collective::Group_Name(static_cast<int>(group)));
+}
+
+std::string CollectiveSpec::Title() const {
+  constexpr std::string_view kKinds[] = {"all-reduce",     "all-gather", "broadcast",
+                                         "reduce-scatter", "barrier",    "all-to-all"};
+  return fmt::format("the {} {}", kKinds[static_cast<int>(kind)], Quoted(name));
+}
 
 std::vector<Expr> CollectiveSpec::Expressions() const {
   std::vector<Expr> all = tensor ? tensor->shape : std::vector<Expr>{};
@@ -85,6 +105,23 @@ int64_t Job::TransferTime(const Tuple& tuple, Phase phase) const {
   return std::llround(std::min(microseconds, limits::kMicroseconds) * 1000);
 }
 
+std::set<Group> Job::LayerGroups() const {
+  std::set<Group> groups = {Group::kTensor};
+  for (const LayerSpec& layer : layers) {
+    for (const CollectiveSpec& collective : layer.collectives) groups.insert(collective.group);
+  }
+  return groups;
+}
+
+bool Job::LayersSpanReplicas(Phase phase) const {
+  return std::ranges::any_of(layers, [&](const LayerSpec& layer) {
+    return std::ranges::any_of(layer.collectives, [&](const CollectiveSpec& each) {
+      return (phase == Phase::kTrain || each.pass == Pass::kForward) &&
+             sizes.ReplicasAlong(AxesOf(each.group)) > 1;
+    });
+  });
+}
+
 bool Job::NeedsEpilogue(Phase phase) const {
   for (const CollectiveSpec& collective : collectives) {
     if (collective.phase != phase) continue;
@@ -100,7 +137,7 @@ bool Job::EpilogueSpansWorld(Phase phase, int64_t step) const {
   bool reaches_out = false;
   for (const CollectiveSpec& collective : collectives) {
     if (collective.phase != phase) continue;
-    reaches_out |= collective.group == Group::kWorld || collective.group == Group::kData;
+    reaches_out |= (AxesOf(collective.group) & kDataAxis) != 0;
     AllOf(collective.Expressions()).ForEach([&](const Expr& part) {
       reaches_out |= part.kind() == Expr::Kind::kOnRank;
     });

@@ -17,6 +17,13 @@ Location LocateMember(const SourceMap& source, int layer, const std::string& nam
                      fmt::format("{} {} of layer {}", noun, member, Quoted(name)));
 }
 
+Location LocateInLayer(const SourceMap& source, int layer, const std::string& name,
+                       std::string_view field, int index) {
+  return source.Find(
+      fmt::format("layers[{}].{}[{}]", layer, field, index),
+      fmt::format("{} {} of layer {}", field.substr(0, field.size() - 1), index, Quoted(name)));
+}
+
 Location LocateData(const SourceMap& source, int index, const std::string& name) {
   return source.Find(fmt::format("data[{}]", index), "data field " + Quoted(name));
 }

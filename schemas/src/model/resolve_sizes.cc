@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "ppc/schemas/arithmetic.h"
+#include "ppc/schemas/explanation.h"
 #include "ppc/schemas/job.h"
 #include "ppc/schemas/limits.h"
 #include "ppc/schemas/model_sizes.h"
@@ -128,6 +129,20 @@ int64_t DivideBatch(int64_t global, std::string_view factor_name, int64_t factor
   return 0;
 }
 
+bool ResolveExperts(int64_t experts, const Location& where, Sizes& sizes, Diagnostics& out) {
+  if (sizes.dp % experts == 0) {
+    sizes.ep = experts;
+    return true;
+  }
+  out.Error(Code::kWorldSizeMismatch,
+            fmt::format("an expert axis of {} does not divide the {} of the data axis", experts,
+                        Count(sizes.dp, "replica")))
+      .At(where)
+      .With({{"expert", experts}, {"dp", sizes.dp}})
+      .Help(fmt::format("set cluster.expert to {}", NearestDivisor(sizes.dp, experts)));
+  return false;
+}
+
 bool WithinLimit(uint64_t value, int64_t limit, std::string_view what, const Location& where,
                  Diagnostics& out) {
   if (value <= static_cast<uint64_t>(limit)) return true;
@@ -169,7 +184,9 @@ bool ResolveCluster(const v1::Cluster& cluster, const SourceMap& source, Sizes& 
   sizes.cp = std::max(1U, cluster.context());
   const int64_t remaining = std::max<int64_t>(1, sizes.world() / ReplicaDevices(sizes));
   sizes.dp = cluster.data() != 0 ? cluster.data() : remaining;
-  if (SaturatingMultiply(ReplicaDevices(sizes), sizes.dp) == sizes.world()) return true;
+  if (SaturatingMultiply(ReplicaDevices(sizes), sizes.dp) == sizes.world()) {
+    return ResolveExperts(std::max(1U, cluster.expert()), where, sizes, out);
+  }
   ReportAxes(sizes, cluster.data() != 0, where, out);
   sizes.dp = remaining;
   return false;
@@ -237,5 +254,23 @@ void CheckWorldSize(const Sizes& sizes, int64_t world, const SourceMap& source, 
   started.dp = world / ReplicaDevices(sizes);
   ReportBatchProduct(sizes.global_batch(), started, source.Find("batch", "batch"), out);
 }
+
+constexpr Explanation about::kWorldSizeMismatch = {
+    "The parallel axes do not multiply to the number of ranks",
+    "pipeline x tensor x context x data must equal nodes x devices_per_node, and a plan must be "
+    "started on exactly that many ranks. Otherwise some ranks wait for peers that do not exist. "
+    "`ppc verify --world-size N` checks a plan against the launcher's count.",
+    "cluster { nodes: 1 devices_per_node: 8 pipeline: 2 tensor: 3 }",
+    "cluster { nodes: 1 devices_per_node: 8 pipeline: 2 tensor: 4 }"};
+
+constexpr Explanation about::kBatchMismatch = {
+    "The batch sizes do not multiply out",
+    "global must equal micro x accumulation x the number of data replicas. Sizes that were worked "
+    "out for another cluster fail this, and rounding them would change the training without a "
+    "word. Give two of the three, and the third follows.",
+    R"(cluster { nodes: 1 devices_per_node: 1 }
+batch { global: 192 micro: 8 accumulation: 2 })",
+    R"(cluster { nodes: 3 devices_per_node: 4 }
+batch { global: 192 micro: 8 accumulation: 2 })"};
 
 }  // namespace ppc

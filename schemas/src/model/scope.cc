@@ -15,7 +15,12 @@ constexpr std::string_view kBuiltInNames[] = {
     "b",    "world", "pp",         "dp",      "tp",      "cp",      "step",
     "rank", "node",  "local_rank", "pp_rank", "dp_rank", "tp_rank", "cp_rank"};
 
-std::optional<int64_t> SizeNamed(const std::string& name, const Sizes& sizes) {
+// A declared symbol may take these names, and then hides them.
+bool IsExpertName(const std::string& name) { return name == "ep" || name == "ep_rank"; }
+
+std::optional<int64_t> SizeNamed(const std::string& name, const Job& job) {
+  const Sizes& sizes = job.sizes;
+  if (name == "ep" && job.FindSymbol(name) == nullptr) return sizes.ep;
   if (name == "world") return sizes.world();
   if (name == "pp") return sizes.pp;
   if (name == "dp") return sizes.dp;
@@ -34,10 +39,14 @@ std::string DeclareHelp(const std::string& name, const Job& job) {
 }
 
 std::string_view ScopeRule(Scope scope) {
-  if (scope == Scope::kSizes) return "ties may use only world, pp, dp, tp and cp";
+  if (scope == Scope::kSizes) return "ties may use only world, pp, dp, tp, cp and ep";
   if (scope == Scope::kLayers) {
     return "layers and data may use b, the sizes, and BY_STEP and BY_MICROBATCH symbols, since "
            "both ends of a message must read the same value";
+  }
+  if (scope == Scope::kLayerCollectives) {
+    return "a layer's collectives may use b, the sizes, the positions, and BY_STEP and "
+           "BY_MICROBATCH symbols";
   }
   return "collectives run once a step, and may use the sizes, the positions, step, and BY_STEP "
          "and BY_RANK symbols";
@@ -61,7 +70,7 @@ bool CheckName(const Expr& use, const std::string& text, Scope scope, const Job&
         .Help(std::move(help));
     return false;
   };
-  if (symbol == nullptr && !IsBuiltInName(name)) {
+  if (symbol == nullptr && !IsBuiltInName(name) && !IsExpertName(name)) {
     return report("is not declared", DeclareHelp(name, job));
   }
   if (!Allows(scope, name, job)) {
@@ -83,10 +92,12 @@ bool CheckName(const Expr& use, const std::string& text, Scope scope, const Job&
 bool IsBuiltInName(const std::string& name) { return std::ranges::count(kBuiltInNames, name) > 0; }
 
 bool Allows(Scope scope, const std::string& name, const Job& job) {
-  if (scope == Scope::kAssumptions || SizeNamed(name, job.sizes)) return true;
+  if (scope == Scope::kAssumptions || SizeNamed(name, job)) return true;
   if (scope == Scope::kSizes) return false;
   const SymbolSpec* symbol = job.FindSymbol(name);
   if (symbol != nullptr && symbol->varies == Varies::kByStep) return true;
+  if (scope == Scope::kLayerCollectives)
+    return symbol ? symbol->varies != Varies::kByRank : name != "step";
   const bool by_microbatch = symbol ? symbol->varies == Varies::kByMicrobatch : name == "b";
   return by_microbatch == (scope == Scope::kLayers);
 }
@@ -108,7 +119,9 @@ std::optional<Expr> AnalyzeExpression(const std::string& text, Scope scope, cons
   });
   if (!sound) return std::nullopt;
   return parsed->Rewrite([&](const Expr& use) {
-    const std::optional<int64_t> size = SizeNamed(use.name(), job.sizes);
+    if (use.name() == "ep_rank" && job.FindSymbol(use.name()) == nullptr)
+      return Expr::Name("dp_rank") % job.sizes.ep;
+    const std::optional<int64_t> size = SizeNamed(use.name(), job);
     return size ? Expr(*size) : use;
   });
 }

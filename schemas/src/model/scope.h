@@ -8,7 +8,7 @@
 
 namespace ppc {
 
-enum class Scope { kSizes, kLayers, kCollectives, kAssumptions };
+enum class Scope { kSizes, kLayers, kCollectives, kLayerCollectives, kAssumptions };
 
 bool IsBuiltInName(const std::string& name);
 // Whether `name`, which is built in or declared, may be used in `scope`.

@@ -27,6 +27,22 @@ std::optional<int64_t> Sizes::PositionValue(const std::string& name, int64_t ran
   return std::nullopt;
 }
 
+std::vector<int> Sizes::RanksAlong(Axes axes, int64_t rank) const {
+  const int64_t replicas = ReplicasAlong(axes);
+  const auto fixed_part = [&](int64_t of) {
+    const Position at = PositionOf(of);
+    return RankOf({(axes & kPipelineAxis) != 0 ? 0 : at.pp_rank, at.dp_rank / replicas,
+                   (axes & kContextAxis) != 0 ? 0 : at.cp_rank,
+                   (axes & kTensorAxis) != 0 ? 0 : at.tp_rank});
+  };
+  const int64_t own = fixed_part(rank);
+  std::vector<int> ranks;
+  for (int other = 0; other < world(); ++other) {
+    if (fixed_part(other) == own) ranks.push_back(other);
+  }
+  return ranks;
+}
+
 int64_t Feed::Share(int64_t dp_rank) const {
   if (!exact_shares) return CeilDivide(samples, replicas);
   return samples / replicas + (dp_rank < samples % replicas ? 1 : 0);

@@ -70,8 +70,7 @@ def test_a_layer_for_one_batch_size_fails_on_the_short_batch(kind, position):
     layers = [linear(), linear()]
     layers.insert(position, FIXED[kind])
     model = capture(*layers)
-    layer = model.layers[position]
-    assert (layer.inputs or layer.outputs)[0].shape == ("8", "16")
+    assert "only where" in str(model).splitlines()[1 + position]
 
     error = error_of(ppc.compile, model, **JOB, samples=100)
     assert error.code == "shape-mismatch"

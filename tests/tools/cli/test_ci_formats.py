@@ -88,7 +88,6 @@ def test_text_is_never_taken_for_a_placeholder_or_a_link(ppc):
         ("compile", '\tname: "é😀"\tnmae: 1', "nmae"),
         ("compile", '\tname: "é😀"\tversion: x', "x"),
         ("compile", '\tname: "é😀"\t' + chain().replace('"8"', '"n"', 1), "data"),
-        ("compile", '{"name": "é😀", "nmae": 1}', '"nmae"'),
         ("import -o out.pb --hf-config", '{"a": "é😀", "model_type": 1}', '"model_type"'),
         ("verify", "0F0,0B0,é😀,0F1x", "0F1x"),
     ],

@@ -234,9 +234,9 @@ def test_format_version_1_still_opens(ppc):
 
 def test_a_newer_version_is_refused_by_name(ppc):
     for kind, command in [("model", "compile"), ("plan", "verify")]:
-        text = (FIXTURES / f"v1/{kind}.txtpb").read_text().replace("version: 1", "version: 2")
+        text = (FIXTURES / f"v1/{kind}.txtpb").read_text().replace("version: 1", "version: 3")
         for newer in (text, "novelty { size: 3 }\n" + text):
-            assert "version 2" in refusal(ppc, command, ppc.write("new.txtpb", newer))["message"]
+            assert "version 3" in refusal(ppc, command, ppc.write("new.txtpb", newer))["message"]
 
 
 @pytest.mark.parametrize(

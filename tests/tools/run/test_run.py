@@ -120,6 +120,31 @@ def test_rehearses_on_local_ranks(tmp_path, ranks, axes, schedule):
     assert report["eval_steps"] == (3 if axes == "" else 2)
 
 
+def inside_blocks(group):
+    hidden = 'tensor { dtype: BF16 shape: ["b", "8"] }'
+    first = {"TENSOR": "rank - tp_rank", "EXPERT": "rank - ep_rank"}[group]
+    calls = [
+        f"kind: ALL_GATHER {hidden}",
+        'kind: ALL_TO_ALL tensor { dtype: F32 shape: ["b * s", "2"] }',
+        f'kind: BROADCAST root: "{first}" when: "t" tensor {{ dtype: I64 }}',
+        f"kind: REDUCE_SCATTER pass: BACKWARD_INPUT {hidden}",
+        f"pass: BACKWARD_WEIGHT {hidden}",
+        "kind: BARRIER pass: BACKWARD_WEIGHT",
+    ]
+    listed = " ".join(f"collectives {{ group: {group} {each} }}" for each in calls)
+    return MODEL.replace("repeat: 3", f"repeat: 3 recompute: true {listed}")
+
+
+@pytest.mark.parametrize(("group", "schedule"), [("TENSOR", "ONE_F_ONE_B"), ("EXPERT", "ZB_V")])
+def test_rehearses_the_collectives_inside_layers(tmp_path, group, schedule):
+    text = inside_blocks(group) + cluster(4, f"{group.lower()}: 2", schedule)
+    trace = tmp_path / "trace.json"
+    result = ppc("run", compile_model(tmp_path, text), "--nproc", 4, "--steps", 2, "--trace", trace)
+    assert result.returncode == 0, result.stderr
+    names = {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
+    assert names == {}
+
+
 @pytest.mark.parametrize(
     ("rank", "world"),
     [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")],

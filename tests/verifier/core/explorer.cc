@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <set>
+#include <stdexcept>
 
 namespace ppc::test {
 namespace {
@@ -16,6 +17,9 @@ class Explorer {
       const int first = static_cast<int>(steps_.size());
       for (const Statement& statement : script.ranks[rank]) {
         Step step{&statement, rank, first};
+        if (std::max(steps_.size(), calls_.size() + statement.calls.size()) >= 64) {
+          throw std::length_error("the script is too long for the explorer");
+        }
         for (const Call& call : statement.calls) {
           step.calls |= Bits{1} << calls_.size();
           calls_.push_back({call, rank, statement.communicator, static_cast<int>(steps_.size())});
@@ -130,7 +134,10 @@ class Explorer {
     }
     if (parties[0] != call || std::ranges::min(parties) < 0) return 0;
     Bits bits = 0;
-    for (const int party : parties) bits |= Bits{1} << party;
+    for (const int party : parties) {
+      if (calls_[party].label != own.label) return 0;
+      bits |= Bits{1} << party;
+    }
     return bits;
   }
 

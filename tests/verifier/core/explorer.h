@@ -2,6 +2,7 @@
 // it: it knows no matching and no graph, and moves messages through queues one step at a time.
 #pragma once
 
+#include <string>
 #include <vector>
 
 namespace ppc::test {
@@ -10,6 +11,7 @@ struct Call {
   enum Kind { kSend, kRecv, kCollective };
   Kind kind = kSend;
   int peer = 0;
+  std::string label = {};  // of a collective: calls with different labels never meet
 };
 
 struct Statement {

@@ -30,11 +30,11 @@ TEST_SUITE("declarations") {
     const std::string cluster = "nodes: 1 devices_per_node: 4";
     for (const char* batch :
          {"global: 64 micro: 8", "global: 64 accumulation: 2", "micro: 8 accumulation: 2"}) {
-      const v1::Batch resolved = PlanOf(OnCluster(cluster, batch)).plan->model().batch();
+      const v1::Batch resolved = PlanOf(OnCluster(cluster, batch)).plan->model.batch();
       CHECK(std::tuple(resolved.global(), resolved.micro(), resolved.accumulation()) ==
             std::tuple(64U, 8U, 2U));
     }
-    CHECK(PlanOf(OnCluster(cluster, "global: 64")).plan->model().batch().micro() == 16);
+    CHECK(PlanOf(OnCluster(cluster, "global: 64")).plan->model.batch().micro() == 16);
     for (const char* batch : {"global: 65 micro: 8", "global: 64 accumulation: 3", "global: 66",
                               "global: 64 micro: 8 accumulation: 3"}) {
       CHECK(Codes(Check(OnCluster(cluster, batch))) == "batch-mismatch");

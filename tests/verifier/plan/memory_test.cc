@@ -3,7 +3,7 @@
 
 #include "ppc/compiler/simulate.h"
 #include "ppc/schemas/files.h"
-#include "ppc/v1/plan.pb.h"
+#include "ppc/schemas/plan.h"
 #include "support/support.h"
 
 namespace ppc::test {
@@ -25,7 +25,7 @@ ModelFile Itemized(const std::vector<std::string>& costs, const std::string& res
 int64_t Peak(const ModelFile& file) {
   PlanFile compiled = CompileOrThrow(file);
   const int64_t peak = Simulate(*compiled.plan).PeakBytes();
-  compiled.plan->mutable_model()->mutable_cluster()->set_memory_bytes(1);
+  compiled.plan->model.mutable_cluster()->set_memory_bytes(1);
   const Diagnostics refusal = Verify(std::move(compiled)).diagnostics;
   REQUIRE(Codes(refusal) == "out-of-memory");
   int64_t needed = 0;

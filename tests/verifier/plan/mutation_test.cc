@@ -4,6 +4,8 @@
 #include <map>
 #include <set>
 
+#include "io/plan_message.h"
+#include "layer_calls.h"
 #include "support/support.h"
 
 namespace ppc::test {
@@ -29,7 +31,8 @@ class Machine {
       all.insert(microbatch);
     }
     for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-      if (Head(rank) != nullptr || !ranks_[rank].sending.empty()) return false;
+      const Rank& left = ranks_[rank];
+      if (Head(rank) != nullptr || !left.sending.empty() || !left.under_way.empty()) return false;
     }
     return std::ranges::all_of(stages_, [&](const Stage& stage) {
       return stage.reduced == all && stage.gradients.empty();
@@ -45,6 +48,8 @@ class Machine {
     std::map<Name, Aliases> sending;
     std::map<Name, Aliases> saved_for_weights;
     std::map<uint32_t, int> fills;
+    std::map<uint32_t, std::multiset<uint32_t>>
+        under_way;  // collectives, and the gradients in each
   };
   struct Stage {
     std::multiset<uint32_t> gradients;
@@ -102,7 +107,7 @@ class Machine {
     return true;
   }
 
-  // All ranks hold the tie in these plans, so every collective but two spans them all.
+  // All ranks hold the tie in these plans, so a group with the pipeline's axis spans them all.
   bool Meet(const Op& op) {
     for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
       if (Head(rank) == nullptr || Head(rank)->kind() != op.kind() ||
@@ -110,8 +115,32 @@ class Machine {
         return false;
       }
     }
-    for (Rank& rank : ranks_) ++rank.next;
+    for (Rank& rank : ranks_) {
+      rank.under_way[op.index()];
+      ++rank.next;
+    }
     return true;
+  }
+
+  bool StartCollective(Rank& rank, const Op& op) {
+    const Planned& call = At(plan_.collectives(), op.index());
+    const auto& listed = At(plan_.groups(), call.group()).axes();
+    const std::set<int> axes(listed.begin(), listed.end());
+    if (axes.contains(v1::RankGroup::PIPELINE)) return Meet(op);
+    std::multiset<uint32_t>& carried = rank.under_way[op.index()];
+    const bool sums_replicas = call.kind() == v1::Collective::ALL_REDUCE &&
+                               axes == std::set<int>{v1::RankGroup::DATA, v1::RankGroup::CONTEXT};
+    if (call.purpose() == Planned::GRADIENTS && sums_replicas) {
+      carried.merge(stages_.at(call.index()).gradients);
+    }
+    ++rank.next;
+    return true;
+  }
+
+  template <typename Entry>
+  static const Entry& At(const pb::RepeatedPtrField<Entry>& table, uint32_t index) {
+    if (index >= static_cast<uint32_t>(table.size())) throw std::out_of_range("no such entry");
+    return table[static_cast<int>(index)];
   }
 
   bool Step(int index, const Op& op) {
@@ -122,10 +151,13 @@ class Machine {
       Read(rank, rank.sending, Sent(op));
       rank.sending.erase(Sent(op));
     }
-    if (op.kind() == Op::REDUCE_GRADIENTS) {
-      stages_.at(op.stage()).reduced.merge(stages_.at(op.stage()).gradients);
+    if (op.kind() == Op::COLLECTIVE) return StartCollective(rank, op);
+    if (op.kind() == Op::COLLECTIVE_WAIT) {
+      for (const uint32_t microbatch : rank.under_way.at(op.index())) {
+        stages_.at(At(plan_.collectives(), op.index()).index()).reduced.insert(microbatch);
+      }
+      rank.under_way.erase(op.index());
     }
-    if (op.kind() == Op::PROLOGUE || op.kind() > Op::REDUCE_GRADIENTS) return Meet(op);
     ++rank.next;
     return true;
   }
@@ -211,7 +243,37 @@ void Mutate(pb::Message& message, const std::function<void()>& visit) {
   }
 }
 
+Verdict VerdictOn(const v1::Plan& message) {
+  return Verify({std::make_shared<Plan>(FromMessage(message)), SourceMap()});
+}
+
 TEST_SUITE("mutation") {
+  TEST_CASE("each mutant of a layer's collectives is rejected just if it can hang") {
+    v1::Plan plan;
+    ToMessage(*PlanOf(R"(
+        cluster { nodes: 1 devices_per_node: 4 pipeline: 2 tensor: 2 } batch { micro: 1 }
+        layers { outputs { dtype: F32 requires_grad: true }
+          collectives { group: TENSOR when: "tp_rank == 0" tensor { dtype: F32 shape: ["b", "4"] } }
+          collectives { group: TENSOR when: "tp_rank == 0" kind: ALL_GATHER tensor { dtype: I64 } }
+          collectives { group: TENSOR when: "tp_rank == 1" tensor { dtype: F32 shape: ["1", "4"] } }
+          collectives { group: TENSOR when: "tp_rank == 1" kind: ALL_GATHER tensor { dtype: I64 } }
+          collectives { group: TENSOR pass: BACKWARD_INPUT kind: ALL_TO_ALL
+                        tensor { dtype: F16 shape: ["1 + tp_rank", "2"] } } }
+        layers { inputs { dtype: F32 requires_grad: true } outputs { dtype: F32 } })")
+                   .plan,
+              plan);
+    int counts[2] = {};
+    Mutate(*plan.mutable_model()->mutable_layers(0), [&] {
+      const Diagnostics found = VerdictOn(plan).diagnostics;
+      const bool hangs = found.Has(Code::kCollectiveMismatch) || found.Has(Code::kDeadlock);
+      if (!hangs && !found.ok()) return;
+      ++counts[hangs ? 1 : 0];
+      REQUIRE_MESSAGE(LayersCanHang(FromMessage(plan), 0) == hangs, plan.model().DebugString());
+    });
+    CHECK(counts[0] > 40);
+    CHECK(counts[1] > 40);
+  }
+
   TEST_CASE("each mutant of a plan is rejected, or trains correctly") {
     for (const char* kind : {"ONE_F_ONE_B", "ZB_V"}) {
       const PlanFile file = PlanOf(
@@ -219,19 +281,20 @@ TEST_SUITE("mutation") {
                 Setup(2, 4) + fmt::format(R"(schedule {{ kind: {} }} eval_set {{ samples: 9 }}
         symbols {{ name: "k" max: 1 }} collectives {{ tensor {{ dtype: U8 shape: "k" }} }} ties {{ layers: ["l0", "l2"] parameter {{ dtype: F32 }} }})",
                                           kind)));
-      REQUIRE(Machine(*file.plan).TrainsCorrectly());
+      v1::Plan plan;
+      ToMessage(*file.plan, plan);
+      REQUIRE(Machine(plan).TrainsCorrectly());
       int accepted = 0;
       int rejected_and_wrong = 0;
-      Mutate(*file.plan, [&] {
-        const Verdict verdict = Verify(file);
+      Mutate(plan, [&] {
+        const Verdict verdict = VerdictOn(plan);
         if (verdict.plan) {
           ++accepted;
-          REQUIRE_MESSAGE(Machine(*file.plan).TrainsCorrectly(),
-                          Encode(*file.plan, Encoding::kText));
+          REQUIRE_MESSAGE(Machine(plan).TrainsCorrectly(), Encode(plan, Encoding::kText));
         } else if (!verdict.diagnostics.Has(Code::kBadInput) &&
                    !verdict.diagnostics.Has(Code::kWorldSizeMismatch)) {
           try {
-            rejected_and_wrong += Machine(*file.plan).TrainsCorrectly() ? 0 : 1;
+            rejected_and_wrong += Machine(plan).TrainsCorrectly() ? 0 : 1;
           } catch (const std::out_of_range&) {
             ++rejected_and_wrong;
           }

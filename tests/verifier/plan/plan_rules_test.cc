@@ -1,28 +1,36 @@
 // Each rule about a plan's operations, on an edited plan: a fault, beside a near miss that passes.
 #include <algorithm>
 
-#include "ppc/schemas/plan_ops.h"
+#include "ppc/schemas/plan.h"
 #include "support/support.h"
 
 namespace ppc::test {
 namespace {
 
-using Op = v1::Op;
-
-// Edits a compiled plan. Operations are named as in a schedule CSV; a wait is "wait" and its send's
-// name, and the other kinds go by the name of their kind.
+// Edits a compiled plan. Operations are named as in a schedule CSV; other collectives go by their
+// purpose, and a wait is "wait" and the name of what it ends.
 class Edit {
  public:
   explicit Edit(const std::string& rest = "", int layers = 2, int microbatches = 2)
       : file_(PlanOf(Chain(std::vector<LayerCost>(layers), Setup(2, microbatches) + rest))) {}
 
-  v1::Plan& plan() { return *file_.plan; }
-  v1::RankProgram& list(int rank) { return *plan().mutable_train()->mutable_ranks(rank); }
-  Op& op(int rank, const std::string& name) { return *list(rank).mutable_ops(Find(rank, name)); }
+  Plan& plan() { return *file_.plan; }
+  RankProgram& list(int rank) { return plan().program(Role::kTrain)[rank]; }
+  Op& op(int rank, const std::string& name) { return list(rank).ops[Find(rank, name)]; }
+
+  Planned& collective(const std::string& name) { return plan().collectives[op(0, name).index]; }
 
   Edit& Remove(int rank, const std::string& name) {
-    list(rank).mutable_ops()->DeleteSubrange(Find(rank, name), 1);
+    list(rank).ops.erase(list(rank).ops.begin() + Find(rank, name));
     return *this;
+  }
+
+  Edit& RemoveWithWait(int rank, const std::string& name) {
+    return Remove(rank, name).Remove(rank, "wait " + name);
+  }
+
+  Edit& MoveWithWaitBefore(int rank, const std::string& name, const std::string& before) {
+    return MoveBefore(rank, name, before).MoveBefore(rank, "wait " + name, before);
   }
 
   Edit& CopyBefore(int rank, const std::string& name, const std::string& before) {
@@ -36,11 +44,11 @@ class Edit {
 
   // So that moving operations raises no fault of slots.
   Edit& GiveEachReceiveItsOwnSlot() {
-    for (v1::RankProgram& each : *plan().mutable_train()->mutable_ranks()) {
-      for (Op& one : *each.mutable_ops()) {
-        if (one.kind() != Op::RECV) continue;
-        each.add_slot_bytes(each.slot_bytes(static_cast<int>(one.slot())));
-        one.set_slot(each.slot_bytes_size() - 1);
+    for (RankProgram& each : plan().program(Role::kTrain)) {
+      for (Op& one : each.ops) {
+        if (one.kind != Op::kRecv) continue;
+        each.slot_bytes.push_back(each.slot_bytes[one.slot]);
+        one.slot = each.slot_bytes.size() - 1;
       }
     }
     return *this;
@@ -51,26 +59,26 @@ class Edit {
   }
 
  private:
-  static std::string Name(const Op& op) {
-    if (const std::optional<Action> action = ActionOf(op)) return CellText(*action);
-    if (op.kind() == Op::WAIT) return "wait " + CellText(SendEndedBy(op));
-    return std::string(Op::Kind_Name(op.kind())) +
-           (op.index() > 0 ? std::to_string(op.index()) : "");
+  std::string Name(Op op) {
+    if (op.kind == Op::kWait) return "wait " + CellText(SendEndedBy(op));
+    const std::string prefix = op.kind == Op::kCollectiveWait ? "wait " : "";
+    if (!prefix.empty()) op.kind = Op::kCollective;
+    if (const std::optional<Action> action = ActionOf(op, plan()))
+      return prefix + CellText(*action);
+    const Planned& call = *plan().CollectiveOf(op);
+    return fmt::format("{}{}{}", prefix, Planned::Purpose_Name(call.purpose()),
+                       call.index() > 0 ? std::to_string(call.index()) : "");
   }
 
   int Find(int rank, const std::string& name) {
-    const auto& ops = list(rank).ops();
-    const auto found = std::ranges::find(ops, name, Name);
+    const std::vector<Op>& ops = list(rank).ops;
+    const auto found = std::ranges::find(ops, name, [&](const Op& op) { return Name(op); });
     REQUIRE_MESSAGE(found != ops.end(), name);
     return static_cast<int>(found - ops.begin());
   }
 
   Edit& Insert(int rank, Op op, const std::string& before) {
-    const int place = Find(rank, before);
-    *list(rank).add_ops() = std::move(op);
-    for (int i = list(rank).ops_size() - 1; i > place; --i) {
-      list(rank).mutable_ops()->SwapElements(i, i - 1);
-    }
+    list(rank).ops.insert(list(rank).ops.begin() + Find(rank, before), op);
     return *this;
   }
 
@@ -88,7 +96,7 @@ TEST_SUITE("plans") {
     const Verdict verdict = Verify(file);
     REQUIRE(verdict.plan);
     const std::string digest = verdict.plan->Digest();
-    file.plan->mutable_train()->Clear();
+    file.plan->program(Role::kTrain).clear();
     CHECK(verdict.plan->Digest() == digest);
     CHECK(Verify(PlanOf(Chain({{}, {}}, Setup(2, 3)))).plan->Digest() != digest);
     for (const Encoding encoding : {Encoding::kBinary, Encoding::kText, Encoding::kJson}) {
@@ -96,33 +104,27 @@ TEST_SUITE("plans") {
     }
   }
 
-  TEST_CASE("a plan of format version 1 opens whole") {
-    for (const std::string name : {"plan.pb", "plan.txtpb"}) {
-      CHECK(LoadVerifiedPlan(PPC_FIXTURES "/v1/" + name).Digest() == "346cd2358dce8eb8");
-    }
-  }
-
   TEST_CASE("every layer is in one stage") {
     Edit edit("", 4);
-    edit.plan().mutable_stages(0)->set_layer_count(1);
+    edit.plan().stages[0].set_layer_count(1);
     CHECK(edit.Verdict() == "bad-partition");
-    edit.plan().mutable_stages(1)->set_first_layer(1);
+    edit.plan().stages[1].set_first_layer(1);
     CHECK(edit.Verdict() == "bad-partition");
-    edit.plan().mutable_stages(1)->set_layer_count(3);
+    edit.plan().stages[1].set_layer_count(3);
     CHECK(edit.Verdict() == "ok");
-    edit.plan().mutable_stages(1)->set_rank(0);
+    edit.plan().stages[1].set_rank(0);
     CHECK(edit.Verdict() == "bad-partition");
   }
 
   TEST_CASE("every index refers to something, and every rank has a list") {
     Edit edit;
-    edit.op(1, "1RECV_F0").set_slot(99);
+    edit.op(1, "1RECV_F0").slot = 99;
     CHECK(edit.Verdict() == "bad-input");
     edit = Edit();
-    edit.op(0, "0F0").set_peer(1);
+    edit.op(0, "0F0").peer = 1;
     CHECK(edit.Verdict() == "bad-input");
     edit = Edit();
-    edit.plan().mutable_norm()->mutable_ranks()->RemoveLast();
+    edit.plan().program(Role::kNorm).pop_back();
     CHECK(edit.Verdict() == "world-size-mismatch");
   }
 
@@ -130,10 +132,10 @@ TEST_SUITE("plans") {
     const auto retyped = [](int rank, const std::string& name,
                             const std::function<void(v1::TupleType&)>& change) {
       Edit edit;
-      v1::TupleType type = edit.plan().types(0);
+      v1::TupleType type = edit.plan().types[0];
       change(type);
-      edit.op(rank, name).set_type(edit.plan().types_size());
-      *edit.plan().add_types() = type;
+      edit.op(rank, name).type = edit.plan().types.size();
+      edit.plan().types.push_back(type);
       return edit.Verdict();
     };
     for (const auto& [rank, name] :
@@ -164,7 +166,7 @@ TEST_SUITE("plans") {
               .MoveBefore(0, "0SEND_F1", "0F0")
               .Verdict() == "ok");
     Edit edit;
-    edit.op(0, "0SEND_F0").set_peer(0);
+    edit.op(0, "0SEND_F0").peer = 0;
     CHECK(edit.Verdict() == "unmatched-recv unmatched-send");
   }
 
@@ -176,8 +178,8 @@ TEST_SUITE("plans") {
     CHECK(edit.Verdict(Semantics::kPosted) == "ok");
     CHECK(edit.MoveBefore(0, "0RECV_B0", "0SEND_F1").Verdict() == "ok");
     // A collective against a message.
-    CHECK(Loose().MoveBefore(0, "REDUCE_LOSS", "0RECV_B1").Verdict() == "deadlock");
-    CHECK(Loose().MoveBefore(0, "REDUCE_LOSS", "0B1").Verdict() == "ok");
+    CHECK(Loose().MoveBefore(0, "LOSS", "0RECV_B1").Verdict() == "deadlock");
+    CHECK(Loose().MoveBefore(0, "LOSS", "0B1").Verdict() == "ok");
   }
 
   TEST_CASE("each microbatch is computed once, from inputs that are there") {
@@ -194,57 +196,97 @@ TEST_SUITE("plans") {
     CHECK(Loose(vee, 4).MoveBefore(1, "2W0", "2I0").Verdict() == "bad-dataflow");
     CHECK(Loose(vee, 4).MoveBefore(1, "2W0", "2W1").Verdict() == "ok");
     Edit edit = Loose(vee, 4);
-    edit.op(1, "2I0").set_kind(Op::BACKWARD);
+    edit.op(1, "2I0").kind = Op::kBackward;
     CHECK(edit.Verdict() == "bad-dataflow");
     CHECK(edit.Remove(1, "2W0").Verdict() == "ok");
   }
 
   TEST_CASE("each send has one wait, after it") {
     CHECK(Edit().Remove(0, "wait 0SEND_F0").Verdict() == "bad-dataflow");
-    CHECK(Edit().CopyBefore(0, "wait 0SEND_F0", "REDUCE_LOSS").Verdict() == "bad-dataflow");
+    CHECK(Edit().CopyBefore(0, "wait 0SEND_F0", "LOSS").Verdict() == "bad-dataflow");
     CHECK(Edit().MoveBefore(0, "wait 0SEND_F0", "0SEND_F0").Verdict() == "bad-dataflow");
     CHECK(Edit().MoveBefore(0, "wait 0SEND_F0", "0F1").Verdict() == "ok");
   }
 
   TEST_CASE("reductions come once, after the last gradient") {
-    CHECK(Edit().Remove(0, "0REDUCE_GRAD").Verdict() == "bad-dataflow");
-    CHECK(Edit().CopyBefore(0, "0REDUCE_GRAD", "REDUCE_LOSS").Verdict() == "bad-dataflow");
+    CHECK(Edit().RemoveWithWait(0, "0REDUCE_GRAD").Verdict() == "bad-dataflow");
+    CHECK(Edit().CopyBefore(0, "0REDUCE_GRAD", "LOSS").Verdict() == "bad-dataflow");
     CHECK(Edit().MoveBefore(0, "0REDUCE_GRAD", "0B1").Verdict() == "bad-dataflow");
-    CHECK(Edit().MoveBefore(0, "0REDUCE_GRAD", "REDUCE_LOSS").Verdict() == "ok");
+    CHECK(Edit().MoveBefore(0, "0REDUCE_GRAD", "LOSS").Verdict() == "ok");
     const std::string tie = "ties { layers: ['l0', 'l1'] parameter { dtype: F32 } }";
-    CHECK(Edit(tie).MoveBefore(0, "REDUCE_TIE", "0B1").Verdict() == "bad-dataflow");
-    CHECK(Edit(tie).MoveBefore(0, "REDUCE_TIE", "0REDUCE_GRAD").Verdict() == "ok");
-    CHECK(Edit(tie).Remove(0, "REDUCE_TIE").Remove(1, "REDUCE_TIE").Verdict() == "bad-dataflow");
-    CHECK(Edit()
-              .MoveBefore(0, "REDUCE_LOSS", "0F0")
-              .MoveBefore(1, "REDUCE_LOSS", "1RECV_F0")
-              .Verdict() == "bad-dataflow");
-    CHECK(Edit().MoveBefore(0, "0F0", "SUM_WEIGHTS").Verdict() == "bad-dataflow");
+    CHECK(Edit(tie).MoveBefore(0, "TIE", "0B1").Verdict() == "bad-dataflow");
+    CHECK(Edit(tie).MoveBefore(0, "TIE", "0REDUCE_GRAD").Verdict() == "ok");
+    CHECK(Edit(tie).RemoveWithWait(0, "TIE").RemoveWithWait(1, "TIE").Verdict() == "bad-dataflow");
+    CHECK(Edit().MoveBefore(0, "LOSS", "0F0").MoveBefore(1, "LOSS", "1RECV_F0").Verdict() ==
+          "bad-dataflow");
+    CHECK(Edit().MoveBefore(0, "0F0", "WEIGHTS").Verdict() == "bad-dataflow");
   }
 
   TEST_CASE("the ranks list their collectives alike") {
     const std::string two = "collectives { kind: BARRIER } collectives { tensor { dtype: F32 } }";
     CHECK(Edit(two).Verdict() == "ok");
-    CHECK(Edit(two).Remove(0, "COLLECTIVE1").Verdict() == "collective-mismatch");
-    CHECK(Edit(two).MoveBefore(0, "COLLECTIVE1", "COLLECTIVE").Verdict() == "collective-mismatch");
+    CHECK(Edit(two).RemoveWithWait(0, "TRAINER1").Verdict() == "collective-mismatch");
+    CHECK(Edit(two).MoveWithWaitBefore(0, "TRAINER1", "TRAINER").Verdict() ==
+          "collective-mismatch");
     CHECK(Edit(two)
-              .MoveBefore(0, "COLLECTIVE1", "COLLECTIVE")
-              .MoveBefore(1, "COLLECTIVE1", "COLLECTIVE")
+              .MoveWithWaitBefore(0, "TRAINER1", "TRAINER")
+              .MoveWithWaitBefore(1, "TRAINER1", "TRAINER")
               .Verdict() == "bad-dataflow");
-    CHECK(Edit().Remove(1, "REDUCE_LOSS").Verdict() == "collective-mismatch");
+    CHECK(Edit().RemoveWithWait(1, "LOSS").Verdict() == "collective-mismatch");
+  }
+
+  TEST_CASE("each collective has one wait, in time") {
+    CHECK(Edit().Remove(0, "wait LOSS").Verdict() == "bad-dataflow");
+    CHECK(Edit().Remove(0, "wait 0REDUCE_GRAD").Verdict() == "bad-dataflow");
+    CHECK(Edit().CopyBefore(0, "wait LOSS", "wait LOSS").Verdict() == "bad-dataflow");
+    CHECK(Edit().MoveBefore(0, "wait LOSS", "LOSS").Verdict() == "bad-dataflow");
+    CHECK(Edit().MoveBefore(0, "wait 0REDUCE_GRAD", "LOSS").Verdict() == "ok");
+    CHECK(Edit().MoveBefore(0, "wait WEIGHTS", "0SEND_F0").Verdict() == "bad-dataflow");
+    const std::string barrier = "collectives { kind: BARRIER }";
+    CHECK(Edit(barrier).MoveBefore(0, "TRAINER", "wait LOSS").Verdict() == "bad-dataflow");
+  }
+
+  TEST_CASE("each collective has the kind, group and type of its purpose") {
+    const std::string tie = "ties { layers: ['l0', 'l1'] parameter { dtype: F32 } }";
+    const auto changed = [&](const std::string& name, const std::function<void(Planned&)>& change) {
+      Edit edit(tie);
+      change(edit.collective(name));
+      return edit.Verdict();
+    };
+    const uint32_t world = Edit(tie).collective("LOSS").group();
+    for (const std::string name : {"PROLOGUE", "WEIGHTS", "0REDUCE_GRAD", "TIE"}) {
+      CAPTURE(name);
+      CHECK(changed(name, [&](Planned& call) { call.set_group(world); }) == "bad-dataflow");
+      CHECK(changed(name, [](Planned& call) { call.set_group(99); }) == "bad-input");
+      CHECK(changed(name, [](Planned& call) { call.set_index(2); }) == "bad-input");
+      CHECK(changed(name, [](Planned& call) { call.set_kind(v1::Collective::BARRIER); }) ==
+            "bad-dataflow");
+      CHECK(changed(name, [](Planned& call) { call.mutable_type()->set_dtype(v1::F16); }) ==
+            "bad-dataflow");
+      CHECK(changed(name, [](Planned& call) { call.set_stream(1); }) == "ok");
+    }
+  }
+
+  TEST_CASE("a collective on a stream of its own no longer blocks the messages") {
+    Edit edit = Loose().MoveBefore(0, "LOSS", "0RECV_B1");
+    CHECK(edit.Verdict(Semantics::kStreams) == "deadlock");
+    edit.collective("LOSS").set_stream(1);
+    CHECK(edit.Verdict(Semantics::kStreams) == "ok");
+    CHECK(edit.Verdict() == "deadlock");
   }
 
   TEST_CASE("a slot is large enough") {
     Edit edit;
-    CHECK(edit.list(1).slot_bytes(0) == 2 * 64 * 4);
-    edit.list(1).set_slot_bytes(0, 2 * 64 * 4 - 1);
+    CHECK(edit.list(1).slot_bytes[0] == 2 * 64 * 4);
+    edit.list(1).slot_bytes[0] = 2 * 64 * 4 - 1;
     CHECK(edit.Verdict() == "bad-dataflow");
   }
 
   TEST_CASE("a slot stays in use until the sends that may alias it have ended") {
     const auto reusing = [](const std::string& rest, int layers, const std::string& postponed) {
       Edit edit(rest, layers, 8);
-      edit.GiveEachReceiveItsOwnSlot().op(1, "1RECV_F7").set_slot(edit.op(1, "1RECV_F0").slot());
+      edit.GiveEachReceiveItsOwnSlot();
+      edit.op(1, "1RECV_F7").slot = edit.op(1, "1RECV_F0").slot;
       if (!postponed.empty()) edit.MoveBefore(1, postponed, "1F7");
       return edit.Verdict();
     };

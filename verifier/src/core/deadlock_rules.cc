@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ppc/schemas/text.h"
+#include "ppc/verifier/explanations.h"
 
 namespace ppc {
 namespace {
@@ -165,5 +166,16 @@ void CheckCommunication(const Program& program, const Matching& matching, Semant
     WarnIfOnlyGloo(program, matching, findings);
   }
 }
+
+constexpr Explanation about::kDeadlock = {
+    "Ranks wait for each other in a cycle",
+    "Each rank of the cycle is stuck until the next one reaches an operation that lies behind the "
+    "place where that one is stuck. The report walks the cycle, and says whether it shows on "
+    "Gloo, on NCCL, or only with large messages. In the bad schedule, rank 0 wants the gradient "
+    "of microbatch 0 before it sends microbatch 1, which rank 1 wants first.",
+    R"(0F0,0B0,0F1,0B1
+1F0,1F1,1B0,1B1)",
+    R"(0F0,0F1,0B0,0B1
+1F0,1F1,1B0,1B1)"};
 
 }  // namespace ppc

@@ -6,6 +6,8 @@
 #include <map>
 #include <unordered_set>
 
+#include "ppc/verifier/explanations.h"
+
 namespace ppc {
 namespace {
 
@@ -186,5 +188,32 @@ void ReportMatchFaults(const Program& program, const Matching& matching, Diagnos
                               : ReportCall)(program, fault, out);
   }
 }
+
+constexpr Explanation about::kUnmatchedSend = {
+    "A send has no receive",
+    "The sender blocks for ever, or its message is taken by a receive that was meant for another. "
+    "The examples are schedules, with one row for each rank.",
+    R"(0F0,0SEND_F0,0RECV_B0,0B0,0REDUCE_GRAD
+1F0,1B0,1SEND_B0,1REDUCE_GRAD)",
+    R"(0F0,0SEND_F0,0RECV_B0,0B0,0REDUCE_GRAD
+1RECV_F0,1F0,1B0,1SEND_B0,1REDUCE_GRAD)"};
+
+constexpr Explanation about::kUnmatchedRecv = {
+    "A receive has no send",
+    "The receiver blocks for ever, or takes a message that was meant for another receive. The "
+    "examples are schedules, with one row for each rank.",
+    R"(0F0,0SEND_F0,0RECV_B0,0B0,0REDUCE_GRAD
+1RECV_F0,1F0,1B0,1REDUCE_GRAD)",
+    R"(0F0,0SEND_F0,0RECV_B0,0B0,0REDUCE_GRAD
+1RECV_F0,1F0,1B0,1SEND_B0,1REDUCE_GRAD)"};
+
+constexpr Explanation about::kCrossedMessages = {
+    "Two ranks list their messages in different orders",
+    "NCCL has no tags: the k-th send from one rank to another fills the k-th receive. Crossed "
+    "messages of one size swap their tensors, and training goes on with wrong gradients.",
+    R"(0F0,0SEND_F0,0F1,0SEND_F1,0RECV_B0,0B0,0RECV_B1,0B1,0REDUCE_GRAD
+1RECV_F1,1RECV_F0,1F0,1F1,1B0,1SEND_B0,1B1,1SEND_B1,1REDUCE_GRAD)",
+    R"(0F0,0SEND_F0,0F1,0SEND_F1,0RECV_B0,0B0,0RECV_B1,0B1,0REDUCE_GRAD
+1RECV_F0,1RECV_F1,1F0,1F1,1B0,1SEND_B0,1B1,1SEND_B1,1REDUCE_GRAD)"};
 
 }  // namespace ppc

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <set>
 #include <span>
+#include <utility>
 
 namespace ppc {
 namespace {
@@ -15,41 +16,47 @@ using Node = uint32_t;
 Node Start(ItemId id) { return 2 * id; }
 Node End(ItemId id) { return 2 * id + 1; }
 
+constexpr Node kNoEdge = UINT32_MAX - 1;
+constexpr Node kLastEdge = UINT32_MAX;
+
+// Edges are worked out when they are followed, since storing them would double a large plan's size.
 class WaitGraph {
  public:
   WaitGraph(const Program& program, const Matching& matching, const WaitRules& rules)
       : program_(program),
         matching_(matching),
         rules_(rules),
-        meeting_of_(program.items.size(), kNoItem) {
+        meeting_of_(program.items.size(), kNoItem),
+        after_(program.items.size(), kNoItem) {
     FindLeaders();
-    rules.semantics == Semantics::kStrict ? FindExchanges() : FindCalls();
-    offsets_.reserve(2 * program.items.size() + meetings_.size() + 1);
-    awaited_.reserve(3 * program.items.size());
-    for (int rank = 0; rank < program.rank_count(); ++rank) AddRank(rank);
-    for (const std::vector<ItemId>& groups : meetings_) {
-      BeginNode();
-      for (const ItemId group : groups) awaited_.push_back(Start(group));
-    }
-    BeginNode();
+    rules.semantics == Semantics::kStrict && !leader_.empty() ? FindExchanges() : FindCalls();
+    if (rules.semantics == Semantics::kStreams) behind_ = after_;
+    for (int rank = 0; rank < program.rank_count(); ++rank) OrderRank(rank);
   }
 
   // Depth first, with each node's edge to its own rank first, so that the cycle passes through the
   // earliest item at which each rank is stuck.
   std::vector<Node> FindCycle() const {
     enum State : uint8_t { kNew, kOpen, kHappens };
-    std::vector<State> state(offsets_.size() - 1, kNew);
+    std::vector<State> state(Start(ItemCount()) + meetings_.size(), kNew);
     std::vector<std::pair<Node, uint32_t>> path;  // with the next edge to follow
+    const auto open = [&](Node node) {
+      state[node] = kOpen;
+      path.emplace_back(node, 0);
+    };
     for (Node root = 0; root < state.size(); ++root) {
-      if (state[root] == kNew) path.emplace_back(root, offsets_[root]);
+      if (state[root] == kNew) open(root);
       while (!path.empty()) {
         auto& [node, edge] = path.back();
-        state[node] = edge == offsets_[node + 1] ? kHappens : kOpen;
-        if (state[node] == kHappens) {
+        Node next = Awaited(node, edge++);
+        while (next == kNoEdge || (next != kLastEdge && state[next] == kHappens))
+          next = Awaited(node, edge++);
+        if (next == kLastEdge) {
+          state[node] = kHappens;
           path.pop_back();
-        } else if (const Node next = awaited_[edge++]; state[next] == kNew) {
-          path.emplace_back(next, offsets_[next]);
-        } else if (state[next] == kOpen) {
+        } else if (state[next] == kNew) {
+          open(next);
+        } else {
           std::vector<Node> cycle;
           for (auto at = std::ranges::find(path, next, &std::pair<Node, uint32_t>::first);
                at != path.end(); ++at) {
@@ -81,7 +88,8 @@ class WaitGraph {
 
  private:
   ItemId ItemCount() const { return static_cast<ItemId>(program_.items.size()); }
-  bool InGroup(ItemId id, ItemId group) const { return id < ItemCount() && leader_[id] == group; }
+  ItemId Leader(ItemId id) const { return leader_.empty() ? id : leader_[id]; }
+  bool InGroup(ItemId id, ItemId group) const { return id < ItemCount() && Leader(id) == group; }
 
   std::vector<ItemId> CallOfEachItem() const {
     std::vector<ItemId> call_of(ItemCount(), kNoItem);
@@ -102,14 +110,14 @@ class WaitGraph {
         if (call_of[id] != kNoItem && calls_seen.insert(call_of[id]).second)
           others = matching_.collectives[call_of[id]];
         for (const ItemId other : others) {
-          if (other != kNoItem && reached_by.try_emplace(leader_[other], id, other).second)
-            groups.push_back(leader_[other]);
+          if (other != kNoItem && reached_by.try_emplace(Leader(other), id, other).second)
+            groups.push_back(Leader(other));
         }
       }
     }
     Hop hop{reached_by[awaited].first, reached_by[awaited].second};
-    while (leader_[hop.stuck] != stuck) {
-      const auto [before, met] = reached_by[leader_[hop.stuck]];
+    while (Leader(hop.stuck) != stuck) {
+      const auto [before, met] = reached_by[Leader(hop.stuck)];
       hop.through.push_back({met, hop.stuck});
       hop.stuck = before;
     }
@@ -118,6 +126,7 @@ class WaitGraph {
   }
 
   void FindLeaders() {
+    if (std::ranges::none_of(program_.items, &Item::joins_previous)) return;
     leader_.resize(ItemCount());
     for (ItemId id = 0; id < ItemCount(); ++id) {
       leader_[id] = program_.items[id].joins_previous ? leader_[id - 1] : id;
@@ -129,7 +138,7 @@ class WaitGraph {
       std::vector<ItemId>& groups = meetings_.emplace_back();
       for (const ItemId id : call) {
         meeting_of_[id] = static_cast<ItemId>(meetings_.size() - 1);
-        groups.push_back(leader_[id]);
+        groups.push_back(Leader(id));
       }
     }
   }
@@ -145,10 +154,10 @@ class WaitGraph {
     std::vector<bool> linked(ItemCount());
     const auto link = [&](ItemId x, ItemId y) {
       parent[root(x)] = root(y);
-      linked[leader_[x]] = linked[leader_[y]] = true;
+      linked[Leader(x)] = linked[Leader(y)] = true;
     };
     for (ItemId id = 0; id < ItemCount(); ++id) {
-      const bool alone = leader_[id] == id && !InGroup(id + 1, id);
+      const bool alone = Leader(id) == id && !InGroup(id + 1, id);
       if (!alone && matching_.partner[id] != kNoItem) link(id, matching_.partner[id]);
     }
     for (const std::vector<ItemId>& call : matching_.collectives) {
@@ -163,54 +172,62 @@ class WaitGraph {
     }
   }
 
-  void BeginNode() { offsets_.push_back(static_cast<uint32_t>(awaited_.size())); }
-
-  void AddRank(int rank) {
+  void OrderRank(int rank) {
     ItemId last_blocking = kNoItem;
     std::map<std::pair<uint32_t, uint32_t>, ItemId> last_on_stream;
     for (ItemId id = program_.begin(rank); id < program_.end(rank); ++id) {
       const Item& item = program_.items[id];
-      BeginNode();
-      if (item.joins_previous) {
-        BeginNode();
-        continue;
-      }
-      if (last_blocking != kNoItem) awaited_.push_back(End(last_blocking));
+      if (item.joins_previous) continue;
+      after_[id] = last_blocking;
       if (item.is_post() && rules_.semantics == Semantics::kStreams) {
         const bool own_stream = rules_.mapping == Mapping::kLazy && !item.batched &&
                                 item.kind != Item::Kind::kCollective;
-        const auto [last, is_first] =
-            last_on_stream.try_emplace({item.communicator, own_stream ? item.target : kNoItem}, id);
-        if (!is_first) awaited_.push_back(End(std::exchange(last->second, id)));
+        const auto last =
+            last_on_stream
+                .try_emplace({item.communicator, own_stream ? item.target : kNoItem}, kNoItem)
+                .first;
+        behind_[id] = std::exchange(last->second, id);
       }
-      BeginNode();
-      AddEnd(id);
       if (!item.is_post() || rules_.semantics == Semantics::kStrict) last_blocking = id;
     }
   }
 
-  void AddEnd(ItemId group) {
-    awaited_.push_back(Start(group));
-    const Item& first = program_.items[group];
-    if (first.kind == Item::Kind::kWait) awaited_.push_back(End(leader_[first.target]));
-    for (ItemId id = group; first.is_post() && InGroup(id, group); ++id) {
-      const bool buffered = rules_.buffered_sends && program_.items[id].kind == Item::Kind::kSend;
-      if (matching_.partner[id] != kNoItem && !buffered) {
-        awaited_.push_back(Start(leader_[matching_.partner[id]]));
-      }
-      if (meeting_of_[id] != kNoItem) awaited_.push_back(Start(ItemCount()) + meeting_of_[id]);
+  // What `node` waits for along its edge of this number: a node, kNoEdge, or past the end
+  // kLastEdge.
+  Node Awaited(Node node, uint32_t edge) const {
+    if (node >= Start(ItemCount())) {
+      const std::vector<ItemId>& groups = meetings_[node - Start(ItemCount())];
+      return edge < groups.size() ? Start(groups[edge]) : kLastEdge;
     }
+    if (node % 2 == 1) return AwaitedByEnd(node / 2, edge);
+    if (edge > (behind_.empty() ? 0 : 1)) return kLastEdge;
+    const ItemId earlier = (edge == 0 ? after_ : behind_)[node / 2];
+    return earlier == kNoItem ? kNoEdge : End(earlier);
+  }
+
+  // Its own start; then the post of a wait, or the partner and the meeting of each of its posts.
+  Node AwaitedByEnd(ItemId group, uint32_t edge) const {
+    if (edge == 0) return Start(group);
+    const Item& first = program_.items[group];
+    if (first.kind == Item::Kind::kWait && edge == 1) return End(Leader(first.target));
+    const ItemId id = group + (edge - 1) / 2;
+    if (!first.is_post() || !InGroup(id, group)) return kLastEdge;
+    if (edge % 2 == 0)
+      return meeting_of_[id] == kNoItem ? kNoEdge : Start(ItemCount()) + meeting_of_[id];
+    const bool buffered = rules_.buffered_sends && program_.items[id].kind == Item::Kind::kSend;
+    return matching_.partner[id] == kNoItem || buffered ? kNoEdge
+                                                        : Start(Leader(matching_.partner[id]));
   }
 
   const Program& program_;
   const Matching& matching_;
   WaitRules rules_;
-  std::vector<ItemId> leader_;  // the first item of each item's group
+  std::vector<ItemId> leader_;  // the first item of each item's group; empty if each is alone
   std::vector<ItemId> meeting_of_;
   std::vector<std::vector<ItemId>> meetings_;
-  // Node n waits for awaited_[offsets_[n]] up to awaited_[offsets_[n + 1]].
-  std::vector<uint32_t> offsets_;
-  std::vector<Node> awaited_;
+  // By item: what must end before it starts, on its rank's host and on its stream.
+  std::vector<ItemId> after_;
+  std::vector<ItemId> behind_;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "plan/declaration_rules.h"
 #include "ppc/schemas/model_locations.h"
 #include "ppc/schemas/text.h"
+#include "ppc/verifier/explanations.h"
 
 namespace ppc {
 namespace {
@@ -221,5 +222,46 @@ void AgreementRule::CheckShape(const TupleEnd& producer, const TupleEnd& consume
   context_.ShowExample(example, (sent.Bytes() + received.Bytes()).Names(), error);
   error.Help(ShapeHelp(sent, received, example, context_.job));
 }
+
+constexpr Explanation about::kArityMismatch = {
+    "A layer returns more or fewer tensors than the next one takes",
+    "The members of a tuple travel one after the other, with no count. If the receiver expects "
+    "one more, it takes it from the next microbatch or waits for ever.",
+    R"(outputs { name: "h" dtype: F32 shape: ["b"] }
+inputs { name: "h" dtype: F32 shape: ["b"] }
+inputs { name: "mask" dtype: BOOL shape: ["b"] })",
+    R"(outputs { name: "h" dtype: F32 shape: ["b"] }
+outputs { name: "mask" dtype: BOOL shape: ["b"] }
+inputs { name: "h" dtype: F32 shape: ["b"] }
+inputs { name: "mask" dtype: BOOL shape: ["b"] })"};
+
+constexpr Explanation about::kDtypeMismatch = {
+    "A tensor is sent in one dtype and received in another",
+    "Only bytes travel. With different widths the transfer hangs or is cut short; with equal "
+    "widths, such as f16 and bf16, the values are misread without any error.",
+    R"(outputs { name: "mask" dtype: F16 shape: ["b"] }
+inputs { name: "mask" dtype: F32 shape: ["b"] })",
+    R"(outputs { name: "mask" dtype: F32 shape: ["b"] }
+inputs { name: "mask" dtype: F32 shape: ["b"] })"};
+
+constexpr Explanation about::kShapeMismatch = {
+    "Two neighbours disagree on a shape for some value of the symbols",
+    "Shapes must agree for every row count that the data produces, and every value of each "
+    "symbol. The usual cause is a fixed row count, which works until the short microbatch at the "
+    "end of an epoch. The witness gives the values, and the first step that meets them. The same "
+    "code is given where a size falls outside a layer's `limits`.",
+    R"(outputs { name: "h" dtype: F32 shape: ["b", "4096"] }
+inputs { name: "h" dtype: F32 shape: ["8", "4096"] })",
+    R"(outputs { name: "h" dtype: F32 shape: ["b", "4096"] }
+inputs { name: "h" dtype: F32 shape: ["b", "4096"] })"};
+
+constexpr Explanation about::kGradientMismatch = {
+    "Two neighbours disagree on which tensors carry a gradient",
+    "The gradient tuple holds the members that require a gradient. If the two ends count them "
+    "differently, one waits for a gradient that never comes, or takes another tensor's.",
+    R"(outputs { name: "h" dtype: F32 shape: ["b"] requires_grad: true }
+inputs { name: "h" dtype: F32 shape: ["b"] })",
+    R"(outputs { name: "h" dtype: F32 shape: ["b"] requires_grad: true }
+inputs { name: "h" dtype: F32 shape: ["b"] requires_grad: true })"};
 
 }  // namespace ppc

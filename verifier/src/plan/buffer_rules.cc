@@ -8,7 +8,7 @@
 
 #include "plan/plan_rules.h"
 #include "ppc/schemas/arithmetic.h"
-#include "ppc/schemas/plan_ops.h"
+#include "ppc/schemas/plan.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc {
@@ -39,34 +39,33 @@ void CheckReuse(const PlanProgram& plan, int rank, const ActionIndex& actions,
     int32_t recv = ActionIndex::kAbsent;
     int32_t last_use = ActionIndex::kAbsent;
   };
-  const v1::RankProgram& list = plan.rank(rank);
-  const v1::Model& model = plan.plan.model();
-  std::vector<Occupant> slots(list.slot_bytes_size());
-  for (int index = 0; index < list.ops_size(); ++index) {
-    const v1::Op& op = list.ops(index);
-    if (op.kind() != v1::Op::RECV) continue;
+  const RankProgram& list = plan.rank(rank);
+  std::vector<Occupant> slots(std::ssize(list.slot_bytes));
+  for (int index = 0; index < std::ssize(list.ops); ++index) {
+    const Op& op = list.ops[index];
+    if (op.kind != Op::kRecv) continue;
     const Occupant previous =
-        std::exchange(slots[op.slot()], {index, LastUse(*ActionOf(op), actions, waits)});
+        std::exchange(slots[op.slot], {index, LastUse(*ActionOf(op, plan.plan), actions, waits)});
     if (previous.last_use < index || out.Flooded(Code::kBadDataflow)) continue;
     out.Error(Code::kBadDataflow,
               fmt::format("on rank {}, {} overwrites slot {} while it is in use", rank,
-                          Describe(op, model), op.slot()))
+                          Describe(op, plan.plan), op.slot))
         .At(plan.Locate(rank, index))
         .At(plan.Locate(rank, previous.last_use))
         .Note(fmt::format("it was filled by {}, and may be read until {}",
-                          Describe(list.ops(previous.recv), model),
-                          Describe(list.ops(previous.last_use), model)))
-        .With({{"rank", rank}, {"slot", op.slot()}})
+                          Describe(list.ops[previous.recv], plan.plan),
+                          Describe(list.ops[previous.last_use], plan.plan)))
+        .With({{"rank", rank}, {"slot", op.slot}})
         .Help("receive into another slot, or later");
   }
 }
 
 void CheckFit(const PlanProgram& plan, int rank, int index, const ProofContext& context) {
-  const v1::Op& op = plan.rank(rank).ops(index);
-  const int64_t room = Saturate(plan.rank(rank).slot_bytes(static_cast<int>(op.slot())));
-  const Expr needed = SlotBytes(plan.types[op.type()]);
+  const Op& op = plan.rank(rank).ops[index];
+  const int64_t room = Saturate(plan.rank(rank).slot_bytes[op.slot]);
+  const Expr needed = SlotBytes(plan.types[op.type]);
   const Location where{plan.source.file()};  // Finding the line would parse a text plan again.
-  const std::string recv = Describe(op, plan.plan.model());
+  const std::string recv = Describe(op, plan.plan);
   const auto example =
       context.FindMicrobatch(Less(room, needed), plan.phase(), recv + " fits its slot", where);
   if (!example) return;
@@ -74,7 +73,7 @@ void CheckFit(const PlanProgram& plan, int rank, int index, const ProofContext& 
       context.out
           .Error(Code::kBadDataflow,
                  fmt::format("on rank {}, {} needs {}, but slot {} has {}", rank, recv,
-                             Count(*Evaluate(needed, LookupIn(example->values)), "byte"), op.slot(),
+                             Count(*Evaluate(needed, LookupIn(example->values)), "byte"), op.slot,
                              Grouped(room)))
           .At(plan.Locate(rank, index))
           .Help("enlarge the slot, or compile the model again");
@@ -87,7 +86,7 @@ WaitIndices CheckWaits(const PlanProgram& plan, const ActionIndex& actions, Diag
   const StageLayout& layout = actions.layout();
   WaitIndices waits(actions.signature_count(), ActionIndex::kAbsent);
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
-    const v1::RankProgram& list = plan.rank(rank);
+    const RankProgram& list = plan.rank(rank);
     const auto report = [&](int index, const Action& send, std::string_view fault,
                             std::string help) {
       if (out.Flooded(Code::kBadDataflow)) return;
@@ -96,9 +95,9 @@ WaitIndices CheckWaits(const PlanProgram& plan, const ActionIndex& actions, Diag
           .With({{"rank", rank}, {"stage", send.stage}, {"microbatch", send.microbatch}})
           .Help(std::move(help));
     };
-    for (int index = 0; index < list.ops_size(); ++index) {
-      if (list.ops(index).kind() != v1::Op::WAIT) continue;
-      const Action send = SendEndedBy(list.ops(index));
+    for (int index = 0; index < std::ssize(list.ops); ++index) {
+      if (list.ops[index].kind != Op::kWait) continue;
+      const Action send = SendEndedBy(list.ops[index]);
       const bool issued = layout.rank[send.stage] == rank &&
                           actions.At(send) != ActionIndex::kAbsent && actions.At(send) < index;
       if (!issued) {
@@ -108,9 +107,9 @@ WaitIndices CheckWaits(const PlanProgram& plan, const ActionIndex& actions, Diag
         report(index, send, "waits twice for", "remove one wait");
       }
     }
-    for (int index = 0; index < list.ops_size(); ++index) {
-      if (list.ops(index).kind() != v1::Op::SEND) continue;
-      const Action send = *ActionOf(list.ops(index));
+    for (int index = 0; index < std::ssize(list.ops); ++index) {
+      if (list.ops[index].kind != Op::kSend) continue;
+      const Action send = *ActionOf(list.ops[index], plan.plan);
       if (layout.rank[send.stage] != rank || actions.At(send) != index ||
           waits[actions.Signature(send)] != ActionIndex::kAbsent) {
         continue;
@@ -127,11 +126,10 @@ void CheckSlots(const PlanProgram& plan, const ActionIndex& actions, const WaitI
   std::set<std::pair<uint32_t, uint64_t>> checked;  // type and slot size
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
     CheckReuse(plan, rank, actions, waits, context.out);
-    const v1::RankProgram& list = plan.rank(rank);
-    for (int index = 0; index < list.ops_size(); ++index) {
-      const v1::Op& op = list.ops(index);
-      if (op.kind() == v1::Op::RECV &&
-          checked.insert({op.type(), list.slot_bytes(static_cast<int>(op.slot()))}).second) {
+    const RankProgram& list = plan.rank(rank);
+    for (int index = 0; index < std::ssize(list.ops); ++index) {
+      const Op& op = list.ops[index];
+      if (op.kind == Op::kRecv && checked.insert({op.type, list.slot_bytes[op.slot]}).second) {
         CheckFit(plan, rank, index, context);
       }
     }

@@ -3,16 +3,14 @@
 #include <algorithm>
 
 #include "plan/plan_rules.h"
-#include "ppc/schemas/plan_ops.h"
+#include "ppc/schemas/plan.h"
 
 namespace ppc {
 namespace {
 
-using Op = v1::Op;
-
 // A collective that a rank must have, and the places where it may stand.
 struct Duty {
-  Op::Kind kind;
+  Planned::Purpose purpose;
   uint32_t index = 0;
   int32_t earliest = 0;
   int32_t latest = INT32_MAX;
@@ -26,22 +24,31 @@ class RankDuties {
       : plan_(plan), actions_(actions), rank_(rank) {}
 
   std::vector<Duty> List() {
-    if (plan_.role == Role::kNorm) return {{Op::REDUCE_NORM}};
-    if (plan_.role == Role::kEvalEnd) return {{Op::REDUCE_LOSS}};
-    duties_.push_back({Op::PROLOGUE, 0, 0, 0, "it must come first"});
+    if (plan_.role == Role::kNorm) return {{Planned::NORM}};
+    if (plan_.role == Role::kEvalEnd) return {{Planned::LOSS}};
+    AddOpening(Planned::PROLOGUE, "it must come first");
+    if (plan_.role == Role::kTrain)
+      AddOpening(Planned::WEIGHTS, "it must follow the prologue at once");
+    if (plan_.job.LayersSpanReplicas(plan_.phase()))
+      AddOpening(Planned::ROWS, "it must come before any other work");
     if (plan_.role == Role::kTrain) AddTrainingReductions();
     AddClosingCollectives();
     return std::move(duties_);
   }
 
  private:
+  // These and the closing ones each take two places, since their waits follow at once.
+  void AddOpening(Planned::Purpose purpose, std::string_view rule) {
+    const auto index = static_cast<int32_t>(2 * duties_.size());
+    duties_.push_back({purpose, 0, index, index, rule});
+  }
+
   void AddTrainingReductions() {
-    duties_.push_back({Op::SUM_WEIGHTS, 0, 1, 1, "it must follow the prologue at once"});
     const Job& job = plan_.job;
     int32_t last_forward = ActionIndex::kAbsent;
     std::map<uint32_t, int32_t> last_gradient_of_tie;
-    for (int stage = 0; stage < plan_.plan.stages_size(); ++stage) {
-      const v1::Stage& layers = plan_.plan.stages(stage);
+    for (int stage = 0; stage < static_cast<int>(plan_.plan.stages.size()); ++stage) {
+      const v1::Stage& layers = plan_.plan.stages[stage];
       if (static_cast<int>(layers.rank()) != rank_) continue;
       for (int microbatch = 0; microbatch < job.sizes.accumulation; ++microbatch) {
         last_forward =
@@ -58,22 +65,22 @@ class RankDuties {
     }
     for (const auto& [tie, last] : last_gradient_of_tie) {
       duties_.push_back(
-          {Op::REDUCE_TIE, tie, last + 1, INT32_MAX,
+          {Planned::TIE, tie, last + 1, INT32_MAX,
            "it must follow the last gradient of each stage that holds the parameter"});
     }
-    duties_.push_back({Op::REDUCE_LOSS, 0, last_forward + 1, INT32_MAX,
-                       "it must follow the rank's last forward"});
+    duties_.push_back(
+        {Planned::LOSS, 0, last_forward + 1, INT32_MAX, "it must follow the rank's last forward"});
   }
 
   void AddClosingCollectives() {
     const size_t first = duties_.size();
-    if (plan_.job.NeedsEpilogue(plan_.phase())) duties_.push_back({Op::EPILOGUE});
+    if (plan_.job.NeedsEpilogue(plan_.phase())) duties_.push_back({Planned::EPILOGUE});
     for (uint32_t i = 0; i < plan_.job.collectives.size(); ++i) {
-      if (plan_.job.collectives[i].phase == plan_.phase()) duties_.push_back({Op::COLLECTIVE, i});
+      if (plan_.job.collectives[i].phase == plan_.phase()) duties_.push_back({Planned::TRAINER, i});
     }
     for (size_t i = first; i < duties_.size(); ++i) {
       duties_[i].earliest = duties_[i].latest =
-          plan_.rank(rank_).ops_size() - static_cast<int32_t>(duties_.size() - i);
+          std::ssize(plan_.rank(rank_).ops) - 2 * static_cast<int32_t>(duties_.size() - i);
       duties_[i].rule =
           "the epilogue and then the trainer's collectives, in the model's order, must end the "
           "list";
@@ -86,57 +93,96 @@ class RankDuties {
   std::vector<Duty> duties_;
 };
 
-std::string Describe(const Duty& duty, const v1::Model& model) {
-  Op op;
-  op.set_kind(duty.kind);
-  op.set_index(duty.index);
-  return ppc::Describe(op, model);
-}
+class RankCheck {
+ public:
+  RankCheck(const PlanProgram& plan, int rank, Diagnostics& out)
+      : plan_(plan), ops_(plan.rank(rank).ops), rank_(rank), out_(out) {}
 
-void CheckRank(const PlanProgram& plan, const ActionIndex& actions, int rank, Diagnostics& out) {
-  std::vector<Duty> duties = RankDuties(plan, actions, rank).List();
-  const v1::Model& model = plan.plan.model();
-  const int64_t errors = out.error_count();
-  const auto report = [&](const std::string& predicate, const Location& where,
-                          std::string_view help) {
-    out.Error(Code::kBadDataflow, fmt::format("rank {} {}", rank, predicate))
-        .At(where)
-        .With({{"rank", rank}})
-        .Help(std::string(help));
-  };
-  for (int index = 0; index < plan.rank(rank).ops_size(); ++index) {
-    const Op& op = plan.rank(rank).ops(index);
-    if (op.kind() < Op::PROLOGUE || op.kind() == Op::REDUCE_GRADIENTS) continue;
-    const auto duty = std::ranges::find_if(duties, [&](const Duty& each) {
-      return each.kind == op.kind() && each.index == op.index();
-    });
-    if (duty != duties.end() && duty->found == ActionIndex::kAbsent) {
-      duty->found = index;
-    } else if (!out.Flooded(Code::kBadDataflow)) {
-      report(fmt::format("has {}{}", ppc::Describe(op, model),
-                         duty == duties.end() ? ", in which it has no part" : " twice"),
-             plan.Locate(rank, index), "remove it");
-    }
-  }
-  for (const Duty& duty : duties) {
-    if (duty.found == ActionIndex::kAbsent) {
-      report("lacks " + Describe(duty, model), plan.LocateRank(rank),
+  void Run(std::vector<Duty> duties) {
+    const int64_t errors = out_.error_count();
+    FindCollectives(duties);
+    for (const Duty& duty : duties) {
+      if (duty.found != ActionIndex::kAbsent) continue;
+      Report("lacks " + Describe(duty.purpose, duty.index, plan_.plan.model), -1,
              "add it, or compile the model again");
     }
+    for (const auto& [collective, start] : under_way_) {
+      Report("never waits for " + Words(start), start, "add a COLLECTIVE_WAIT after it");
+    }
+    // A missing or extra operation shifts the others, which would then all look misplaced.
+    if (out_.error_count() > errors) return;
+    for (const Duty& duty : duties) {
+      if (duty.found >= duty.earliest && duty.found <= duty.latest) continue;
+      Report(fmt::format("has {} in the wrong place", Words(duty.found)), duty.found, duty.rule);
+    }
   }
-  // A missing or extra operation shifts the others, which would then all look misplaced.
-  if (out.error_count() > errors) return;
-  for (const Duty& duty : duties) {
-    if (duty.found >= duty.earliest && duty.found <= duty.latest) continue;
-    report(fmt::format("has {} in the wrong place", Describe(duty, model)),
-           plan.Locate(rank, duty.found), duty.rule);
+
+ private:
+  std::string Words(int index) const { return Describe(ops_[index], plan_.plan); }
+
+  void Report(const std::string& predicate, int index, std::string_view help) {
+    if (out_.Flooded(Code::kBadDataflow)) return;
+    out_.Error(Code::kBadDataflow, fmt::format("rank {} {}", rank_, predicate))
+        .At(index < 0 ? plan_.LocateRank(rank_) : plan_.Locate(rank_, index))
+        .With({{"rank", rank_}})
+        .Help(std::string(help));
   }
-}
+
+  void FindCollectives(std::vector<Duty>& duties) {
+    for (int index = 0; index < std::ssize(ops_); ++index) {
+      const Planned* call = plan_.plan.CollectiveOf(ops_[index]);
+      if (call == nullptr) continue;
+      if (ops_[index].kind == Op::kCollectiveWait) {
+        NoteWait(*call, index);
+        continue;
+      }
+      under_way_[ops_[index].index] = index;
+      if (call->purpose() != Planned::GRADIENTS)
+        NoteDuty(*call, index, duties);  // The dataflow rules have those.
+    }
+  }
+
+  void NoteWait(const Planned& call, int index) {
+    const auto start = under_way_.extract(ops_[index].index);
+    if (!start) {
+      Report(fmt::format("has {}, which is not under way", Words(index)), index,
+             "move the wait after its collective, or remove it");
+    } else if (!Overlaps(call.purpose()) && start.mapped() + 1 != index) {
+      Report(fmt::format("has {} too late", Words(index)), index,
+             "it must follow its collective at once");
+    }
+  }
+
+  void NoteDuty(const Planned& call, int index, std::vector<Duty>& duties) {
+    const auto duty = std::ranges::find_if(duties, [&](const Duty& each) {
+      return each.purpose == call.purpose() && each.index == call.index();
+    });
+    if (duty == duties.end() || duty->found != ActionIndex::kAbsent) {
+      return Report(
+          "has " + Words(index) + (duty == duties.end() ? ", in which it has no part" : " twice"),
+          index, "remove it");
+    }
+    duty->found = index;
+    const bool spans_world = AxesOf(plan_.plan.groups[call.group()]) == kAllAxes;
+    if (call.purpose() == Planned::EPILOGUE &&
+        spans_world != plan_.job.EpilogueSpansWorld(plan_.phase(), 1)) {
+      Report("has the epilogue in the wrong group", index, "compile the model again");
+    }
+  }
+
+  const PlanProgram& plan_;
+  const std::vector<Op>& ops_;
+  int rank_;
+  Diagnostics& out_;
+  std::map<uint16_t, int> under_way_;  // the start of each collective
+};
 
 }  // namespace
 
 void CheckCollectiveOrder(const PlanProgram& plan, const ActionIndex& actions, Diagnostics& out) {
-  for (int rank = 0; rank < plan.rank_count(); ++rank) CheckRank(plan, actions, rank, out);
+  for (int rank = 0; rank < plan.rank_count(); ++rank) {
+    RankCheck(plan, rank, out).Run(RankDuties(plan, actions, rank).List());
+  }
 }
 
 }  // namespace ppc

@@ -28,6 +28,9 @@ class SizeRule {
   std::set<std::string> seen_;
 };
 
+// The job meets no sizes for which a layer does not work.
+void CheckLayerLimits(const ProofContext& context);
+
 // One side of a hand-over, and how a diagnostic speaks of it.
 struct TupleEnd {
   const Tuple& tuple;

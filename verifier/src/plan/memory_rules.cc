@@ -7,14 +7,13 @@
 #include "plan/plan_rules.h"
 #include "ppc/schemas/arithmetic.h"
 #include "ppc/schemas/model_locations.h"
-#include "ppc/schemas/plan_ops.h"
+#include "ppc/schemas/plan.h"
 #include "ppc/schemas/stage_memory.h"
 #include "ppc/schemas/text.h"
+#include "ppc/verifier/explanations.h"
 
 namespace ppc {
 namespace {
-
-using Op = v1::Op;
 
 struct StageBytes {
   StageSpan place;
@@ -33,7 +32,7 @@ struct Peak {
 
 std::vector<StageBytes> MeasureStages(const PlanProgram& plan) {
   const Job& job = plan.job;
-  const auto& stages = plan.plan.stages();
+  const auto& stages = plan.plan.stages;
   std::map<std::pair<const LayerSpec*, bool>, int64_t> known;
   const auto payload = [&](const LayerSpec& layer, bool gradient) {
     const auto [entry, is_new] = known.try_emplace({&layer, gradient});
@@ -43,22 +42,22 @@ std::vector<StageBytes> MeasureStages(const PlanProgram& plan) {
     }
     return entry->second;
   };
-  std::vector<StageBytes> sizes(stages.size());
-  for (int i = 0; i < stages.size(); ++i) {
+  std::vector<StageBytes> sizes(std::ssize(stages));
+  for (int i = 0; i < std::ssize(stages); ++i) {
     StageBytes& stage = sizes[i];
-    const bool has_next = i + 1 < stages.size();
-    stage.sends[Op::ACTIVATION] = has_next && stages[i + 1].rank() != stages[i].rank();
-    stage.sends[Op::GRADIENT] = i > 0 && stages[i - 1].rank() != stages[i].rank();
+    const bool has_next = i + 1 < std::ssize(stages);
+    stage.sends[Op::kActivation] = has_next && stages[i + 1].rank() != stages[i].rank();
+    stage.sends[Op::kGradient] = i > 0 && stages[i - 1].rank() != stages[i].rank();
     stage.place = {static_cast<int>(stages[i].first_layer()),
-                   static_cast<int>(stages[i].layer_count()), i > 0 && !stage.sends[Op::GRADIENT],
-                   has_next && !stage.sends[Op::ACTIVATION]};
+                   static_cast<int>(stages[i].layer_count()), i > 0 && !stage.sends[Op::kGradient],
+                   has_next && !stage.sends[Op::kActivation]};
     stage.memory = MemoryOfStage(job, stage.place, plan.phase());
-    stage.result[Op::ACTIVATION] = has_next ? stage.memory.result[Op::ACTIVATION] : 0;
-    stage.result[Op::GRADIENT] = stage.memory.result[Op::GRADIENT];
+    stage.result[Op::kActivation] = has_next ? stage.memory.result[Op::kActivation] : 0;
+    stage.result[Op::kGradient] = stage.memory.result[Op::kGradient];
     if (stage.memory.itemized) continue;
-    if (stage.sends[Op::ACTIVATION])
-      stage.result[Op::ACTIVATION] = payload(plan.LastLayer(i), false);
-    if (stage.sends[Op::GRADIENT]) stage.result[Op::GRADIENT] = payload(plan.FirstLayer(i), true);
+    if (stage.sends[Op::kActivation])
+      stage.result[Op::kActivation] = payload(plan.LastLayer(i), false);
+    if (stage.sends[Op::kGradient]) stage.result[Op::kGradient] = payload(plan.FirstLayer(i), true);
   }
   return sizes;
 }
@@ -78,7 +77,7 @@ std::vector<Standing> MeasureStanding(const PlanProgram& plan,
   std::vector<std::set<int>> fields(ranks.size());
   std::vector<std::map<const TieSpec*, int64_t>> holders(ranks.size());
   for (int i = 0; i < std::ssize(stages); ++i) {
-    const size_t rank = plan.plan.stages(i).rank();
+    const size_t rank = plan.plan.stages[i].rank();
     const StageSpan& place = stages[i].place;
     ranks[rank].parameters += job.WorkOf(place.first_copy, place.count).parameter_bytes;
     for (int copy = place.first_copy; copy < place.first_copy + place.count; ++copy) {
@@ -102,7 +101,7 @@ std::vector<Standing> MeasureStanding(const PlanProgram& plan,
     for (const int field : fields[rank]) {
       standing.data += WideInt{job.Largest(job.data[field].Bytes(), plan.phase())} * microbatches;
     }
-    for (const uint64_t bytes : plan.rank(rank).slot_bytes()) standing.slots += bytes;
+    for (const uint64_t bytes : plan.rank(rank).slot_bytes) standing.slots += bytes;
   }
   return ranks;
 }
@@ -114,16 +113,16 @@ struct RankPeaks {
 
 class Walk {
  public:
-  Walk(const v1::RankProgram& list, const std::vector<StageBytes>& stages) : stages_(stages) {
+  Walk(const RankProgram& list, const std::vector<StageBytes>& stages) : stages_(stages) {
     int64_t closing = 0;
-    for (; now_.op < list.ops_size(); ++now_.op) {
-      const Op& op = list.ops(now_.op);
-      if (op.kind() == Op::WAIT) Release(op.stage(), op.microbatch(), op.direction());
-      if (op.kind() <= Op::BACKWARD_WEIGHT) Compute(op);
-      if (op.kind() == Op::FORWARD) closing = std::max(closing, stages[op.stage()].memory.closing);
+    for (; now_.op < std::ssize(list.ops); ++now_.op) {
+      const Op& op = list.ops[now_.op];
+      if (op.kind == Op::kWait) Release(op.stage, op.microbatch, op.direction);
+      if (op.kind <= Op::kBackwardWeight) Compute(op);
+      if (op.kind == Op::kForward) closing = std::max(closing, stages[op.stage].memory.closing);
     }
     if (closing > peaks_.of_total.activations + peaks_.of_total.unsent) {
-      peaks_.of_total = {.unsent = closing, .op = list.ops_size() - 1};
+      peaks_.of_total = {.unsent = closing, .op = static_cast<int>(list.ops.size()) - 1};
     }
   }
 
@@ -137,18 +136,18 @@ class Walk {
   };
 
   static Levels LevelsOf(Op::Kind kind, const StageMemory& memory) {
-    if (kind == Op::FORWARD) return {0, memory.forward_peak, memory.held};
-    if (kind == Op::BACKWARD) return {memory.held, memory.backward_peak, 0};
-    if (kind == Op::BACKWARD_INPUT) return {memory.held, memory.input_peak, memory.deferred};
+    if (kind == Op::kForward) return {0, memory.forward_peak, memory.held};
+    if (kind == Op::kBackward) return {memory.held, memory.backward_peak, 0};
+    if (kind == Op::kBackwardInput) return {memory.held, memory.input_peak, memory.deferred};
     return {memory.deferred, memory.weight_peak, 0};
   }
 
   void Compute(const Op& op) {
-    const StageBytes& stage = stages_[op.stage()];
-    const bool is_forward = op.kind() == Op::FORWARD;
-    const bool is_weight = op.kind() == Op::BACKWARD_WEIGHT;
-    const Op::Direction direction = is_forward ? Op::ACTIVATION : Op::GRADIENT;
-    const Levels levels = LevelsOf(op.kind(), stage.memory);
+    const StageBytes& stage = stages_[op.stage];
+    const bool is_forward = op.kind == Op::kForward;
+    const bool is_weight = op.kind == Op::kBackwardWeight;
+    const Op::Direction direction = is_forward ? Op::kActivation : Op::kGradient;
+    const Levels levels = LevelsOf(op.kind, stage.memory);
     now_.microbatches += is_forward ? 1 : 0;
     Peak during = now_;
     during.activations += levels.most - levels.before;
@@ -158,16 +157,16 @@ class Walk {
       peaks_.of_total = during;
     }
     now_.activations += levels.after - levels.before;
-    now_.microbatches -= op.kind() == Op::BACKWARD || is_weight ? 1 : 0;
+    now_.microbatches -= op.kind == Op::kBackward || is_weight ? 1 : 0;
     if (is_weight) return;
 
     if (is_forward ? stage.place.after_local : stage.place.before_local) {
-      Release(is_forward ? op.stage() - 1 : op.stage() + 1, op.microbatch(), direction);
+      Release(is_forward ? op.stage - 1 : op.stage + 1, op.microbatch, direction);
     }
     if (stage.sends[direction] || stage.result[direction] > 0) {
-      now_.unsent += results_[{op.stage(), op.microbatch(), direction}] = stage.result[direction];
+      now_.unsent += results_[{op.stage, op.microbatch, direction}] = stage.result[direction];
     }
-    const auto output = results_.find({op.stage(), op.microbatch(), Op::ACTIVATION});
+    const auto output = results_.find({op.stage, op.microbatch, Op::kActivation});
     if (!is_forward && output != results_.end()) {
       output->second += stage.memory.held_result;
       now_.unsent += stage.memory.held_result;
@@ -244,8 +243,7 @@ void Report(const Excess& excess, std::string_view purpose, const std::string& f
                         purpose, ByteSize(excess.needed - excess.limit), ByteSize(excess.limit)))
       .At(model_source.Find(field, field))
       .Note(fmt::format("the peak is at {}{}",
-                        Describe(plan.rank(excess.rank).ops(excess.peak.op), plan.plan.model()),
-                        holding))
+                        Describe(plan.rank(excess.rank).ops[excess.peak.op], plan.plan), holding))
       .Note(excess.parts)
       .Note(excess.ranks_over > 1 ? fmt::format("{} of {} ranks are over the limit",
                                                 excess.ranks_over, plan.rank_count())
@@ -277,5 +275,17 @@ MemoryPeak CheckMemory(const PlanProgram& plan, const SourceMap& model_source, D
   Report(total, "", "cluster.memory_bytes", plan, model_source, out);
   return {activations.needed, total.needed};
 }
+
+constexpr Explanation about::kOutOfMemory = {
+    "A rank's peak is over a memory limit",
+    "Parameters, data, activations in flight, transient tensors and message buffers must fit in "
+    "cluster.memory_bytes, and activations alone in schedule.activation_limit_bytes. "
+    "GPipe holds every microbatch at once; "
+    "1F1B at most one for each rank. `ppc simulate --compare` lists the peak of every schedule.",
+    R"(# Each stage holds 1 GB for a microbatch.
+batch { micro: 1 accumulation: 8 }
+schedule { kind: GPIPE activation_limit_bytes: 4000000000 })",
+    R"(batch { micro: 1 accumulation: 8 }
+schedule { kind: ONE_F_ONE_B activation_limit_bytes: 4000000000 })"};
 
 }  // namespace ppc

@@ -6,7 +6,7 @@
 
 #include "plan/plan_rules.h"
 #include "ppc/schemas/model_locations.h"
-#include "ppc/schemas/plan_ops.h"
+#include "ppc/schemas/plan.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc {
@@ -14,14 +14,14 @@ namespace {
 
 void CheckEnd(const PlanProgram& plan, int rank, int index, const SourceMap& model_source,
               AgreementRule& agreement) {
-  const v1::Op& op = plan.rank(rank).ops(index);
-  const Action action = *ActionOf(op);
+  const Op& op = plan.rank(rank).ops[index];
+  const Action action = *ActionOf(op, plan.plan);
   const bool at_outputs = action.other_stage() > action.stage;
   const LayerSpec& layer =
       at_outputs ? plan.LastLayer(action.stage) : plan.FirstLayer(action.stage);
   const Tuple& all = at_outputs ? layer.outputs : layer.inputs;
   const Tuple declared = action.carries_gradient() ? GradientMembers(all) : all;
-  const Tuple& carried = plan.types[op.type()];
+  const Tuple& carried = plan.types[op.type];
   const auto alike = [](const TensorType& x, const TensorType& y) {
     return x.SameAs(y) && x.requires_grad == y.requires_grad;
   };
@@ -44,14 +44,14 @@ void CheckEnd(const PlanProgram& plan, int rank, int index, const SourceMap& mod
 void CheckMessageTypes(const PlanProgram& plan, const SourceMap& model_source,
                        AgreementRule& agreement) {
   // By stage and kind of message: the types already checked there, which is nearly always one.
-  std::vector<std::set<uint32_t>> checked(size_t{4} * plan.plan.stages_size());
+  std::vector<std::set<uint32_t>> checked(size_t{4} * static_cast<int>(plan.plan.stages.size()));
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
-    const v1::RankProgram& list = plan.rank(rank);
-    for (int index = 0; index < list.ops_size(); ++index) {
-      const v1::Op& op = list.ops(index);
-      if (op.kind() != v1::Op::SEND && op.kind() != v1::Op::RECV) continue;
-      const size_t end = 4 * op.stage() + 2 * op.direction() + (op.kind() == v1::Op::SEND ? 1 : 0);
-      if (checked[end].insert(op.type()).second) {
+    const RankProgram& list = plan.rank(rank);
+    for (int index = 0; index < std::ssize(list.ops); ++index) {
+      const Op& op = list.ops[index];
+      if (op.kind != Op::kSend && op.kind != Op::kRecv) continue;
+      const size_t end = 4 * op.stage + 2 * op.direction + (op.kind == Op::kSend ? 1 : 0);
+      if (checked[end].insert(op.type).second) {
         CheckEnd(plan, rank, index, model_source, agreement);
       }
     }

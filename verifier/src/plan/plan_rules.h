@@ -12,46 +12,57 @@
 
 namespace ppc {
 
-enum class Role { kTrain, kNorm, kEval, kEvalEnd };
-
 // One of the plan's programs, with all that the rules need beside it.
 struct PlanProgram {
-  const v1::Plan& plan;
+  const Plan& plan;
   const SourceMap& source;  // of the plan
   const Job& job;
   const std::vector<Tuple>& types;
   Role role;
 
-  std::string name() const;  // its field in the plan
-  const v1::Program& program() const;
-  const v1::RankProgram& rank(int index) const { return program().ranks(index); }
-  int rank_count() const { return program().ranks_size(); }
+  std::string name() const { return RoleName(role); }
+  const RankProgram& rank(int index) const { return plan.program(role)[index]; }
+  int rank_count() const { return static_cast<int>(plan.program(role).size()); }
   // Whether it runs microbatches, rather than one reduction.
   bool is_step() const { return role == Role::kTrain || role == Role::kEval; }
-  Phase phase() const { return role <= Role::kNorm ? Phase::kTrain : Phase::kEval; }
+  Phase phase() const { return PhaseOf(role); }
 
   const LayerSpec& FirstLayer(int stage) const;
   const LayerSpec& LastLayer(int stage) const;
-  // The pipeline ranks that hold a tied parameter, in order.
-  std::vector<int> Holders(const TieSpec& tie) const;
 
   Location Locate(int rank_index, int op_index) const;
   Location LocateRank(int rank_index) const;
 };
 
 // Every layer is in one stage, and every rank has a stage. Returns whether that is so.
-bool CheckStages(const v1::Plan& plan, const Job& job, const SourceMap& source,
+bool CheckStages(const Plan& plan, const Job& job, const SourceMap& source,
                  const SourceMap& model_source, Diagnostics& out);
+
+// The plan lists the groups that it needs, and each collective has the kind, group and type of its
+// purpose. Returns whether that is so.
+bool CheckTables(const Plan& plan, const Job& job, const SourceMap& source, Diagnostics& out);
+
+// The peers of each layer make the same calls in each pass. A call that reaches other pipeline
+// ranks is left to CheckCommunication.
+void CheckLayerCollectives(const ProofContext& context, const Plan& plan);
+// Whether a member of this pipeline rank makes the layer's call for any microbatch.
+bool MayMakeCall(const ProofContext& context, int layer, int call, int pp_rank, Phase phase);
 
 // There is a list for each rank, and every index in it refers to something. The rules below rely
 // on that. Returns whether it is so.
 bool CheckReferences(const PlanProgram& plan, Diagnostics& out);
 
+// Fills `actions`, and pairs the program's posts and looks for a deadlock among them.
+void CheckCommunication(const PlanProgram& plan, const ProofContext& context,
+                        const VerifyOptions& options, ActionIndex& actions, Findings& findings);
+StageLayout LayoutOf(const PlanProgram& plan);
+
 // Each end of a message carries what its stage declares.
 void CheckMessageTypes(const PlanProgram& plan, const SourceMap& model_source,
                        AgreementRule& agreement);
 
-// Each collective that the program needs is there once, at a point where its inputs are final.
+// Each collective that the program needs is there once, at a point where its inputs are final,
+// and has one wait in time.
 void CheckCollectiveOrder(const PlanProgram& plan, const ActionIndex& actions, Diagnostics& out);
 
 // The place of each send's wait in its rank's list, by the message's signature.

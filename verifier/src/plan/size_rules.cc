@@ -5,6 +5,44 @@
 #include "ppc/schemas/text.h"
 
 namespace ppc {
+namespace {
+
+void CheckLimit(const ProofContext& context, int layer, int index) {
+  const std::string& name = context.job.layers[layer].name;
+  const auto& [condition, reason] = context.job.layers[layer].limits[index];
+  const Location where = LocateInLayer(context.source, layer, name, "limits", index);
+  const std::string text = Quoted(condition.ToString());
+  const auto example = context.FindMicrobatch(Or(Not(Defined(condition)), Not(condition)),
+                                              text + " always holds", where);
+  if (!example) return;
+  Diagnostic& error =
+      context.out
+          .Error(Code::kShapeMismatch,
+                 fmt::format("layer {} works only where {}, but the job has other sizes",
+                             Quoted(name), text))
+          .At(where);
+  context.ShowExample(*example, condition.Names(), error);
+  const bool is_short = condition.Names().contains("b") &&
+                        example->values.at("b") != context.job.feed(example->phase).micro;
+  error.Note(reason).Help(
+      is_short
+          ? fmt::format("make the layer work for these sizes, or set {}.last_batch to DROP or PAD",
+                        example->phase == Phase::kEval ? "eval_set" : "train_set")
+          : "make the layer work for these sizes; or rule them out, with another microbatch size, "
+            "a narrower symbol or an `assume`");
+}
+
+}  // namespace
+
+void CheckLayerLimits(const ProofContext& context) {
+  std::set<std::string> checked;
+  for (int layer = 0; layer < std::ssize(context.job.layers); ++layer) {
+    const std::vector<LimitSpec>& limits = context.job.layers[layer].limits;
+    for (int i = 0; i < std::ssize(limits); ++i) {
+      if (checked.insert(limits[i].condition.ToString()).second) CheckLimit(context, layer, i);
+    }
+  }
+}
 
 void SizeRule::CheckModel() {
   const Job& job = context_.job;

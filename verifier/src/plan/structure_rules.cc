@@ -5,33 +5,39 @@
 #include "plan/plan_rules.h"
 #include "ppc/schemas/limits.h"
 #include "ppc/schemas/text.h"
+#include "ppc/verifier/explanations.h"
 
 namespace ppc {
 namespace {
 
-using Op = v1::Op;
+bool Appears(Planned::Purpose purpose, Role role) {
+  if (role == Role::kNorm) return purpose == Planned::NORM;
+  if (role == Role::kEvalEnd) return purpose == Planned::LOSS;
+  if (role == Role::kTrain) return purpose != Planned::NORM;
+  return purpose == Planned::PROLOGUE || purpose == Planned::ROWS || purpose >= Planned::EPILOGUE;
+}
 
-bool Appears(Op::Kind kind, Role role) {
-  if (role == Role::kNorm) return kind == Op::REDUCE_NORM;
-  if (role == Role::kEvalEnd) return kind == Op::REDUCE_LOSS;
-  if (role == Role::kTrain) {
-    return Op::Kind_IsValid(kind) && kind != Op::KIND_UNSET && kind != Op::REDUCE_NORM;
+bool Appears(const Op& op, const PlanProgram& plan) {
+  if (op.kind == Op::kCollective || op.kind == Op::kCollectiveWait) {
+    const Planned* call = plan.plan.CollectiveOf(op);
+    return call == nullptr || Appears(call->purpose(), plan.role);
   }
-  return kind == Op::FORWARD || kind == Op::SEND || kind == Op::RECV || kind == Op::WAIT ||
-         kind == Op::PROLOGUE || kind == Op::EPILOGUE || kind == Op::COLLECTIVE;
+  if (op.is_compute())
+    return plan.role == Role::kTrain || (plan.is_step() && op.kind == Op::kForward);
+  return plan.is_step() && (op.is_message() || op.kind == Op::kWait);
 }
 
 // Returns what is wrong with the operation's fields, or nothing.
-std::string FaultOf(const Op& op, const v1::RankProgram& rank, const PlanProgram& plan) {
-  const Op::Kind kind = op.kind();
-  if (!Appears(kind, plan.role)) {
-    return fmt::format(
-        "the kind {} cannot stand in the {} program",
-        Op::Kind_IsValid(kind) ? std::string(Op::Kind_Name(kind)) : std::to_string(kind),
-        plan.name());
+std::string FaultOf(const Op& op, const RankProgram& rank, const PlanProgram& plan) {
+  const Op::Kind kind = op.kind;
+  if (!Appears(op, plan)) {
+    const bool has_purpose = kind <= Op::kCollectiveWait && plan.plan.CollectiveOf(op) != nullptr;
+    return fmt::format("{} cannot stand in the {} program",
+                       has_purpose ? Describe(op, plan.plan) : "the kind " + KindName(kind),
+                       plan.name());
   }
-  const bool of_microbatch = kind <= Op::WAIT;
-  const bool is_message = kind == Op::SEND || kind == Op::RECV;
+  const bool of_microbatch = kind <= Op::kWait;
+  const bool is_message = op.is_message();
   struct Field {
     std::string_view name;
     uint32_t value;
@@ -39,42 +45,40 @@ std::string FaultOf(const Op& op, const v1::RankProgram& rank, const PlanProgram
     int64_t count;
   };
   const Field fields[] = {
-      {"stage", op.stage(), of_microbatch || kind == Op::REDUCE_GRADIENTS, plan.plan.stages_size()},
-      {"microbatch", op.microbatch(), of_microbatch, plan.job.sizes.accumulation},
-      {"direction", static_cast<uint32_t>(op.direction()), is_message || kind == Op::WAIT,
+      {"stage", op.stage, of_microbatch, static_cast<int>(plan.plan.stages.size())},
+      {"microbatch", op.microbatch, of_microbatch, plan.job.sizes.accumulation},
+      {"direction", static_cast<uint32_t>(op.direction), is_message || kind == Op::kWait,
        plan.role == Role::kTrain ? 2 : 1},
-      {"peer", op.peer(), is_message, plan.job.sizes.pp},
-      {"type", op.type(), is_message, plan.plan.types_size()},
-      {"slot", op.slot(), kind == Op::RECV, rank.slot_bytes_size()},
-      {"index", op.index(), kind == Op::REDUCE_TIE || kind == Op::COLLECTIVE,
-       kind == Op::REDUCE_TIE ? std::ssize(plan.job.ties) : std::ssize(plan.job.collectives)},
+      {"peer", op.peer, is_message, plan.job.sizes.pp},
+      {"type", op.type, is_message, static_cast<int>(plan.plan.types.size())},
+      {"slot", op.slot, kind == Op::kRecv, std::ssize(rank.slot_bytes)},
+      {"index", op.index, !of_microbatch, std::ssize(plan.plan.collectives)},
   };
   for (const Field& field : fields) {
     if (field.used && field.value >= field.count) {
-      return fmt::format("`{}` is {}, but must be below {}", field.name, field.value, field.count);
+      return fmt::format("`{}` is {}{}, but must be below {}", field.name, field.value,
+                         field.value == UINT16_MAX ? " or more" : "", field.count);
     }
     if (!field.used && field.value != 0) {
-      return fmt::format("`{}` is set, but {} does not use it", field.name,
-                         std::string(Op::Kind_Name(kind)));
+      return fmt::format("`{}` is set, but {} does not use it", field.name, KindName(kind));
     }
   }
   return {};
 }
 
 // Returns how the stages differ from what the model asks for, or nothing.
-std::string DepartureFromModel(const v1::Plan& plan, int64_t pp) {
-  const v1::Partition& asked = plan.model().partition();
-  const int64_t count = plan.stages_size();
+std::string DepartureFromModel(const Plan& plan, int64_t pp) {
+  const v1::Partition& asked = plan.model.partition();
+  const int64_t count = static_cast<int>(plan.stages.size());
   if (asked.stages_per_rank() != 0 && count != asked.stages_per_rank() * pp) {
     return "stages_per_rank";
   }
   if (!asked.layers_per_stage().empty() &&
-      !std::ranges::equal(asked.layers_per_stage(), plan.stages(), {}, {},
-                          &v1::Stage::layer_count)) {
+      !std::ranges::equal(asked.layers_per_stage(), plan.stages, {}, {}, &v1::Stage::layer_count)) {
     return "layers_per_stage";
   }
   for (int stage = 0; stage < count; ++stage) {
-    const int64_t rank = plan.stages(stage).rank();
+    const int64_t rank = plan.stages[stage].rank();
     if (asked.placement() == v1::Partition::LOOPED && rank != stage % pp) return "placement";
     if (asked.placement() == v1::Partition::V &&
         rank != std::min<int64_t>(stage, 2 * pp - 1 - stage)) {
@@ -86,34 +90,13 @@ std::string DepartureFromModel(const v1::Plan& plan, int64_t pp) {
 
 }  // namespace
 
-std::string PlanProgram::name() const {
-  constexpr const char* kNames[] = {"train", "norm", "eval", "eval_end"};
-  return kNames[static_cast<int>(role)];
-}
-
-const v1::Program& PlanProgram::program() const {
-  if (phase() == Phase::kTrain) return is_step() ? plan.train() : plan.norm();
-  return is_step() ? plan.eval() : plan.eval_end();
-}
-
 const LayerSpec& PlanProgram::FirstLayer(int stage) const {
-  return job.LayerOf(static_cast<int>(plan.stages(stage).first_layer()));
+  return job.LayerOf(static_cast<int>(plan.stages[stage].first_layer()));
 }
 
 const LayerSpec& PlanProgram::LastLayer(int stage) const {
   return job.LayerOf(
-      static_cast<int>(plan.stages(stage).first_layer() + plan.stages(stage).layer_count()) - 1);
-}
-
-std::vector<int> PlanProgram::Holders(const TieSpec& tie) const {
-  std::set<int> ranks;
-  for (const v1::Stage& stage : plan.stages()) {
-    if (job.Holds(tie, static_cast<int>(stage.first_layer()),
-                  static_cast<int>(stage.layer_count()))) {
-      ranks.insert(static_cast<int>(stage.rank()));
-    }
-  }
-  return {ranks.begin(), ranks.end()};
+      static_cast<int>(plan.stages[stage].first_layer() + plan.stages[stage].layer_count()) - 1);
 }
 
 Location PlanProgram::Locate(int rank_index, int op_index) const {
@@ -127,7 +110,7 @@ Location PlanProgram::LocateRank(int rank_index) const {
                      fmt::format("{} program of rank {}", name(), rank_index));
 }
 
-bool CheckStages(const v1::Plan& plan, const Job& job, const SourceMap& source,
+bool CheckStages(const Plan& plan, const Job& job, const SourceMap& source,
                  const SourceMap& model_source, Diagnostics& out) {
   const auto fail = [&](Code code, int stage, std::string message, std::string help) {
     out.Error(code, std::move(message))
@@ -137,8 +120,8 @@ bool CheckStages(const v1::Plan& plan, const Job& job, const SourceMap& source,
         .Help(std::move(help));
     return false;
   };
-  if (plan.stages_size() > limits::kStages ||
-      plan.stages_size() * job.sizes.accumulation > limits::kStageMicrobatches) {
+  if (static_cast<int>(plan.stages.size()) > limits::kStages ||
+      static_cast<int>(plan.stages.size()) * job.sizes.accumulation > limits::kStageMicrobatches) {
     return fail(
         Code::kBadInput, -1,
         fmt::format("the plan is past the limit of {} stages, or of {} stages times microbatches",
@@ -148,8 +131,8 @@ bool CheckStages(const v1::Plan& plan, const Job& job, const SourceMap& source,
   int64_t covered = 0;
   std::vector<bool> has_stage(job.sizes.pp);
   const std::string cover = "list the stages in order, so that they cover each layer once";
-  for (int i = 0; i < plan.stages_size(); ++i) {
-    const v1::Stage& stage = plan.stages(i);
+  for (int i = 0; i < static_cast<int>(plan.stages.size()); ++i) {
+    const v1::Stage& stage = plan.stages[i];
     if (stage.first_layer() != covered) {
       return fail(Code::kBadPartition, i,
                   fmt::format("stage {} starts at layer {}, not at layer {}", i,
@@ -201,15 +184,15 @@ bool CheckReferences(const PlanProgram& plan, Diagnostics& out) {
     return false;
   }
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
-    const v1::RankProgram& list = plan.rank(rank);
-    for (int index = 0; index < list.ops_size(); ++index) {
-      std::string fault = FaultOf(list.ops(index), list, plan);
+    const RankProgram& list = plan.rank(rank);
+    for (int index = 0; index < std::ssize(list.ops); ++index) {
+      std::string fault = FaultOf(list.ops[index], list, plan);
       if (fault.empty() || out.Flooded(Code::kBadInput)) continue;
       out.Error(Code::kBadInput, std::move(fault))
           .At(plan.Locate(rank, index))
           .Help("correct the operation, or compile the model again");
     }
-    if (!plan.is_step() && !list.slot_bytes().empty()) {
+    if (!plan.is_step() && !list.slot_bytes.empty()) {
       out.Error(Code::kBadInput,
                 fmt::format("the {} program has slots, but receives nothing", plan.name()))
           .At(plan.LocateRank(rank))
@@ -218,5 +201,14 @@ bool CheckReferences(const PlanProgram& plan, Diagnostics& out) {
   }
   return out.error_count() == errors;
 }
+
+constexpr Explanation about::kBadPartition = {
+    "The stages do not cover the layers, or do not suit the schedule",
+    "Every layer, counting repeats, must be in exactly one stage; every stage needs a layer, and "
+    "every rank a stage. Most schedules also fix the placement and the number of stages on a "
+    "rank. Leave the partition unset to get the split whose slowest stage is fastest.",
+    R"(# The model has 2 layers.
+partition { layers_per_stage: [1, 2] })",
+    "partition { layers_per_stage: [1, 1] }"};
 
 }  // namespace ppc

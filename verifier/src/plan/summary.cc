@@ -37,12 +37,39 @@ std::string CoveredValues(const Job& job) {
   return text;
 }
 
-int64_t CountSends(const v1::Program& program) {
+int64_t CountSends(const Plan& plan) {
   int64_t sends = 0;
-  for (const v1::RankProgram& list : program.ranks()) {
-    sends += std::ranges::count(list.ops(), v1::Op::SEND, &v1::Op::kind);
-  }
+  for (const RankProgram& list : plan.program(Role::kTrain))
+    sends += std::ranges::count(list.ops, Op::kSend, &Op::kind);
   return sends;
+}
+
+// What no layer lists can only be assumed.
+void SummarizeLayerCollectives(const Job& job, std::vector<std::string>& proved,
+                               std::vector<std::string>& assumed) {
+  int64_t calls = 0;
+  Axes listed = 0;
+  for (const LayerSpec& layer : job.layers) {
+    calls += std::ssize(layer.collectives) * layer.repeat;
+    for (const CollectiveSpec& each : layer.collectives) listed |= AxesOf(each.group);
+  }
+  if (calls > 0) {
+    proved.push_back(
+        fmt::format("all peers agree on the kind, order, type and number of the {} inside layers",
+                    Count(calls, "collective")));
+    assumed.emplace_back("each layer makes just the calls that it lists");
+  }
+  std::vector<std::string> unlisted;
+  for (const auto& [name, size, axis] : {std::tuple{"tensor", job.sizes.tp, kTensorAxis},
+                                         {"context", job.sizes.cp, kContextAxis},
+                                         {"expert", job.sizes.ep, kExpertAxis}}) {
+    if (size > 1 && (listed & axis) == 0) unlisted.emplace_back(name);
+  }
+  if (unlisted.empty()) return;
+  assumed.push_back(
+      fmt::format("communication inside a layer ({} parallelism) is the same on all its peers: no "
+                  "layer lists those collectives",
+                  JoinWords(unlisted, "and")));
 }
 
 // Says how many layers lack something, or nothing if none does.
@@ -90,27 +117,30 @@ void SummarizeMemory(const v1::Model& model, const Job& job, const MemoryPeak& p
 
 }  // namespace
 
-void Summarize(const v1::Plan& plan, const Job& job, Semantics semantics, const MemoryPeak& peak,
+void Summarize(const Plan& plan, const Job& job, Semantics semantics, const MemoryPeak& peak,
                Findings& findings) {
   const Sizes& sizes = job.sizes;
   std::vector<std::string> proved = {
-      fmt::format("{} = pipeline {} x data {}{}{}; batch {} = micro {} x accumulation {} x data {}",
-                  Count(sizes.world(), "rank"), sizes.pp, sizes.dp,
-                  sizes.tp > 1 ? fmt::format(" x tensor {}", sizes.tp) : "",
-                  sizes.cp > 1 ? fmt::format(" x context {}", sizes.cp) : "", sizes.global_batch(),
-                  sizes.micro, sizes.accumulation, sizes.dp),
+      fmt::format(
+          "{} = pipeline {} x data {}{}{}{}; batch {} = micro {} x accumulation {} x data {}",
+          Count(sizes.world(), "rank"), sizes.pp, sizes.dp,
+          sizes.ep > 1 ? fmt::format(" (expert {})", sizes.ep) : "",
+          sizes.tp > 1 ? fmt::format(" x tensor {}", sizes.tp) : "",
+          sizes.cp > 1 ? fmt::format(" x context {}", sizes.cp) : "", sizes.global_batch(),
+          sizes.micro, sizes.accumulation, sizes.dp),
       fmt::format("{} in {} agree on arity, dtype, shape and gradients, for {}",
-                  Count(job.copy_count(), "layer"), Count(plan.stages_size(), "stage"),
-                  CoveredValues(job)),
+                  Count(job.copy_count(), "layer"),
+                  Count(static_cast<int>(plan.stages.size()), "stage"), CoveredValues(job)),
       fmt::format("every send meets its own receive ({} a training step), and every group enters "
                   "its collectives alike",
-                  Grouped(CountSends(plan.train()))),
+                  Grouped(CountSends(plan))),
       fmt::format("no timing can deadlock in training{}, under the {} semantics",
                   job.eval ? " or evaluation" : "", SemanticsName(semantics)),
       std::string("each microbatch is computed once, reductions follow the last gradient, and no "
                   "buffer is overwritten in use")};
-  std::vector<std::string> of_memory;
-  SummarizeMemory(plan.model(), job, peak, proved, of_memory);
+  std::vector<std::string> gaps;
+  SummarizeLayerCollectives(job, proved, gaps);
+  SummarizeMemory(plan.model, job, peak, proved, gaps);
   findings.proved.insert(findings.proved.begin(), proved.begin(), proved.end());
 
   findings.assumed.emplace_back(
@@ -118,12 +148,7 @@ void Summarize(const v1::Plan& plan, const Job& job, Semantics semantics, const 
   for (const Assumption& assumption : job.assumptions) {
     findings.assumed.push_back(Quoted(assumption.text) + ", which the executor checks");
   }
-  if (sizes.tp > 1 || sizes.cp > 1) {
-    findings.assumed.emplace_back(
-        "communication inside a layer (tensor or context parallelism) is the same on all its "
-        "peers");
-  }
-  findings.assumed.insert(findings.assumed.end(), of_memory.begin(), of_memory.end());
+  findings.assumed.insert(findings.assumed.end(), gaps.begin(), gaps.end());
 }
 
 }  // namespace ppc

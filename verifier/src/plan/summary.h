@@ -5,7 +5,7 @@
 namespace ppc {
 
 // Says what has been proved of a plan that passed every rule, and what that relies on.
-void Summarize(const v1::Plan& plan, const Job& job, Semantics semantics, const MemoryPeak& peak,
+void Summarize(const Plan& plan, const Job& job, Semantics semantics, const MemoryPeak& peak,
                Findings& findings);
 
 }  // namespace ppc

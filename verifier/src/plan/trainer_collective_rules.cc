@@ -8,14 +8,11 @@
 #include "ppc/schemas/limits.h"
 #include "ppc/schemas/model_locations.h"
 #include "ppc/schemas/text.h"
+#include "ppc/verifier/explanations.h"
 #include "solver/rank_query.h"
 
 namespace ppc {
 namespace {
-
-constexpr std::string_view kKindNames[] = {"all-reduce", "all-gather", "broadcast",
-                                           "reduce-scatter", "barrier"};
-constexpr std::string_view kGroupNames[] = {"WORLD", "DATA", "TENSOR", "PIPELINE"};
 
 int64_t LastStep(const Job& job, Phase phase) {
   return phase == Phase::kEval && job.eval->samples > 0 ? job.eval->Steps(0) : limits::kSteps;
@@ -28,8 +25,7 @@ class CollectiveCheck {
         job_(context.job),
         spec_(job_.collectives[index]),
         where_(LocateCollective(context.source, index, spec_.name)),
-        title_(
-            fmt::format("the {} {}", kKindNames[static_cast<int>(spec_.kind)], Quoted(spec_.name))),
+        title_(spec_.Title()),
         ranks_(job_, LastStep(job_, spec_.phase)),
         first_(ranks_.AnyRank()),
         second_(ranks_.AnyPeer(first_, spec_.group)) {
@@ -158,7 +154,7 @@ class CollectiveCheck {
     Report(
         Code::kCollectiveMismatch,
         fmt::format("{} enters {}, but {} of the same {} group skips it", Name(first_, spec_.when),
-                    title_, Name(second_, spec_.when), kGroupNames[static_cast<int>(spec_.group)]),
+                    title_, Name(second_, spec_.when), GroupName(spec_.group)),
         spec_.when, true)
         .Help(
             "make `when` the same on all members: agree on a BY_RANK flag first and declare it "
@@ -187,13 +183,11 @@ class CollectiveCheck {
   void CheckRoot() {
     const Expr& root = *spec_.root;
     const Expr named = ranks_.On(root, first_);
-    const Expr is_member = And(And(LessEqual(0, named), Less(named, job_.sizes.world())),
-                               RankQuery::InGroup(first_, ranks_.RankNumbered(named), spec_.group));
+    const Expr is_member = ranks_.HasMember(first_, spec_.group, named);
     if (Find(And(Enters(first_), Not(is_member)), "the root of " + title_ + " is in its group")) {
       Report(Code::kCollectiveMismatch,
              fmt::format("{} takes rank {} as the root of {}, but that rank is not in its {} group",
-                         Name(first_, root), ValueOf(named), title_,
-                         kGroupNames[static_cast<int>(spec_.group)]),
+                         Name(first_, root), ValueOf(named), title_, GroupName(spec_.group)),
              root, false)
           .Help(fmt::format("the root is a global rank; the first member of each group is `{}`",
                             FirstMember()));
@@ -211,8 +205,12 @@ class CollectiveCheck {
   }
 
   std::string_view FirstMember() const {
-    constexpr std::string_view kFormulas[] = {"0", "rank - dp_rank * cp * tp", "rank - tp_rank",
-                                              "rank - pp_rank * dp * cp * tp"};
+    constexpr std::string_view kFormulas[] = {"0",
+                                              "rank - dp_rank * cp * tp",
+                                              "rank - tp_rank",
+                                              "rank - pp_rank * dp * cp * tp",
+                                              "rank - cp_rank * tp",
+                                              "rank - ep_rank * cp * tp"};
     return kFormulas[static_cast<int>(spec_.group)];
   }
 
@@ -292,5 +290,19 @@ void CheckTrainerCollectives(const ProofContext& context) {
     }
   }
 }
+
+constexpr Explanation about::kCollectiveMismatch = {
+    "The members of a group do not enter a collective alike",
+    "All members must enter each collective, the trainer's or a layer's, equally often, in one "
+    "order, with one root, dtype and "
+    "shape. Typical causes are a condition that differs by rank, replicas with different numbers "
+    "of evaluation steps, and local_rank where rank is meant, which works on one node and hangs "
+    "on two.",
+    R"(cluster { nodes: 2 devices_per_node: 8 }
+symbols { name: "n" min: 1 max: 100 varies: BY_RANK }
+collectives { kind: BROADCAST root: "0" tensor { dtype: I64 shape: "local_rank == 0 ? n : n[0]" } })",
+    R"(cluster { nodes: 2 devices_per_node: 8 }
+symbols { name: "n" min: 1 max: 100 varies: BY_RANK }
+collectives { kind: BROADCAST root: "0" tensor { dtype: I64 shape: "rank == 0 ? n : n[0]" } })"};
 
 }  // namespace ppc

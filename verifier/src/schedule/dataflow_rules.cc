@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "ppc/verifier/explanations.h"
 #include "schedule/action_index.h"
 
 namespace ppc {
@@ -144,5 +145,12 @@ void CheckDataflow(const ActionIndex& actions, const DataflowRules& rules, const
                    Diagnostics& out) {
   DataflowCheck(actions, rules, whole, out).Run();
 }
+
+constexpr Explanation about::kBadDataflow = {
+    "Work is missing, repeated, or comes before its inputs",
+    "Each stage must compute each microbatch once, from inputs that are there. Each reduction "
+    "must come once, after the last gradient, and no receive buffer may be refilled while it is "
+    "in use. Most such faults give wrong gradients and no error.",
+    "0F0,0I0,0REDUCE_GRAD,0W0", "0F0,0I0,0W0,0REDUCE_GRAD"};
 
 }  // namespace ppc

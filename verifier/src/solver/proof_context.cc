@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "ppc/schemas/text.h"
+#include "ppc/verifier/explanations.h"
 
 namespace ppc {
 namespace {
@@ -127,5 +128,16 @@ std::string WhyUndefined(const Expr& expr, const Lookup& lookup) {
   }
   return "overflows 64 bits";
 }
+
+constexpr Explanation about::kUndecided = {
+    "The solver reached its limit without an answer",
+    "Nothing was proved, and no fault was found. This happens with products of several symbols "
+    "over wide ranges. Raise --solver-limit, narrow the ranges, or write both ends alike. A "
+    "trace is undecided if the recorder left a gap in it. The exit status is 3.",
+    R"(# x, y and z each range from 1 to 100000.
+outputs { dtype: U8 shape: "x*x*x + y*y*y == z*z*z ? 1 : 2" }
+inputs { dtype: U8 shape: "2" })",
+    R"(outputs { dtype: U8 shape: "2" }
+inputs { dtype: U8 shape: "2" })"};
 
 }  // namespace ppc

@@ -30,13 +30,17 @@ SymbolicRank RankQuery::At(Expr pp_rank, Expr dp_rank, Expr cp_rank, Expr tp_ran
 SymbolicRank RankQuery::AnyRank() { return AnyPeer({}, Group::kWorld); }
 
 SymbolicRank RankQuery::AnyPeer(const SymbolicRank& member, Group group) {
-  const auto axis = [&](const Expr& shared, int64_t size, Group varying) {
-    return group == Group::kWorld || group == varying ? NewVariable("axis", {0, size - 1}) : shared;
+  const Axes axes = AxesOf(group);
+  const Sizes& sizes = job_.sizes;
+  const auto axis = [&](const Expr& shared, int64_t size, Axes varying) {
+    return (axes & varying) == varying ? NewVariable("axis", {0, size - 1}) : shared;
   };
-  Expr pp_rank = axis(member.pp_rank, job_.sizes.pp, Group::kPipeline);
-  Expr dp_rank = axis(member.dp_rank, job_.sizes.dp, Group::kData);
-  Expr cp_rank = axis(member.cp_rank, job_.sizes.cp, Group::kWorld);
-  Expr tp_rank = axis(member.tp_rank, job_.sizes.tp, Group::kTensor);
+  Expr pp_rank = axis(member.pp_rank, sizes.pp, kPipelineAxis);
+  Expr dp_rank = axis(member.dp_rank, sizes.dp, kDataAxis);
+  if (group == Group::kExpert)
+    dp_rank = dp_rank / sizes.ep * sizes.ep + axis(0, sizes.ep, kExpertAxis);
+  Expr cp_rank = axis(member.cp_rank, sizes.cp, kContextAxis);
+  Expr tp_rank = axis(member.tp_rank, sizes.tp, kTensorAxis);
   return mentioned_.emplace_back(
       At(std::move(pp_rank), std::move(dp_rank), std::move(cp_rank), std::move(tp_rank)));
 }
@@ -50,13 +54,17 @@ SymbolicRank RankQuery::RankNumbered(const Expr& rank) const {
           digit(sizes.tp, sizes.cp), digit(1, sizes.tp), rank};
 }
 
-Expr RankQuery::InGroup(const SymbolicRank& x, const SymbolicRank& y, Group group) {
-  if (group == Group::kWorld) return 1;
-  std::vector<Expr> same = {Equal(x.cp_rank, y.cp_rank)};
-  if (group != Group::kPipeline) same.push_back(Equal(x.pp_rank, y.pp_rank));
-  if (group != Group::kData) same.push_back(Equal(x.dp_rank, y.dp_rank));
-  if (group != Group::kTensor) same.push_back(Equal(x.tp_rank, y.tp_rank));
-  return AllOf(same);
+Expr RankQuery::HasMember(const SymbolicRank& member, Group group, const Expr& rank) const {
+  const Axes axes = AxesOf(group);
+  const SymbolicRank other = RankNumbered(rank);
+  std::vector<Expr> conditions = {LessEqual(0, rank), Less(rank, job_.sizes.world())};
+  if ((axes & kContextAxis) == 0) conditions.push_back(Equal(member.cp_rank, other.cp_rank));
+  if ((axes & kPipelineAxis) == 0) conditions.push_back(Equal(member.pp_rank, other.pp_rank));
+  if ((axes & kDataAxis) == 0) conditions.push_back(Equal(member.dp_rank, other.dp_rank));
+  if ((axes & kTensorAxis) == 0) conditions.push_back(Equal(member.tp_rank, other.tp_rank));
+  if (group == Group::kExpert)
+    conditions.push_back(Equal(member.dp_rank / job_.sizes.ep, other.dp_rank / job_.sizes.ep));
+  return AllOf(conditions);
 }
 
 Expr RankQuery::On(const Expr& expr, const SymbolicRank& rank) {

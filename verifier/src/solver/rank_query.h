@@ -30,7 +30,8 @@ class RankQuery {
   // Any rank of `member`'s group, itself included.
   SymbolicRank AnyPeer(const SymbolicRank& member, Group group);
   SymbolicRank RankNumbered(const Expr& rank) const;
-  static Expr InGroup(const SymbolicRank& x, const SymbolicRank& y, Group group);
+  // Whether the global rank `rank` is in `member`'s group.
+  Expr HasMember(const SymbolicRank& member, Group group, const Expr& rank) const;
 
   // The value of a collective's expression as `rank` computes it.
   Expr On(const Expr& expr, const SymbolicRank& rank);

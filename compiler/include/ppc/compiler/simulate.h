@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "ppc/schemas/action.h"
-#include "ppc/schemas/files.h"
-#include "ppc/schemas/job.h"
+#include "ppc/schemas/plan.h"
 
 namespace ppc {
 
@@ -48,9 +47,9 @@ struct Simulation {
 
 // The plan must have passed the verifier's rules of structure and order; it may be over its memory
 // limits or have faults of types.
-Simulation Simulate(const v1::Plan& plan, bool with_events = false);
+Simulation Simulate(const Plan& plan, bool with_events = false);
 
 // The compute of a plan's training step, without its messages.
-ActionLists ComputeOrderOf(const v1::Plan& plan);
+ActionLists ComputeOrderOf(const Plan& plan);
 
 }  // namespace ppc

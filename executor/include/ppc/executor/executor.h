@@ -36,7 +36,8 @@ struct ExecutorOptions {
   int64_t bucket_bytes = int64_t{25} << 20;  // of one gradient reduction
   int64_t first_step = 1;                    // the value of `step` in the first training call
   bool trace = false;                        // record a timeline for WriteTrace
-  // Lets a plan with a context axis run. Layers get no context group, so only stand-ins can.
+  // Lets a plan with a context or expert axis run. Real layers' losses and gradients would be
+  // summed wrongly along those, so only stand-ins may.
   bool rehearsal = false;
   // Polled from another thread during calls. True stops the job on all ranks.
   std::function<bool()> interrupted;
@@ -95,7 +96,7 @@ struct Loss {
 
 struct StepResult : Loss {  // an evaluation step leaves the loss to FinishEval
   // By index into Model.collectives; undefined for a barrier or one that this rank sat out. An
-  // all-gather adds a first dimension, and a reduce-scatter gives a flat part.
+  // all-gather adds a first dimension, and a reduce-scatter and an all-to-all give flat parts.
   Tensors collectives;
   // On the ranks of the last stage, for each microbatch: the inputs of the last layer.
   std::vector<Tensors> outputs;

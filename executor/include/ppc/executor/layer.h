@@ -17,6 +17,7 @@ namespace ppc {
 
 using Tensors = std::vector<at::Tensor>;
 using Symbols = std::map<std::string, int64_t>;
+using LayerGroups = std::map<Group, Communicator*>;
 
 // The inputs may lie in a receive buffer that a later microbatch reuses: clone what you keep.
 struct LayerCall {
@@ -34,6 +35,10 @@ struct LayerCall {
   // The default generators have been seeded with this. It differs for each step, replica,
   // microbatch and layer, and is the same in a replay and across the tensor group.
   uint64_t seed = 0;
+  const LayerGroups* groups = nullptr;
+
+  // A group in which the model's layers list a collective. It lives as long as the executor.
+  Communicator& group(Group which) const;
 };
 
 struct Parameter {

@@ -15,6 +15,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
@@ -56,6 +57,14 @@ class Communicator {
                                                             const at::Tensor& part) = 0;
   [[nodiscard]] virtual std::unique_ptr<Transfer> ReduceScatter(const at::Tensor& part,
                                                                 const at::Tensor& whole) = 0;
+  // Deals `sent` out in the members' order, and fills `received` likewise. Both have one dimension,
+  // and may be empty. The counts are of elements. A transport need not have it.
+  [[nodiscard]] virtual std::unique_ptr<Transfer> AllToAll(const at::Tensor& /*received*/,
+                                                           at::IntArrayRef /*received_counts*/,
+                                                           const at::Tensor& /*sent*/,
+                                                           at::IntArrayRef /*sent_counts*/) {
+    throw std::logic_error("this transport has no all-to-all");
+  }
 };
 
 struct CommunicatorSpec {
@@ -64,6 +73,7 @@ struct CommunicatorSpec {
   // The members, by index and ascending, that this rank exchanges messages with. Each lists this
   // rank in turn.
   std::vector<int> peers;
+  bool all_to_all = false;  // Every member then needs a channel to every other.
 };
 
 struct TransportHealth {

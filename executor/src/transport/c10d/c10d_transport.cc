@@ -158,6 +158,20 @@ class C10dCommunicator : public Communicator {
         [part, own = sum.narrow(0, rank() * part.numel(), part.numel())] { part.copy_(own); });
   }
 
+  std::unique_ptr<Transfer> AllToAll(const at::Tensor& received, at::IntArrayRef received_counts,
+                                     const at::Tensor& sent, at::IntArrayRef sent_counts) override {
+    const auto in_bytes = [&](at::IntArrayRef counts) {
+      std::vector<int64_t> bytes = counts.vec();
+      for (int64_t& each : bytes) each *= sent.element_size();
+      return bytes;
+    };
+    at::Tensor output = AsBytes(received);
+    at::Tensor input = AsBytes(sent);
+    std::vector<int64_t> output_bytes = in_bytes(received_counts);
+    std::vector<int64_t> input_bytes = in_bytes(sent_counts);
+    return Collective(backend_->alltoall_base(output, input, output_bytes, input_bytes));
+  }
+
   void Abort() {
     backend_->abort();
     if (is_gloo_) CloseGlooConnections();

@@ -12,7 +12,13 @@ namespace ppc::nccl {
 
 NcclCommunicator::NcclCommunicator(CommStream& stream, Comm comm, CommunicatorSpec spec, int rank,
                                    at::Device device)
-    : stream_(stream), comm_(comm), spec_(std::move(spec)), rank_(rank), device_(device) {}
+    : stream_(stream), comm_(comm), spec_(std::move(spec)), rank_(rank), device_(device) {
+  if (!spec_.all_to_all) return;
+  spec_.peers.clear();
+  for (int peer = 0; peer < std::ssize(spec_.ranks); ++peer) {
+    if (peer != rank_) spec_.peers.push_back(peer);
+  }
+}
 
 void NcclCommunicator::Warm(int64_t largest_bytes) {
   WarmPeers();
@@ -97,6 +103,25 @@ std::unique_ptr<Transfer> NcclCommunicator::ReduceScatter(const at::Tensor& part
   const Elements elements = ElementsToReduce(part);
   return Issue(std::array{whole, part}, [&](VendorApi& api, Stream stream) {
     api.ReduceScatter(whole.const_data_ptr(), part.mutable_data_ptr(), elements, comm_, stream);
+  });
+}
+
+// NCCL's own all-to-all is for equal parts alone, and is such a group of messages too.
+std::unique_ptr<Transfer> NcclCommunicator::AllToAll(const at::Tensor& received,
+                                                     at::IntArrayRef received_counts,
+                                                     const at::Tensor& sent,
+                                                     at::IntArrayRef sent_counts) {
+  if (!spec_.all_to_all) Refuse("no all-to-all was declared, so its channels are not connected");
+  const std::vector<at::Tensor> arriving = received.detach().split_with_sizes(received_counts);
+  const std::vector<at::Tensor> leaving = sent.detach().split_with_sizes(sent_counts);
+  arriving[rank_].copy_(leaving[rank_]);
+  return Issue(std::array{received, sent}, [&](VendorApi& api, Stream stream) {
+    for (const int peer : spec_.peers) {
+      if (sent_counts[peer] > 0)
+        api.Send(leaving[peer].const_data_ptr(), leaving[peer].nbytes(), peer, comm_, stream);
+      if (received_counts[peer] > 0)
+        api.Recv(arriving[peer].mutable_data_ptr(), arriving[peer].nbytes(), peer, comm_, stream);
+    }
   });
 }
 

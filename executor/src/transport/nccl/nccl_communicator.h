@@ -28,6 +28,8 @@ class NcclCommunicator final : public Communicator {
   std::unique_ptr<Transfer> Broadcast(const at::Tensor& tensor, int root) override;
   std::unique_ptr<Transfer> AllGather(const at::Tensor& whole, const at::Tensor& part) override;
   std::unique_ptr<Transfer> ReduceScatter(const at::Tensor& part, const at::Tensor& whole) override;
+  std::unique_ptr<Transfer> AllToAll(const at::Tensor& received, at::IntArrayRef received_counts,
+                                     const at::Tensor& sent, at::IntArrayRef sent_counts) override;
 
  private:
   void WarmPeers();

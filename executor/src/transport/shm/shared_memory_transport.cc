@@ -63,6 +63,10 @@ class Shortcut : public Communicator {
                                           const at::Tensor& whole) override {
     return inner_.ReduceScatter(part, whole);
   }
+  std::unique_ptr<Transfer> AllToAll(const at::Tensor& received, at::IntArrayRef received_counts,
+                                     const at::Tensor& sent, at::IntArrayRef sent_counts) override {
+    return inner_.AllToAll(received, received_counts, sent, sent_counts);
+  }
 
  private:
   // Both ends know the size, so they choose alike.

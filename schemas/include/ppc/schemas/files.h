@@ -9,13 +9,13 @@
 #include <string_view>
 #include <variant>
 
+#include "ppc/schemas/plan.h"
 #include "ppc/schemas/source_map.h"
-#include "ppc/v1/plan.pb.h"
 
 namespace ppc {
 
 inline constexpr std::string_view kPlanFormat = "ppc-plan";
-inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr uint32_t kFormatVersion = 2;
 
 struct ModelFile {
   v1::Model model;
@@ -23,11 +23,11 @@ struct ModelFile {
 };
 
 struct PlanFile {
-  std::shared_ptr<v1::Plan> plan;
+  std::shared_ptr<Plan> plan;
   SourceMap source;
 };
 
-// The encoding is told by the content.
+// The encoding is told by the content. A file of an earlier format version is migrated.
 ModelFile ReadModel(const std::filesystem::path& path);
 PlanFile ReadPlan(const std::filesystem::path& path);
 // `name` stands for the file in diagnostics.
@@ -39,11 +39,10 @@ enum class Encoding { kBinary, kText, kJson };
 // By extension: .pb, .txtpb or .json.
 Encoding EncodingFor(const std::filesystem::path& path);
 std::string Encode(const google::protobuf::Message& message, Encoding encoding);
-// Writes the file whole or not at all.
+std::string Encode(const Plan& plan, Encoding encoding);
+// These write the file whole or not at all.
+void WritePlan(const Plan& plan, const std::filesystem::path& path);
 void WriteMessage(const google::protobuf::Message& message, const std::filesystem::path& path);
-
-// An empty plan whose parts share one arena, which makes a million operations cheap.
-std::shared_ptr<v1::Plan> NewPlan();
 
 // What a plan keeps of its model's source, and the way back.
 v1::ModelSource RecordSource(const v1::Model& model, const SourceMap& source);

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -23,8 +24,19 @@ class Tensor;
 
 // The enums here are numbered as in model.proto.
 enum class Varies { kByStep, kByMicrobatch, kByRank };
-enum class CollectiveKind { kAllReduce, kAllGather, kBroadcast, kReduceScatter, kBarrier };
-enum class Group { kWorld, kData, kTensor, kPipeline };
+enum class CollectiveKind {
+  kAllReduce,
+  kAllGather,
+  kBroadcast,
+  kReduceScatter,
+  kBarrier,
+  kAllToAll
+};
+enum class Group { kWorld, kData, kTensor, kPipeline, kContext, kExpert };
+enum class Pass { kForward, kBackwardInput, kBackwardWeight };
+
+Axes AxesOf(Group group);
+std::string GroupName(Group group);  // "TENSOR"
 
 struct SymbolSpec {
   std::string name;
@@ -53,6 +65,25 @@ struct Work {
   int64_t transient_bytes = 0;
 };
 
+struct CollectiveSpec {
+  std::string name;
+  CollectiveKind kind = CollectiveKind::kAllReduce;
+  Group group = Group::kWorld;
+  Phase phase = Phase::kTrain;       // of the trainer's
+  std::optional<TensorType> tensor;  // none for a barrier
+  std::optional<Expr> root;          // for a broadcast
+  Expr when = 1;
+  Pass pass = Pass::kForward;  // of a layer's
+
+  std::vector<Expr> Expressions() const;
+  std::string Title() const;  // "the all-reduce `sum`"
+};
+
+struct LimitSpec {
+  Expr condition;
+  std::string reason;
+};
+
 struct LayerMemory;  // see stage_memory.h
 
 struct LayerSpec {
@@ -65,6 +96,8 @@ struct LayerSpec {
   bool recompute = false;
   Work work;                                       // of one copy, with recomputation allowed for
   std::shared_ptr<const LayerMemory> memory = {};  // null unless some layer declares a Memory
+  std::vector<LimitSpec> limits = {};
+  std::vector<CollectiveSpec> collectives = {};
 };
 
 struct TieSpec {
@@ -73,19 +106,7 @@ struct TieSpec {
   int64_t parameter_bytes = 0;  // its part of each of those layers' parameter bytes
 };
 
-struct CollectiveSpec {
-  std::string name;
-  CollectiveKind kind = CollectiveKind::kAllReduce;
-  Group group = Group::kWorld;
-  Phase phase = Phase::kTrain;
-  std::optional<TensorType> tensor;  // none for a barrier
-  std::optional<Expr> root;          // for a broadcast
-  Expr when = 1;
-
-  std::vector<Expr> Expressions() const;
-};
-
-// The sizes (world, pp, dp, tp, cp) are already folded into every expression.
+// The sizes (world, pp, dp, tp, cp, ep) are already folded into every expression.
 struct Job {
   Sizes sizes;
   std::vector<SymbolSpec> symbols;
@@ -121,7 +142,12 @@ struct Job {
   int64_t PayloadBytes(const Tuple& tuple, Phase phase) const;
   int64_t TransferTime(const Tuple& tuple, Phase phase) const;
 
-  // See Op.EPILOGUE in plan.proto.
+  // The groups that layers are given: the tensor group, and those of their collectives.
+  std::set<Group> LayerGroups() const;
+  // Whether a layer's collective in this phase has members in other replicas.
+  bool LayersSpanReplicas(Phase phase) const;
+
+  // See PlannedCollective.EPILOGUE in plan.proto.
   bool NeedsEpilogue(Phase phase) const;
   bool EpilogueSpansWorld(Phase phase, int64_t step) const;
 };

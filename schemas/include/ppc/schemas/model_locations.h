@@ -12,6 +12,9 @@ enum class Side { kInput, kOutput };
 Location LocateLayer(const SourceMap& source, int layer, const std::string& name);
 Location LocateMember(const SourceMap& source, int layer, const std::string& name, Side side,
                       int member);
+// `field` is "limits" or "collectives".
+Location LocateInLayer(const SourceMap& source, int layer, const std::string& name,
+                       std::string_view field, int index);
 Location LocateData(const SourceMap& source, int index, const std::string& name);
 Location LocateTie(const SourceMap& source, int index);
 Location LocateCollective(const SourceMap& source, int index, const std::string& name);

@@ -12,6 +12,16 @@ namespace ppc {
 
 enum class Phase { kTrain, kEval };
 
+// A set of axes. The expert axis is the inner part of the data axis.
+using Axes = unsigned;
+inline constexpr Axes kPipelineAxis = 1;
+inline constexpr Axes kExpertAxis = 2;
+inline constexpr Axes kDataAxis = 4 | kExpertAxis;
+inline constexpr Axes kContextAxis = 8;
+inline constexpr Axes kTensorAxis = 16;
+inline constexpr Axes kReplicaAxes = kPipelineAxis | kContextAxis | kTensorAxis;
+inline constexpr Axes kAllAxes = kReplicaAxes | kDataAxis;
+
 struct Position {
   int64_t pp_rank = 0;
   int64_t dp_rank = 0;
@@ -29,6 +39,7 @@ struct Sizes {
   int64_t micro = 1;
   int64_t eval_micro = 1;
   int64_t accumulation = 1;  // microbatches in a step
+  int64_t ep = 1;            // it divides dp
 
   int64_t world() const { return nodes * devices_per_node; }
   int64_t global_batch() const { return micro * accumulation * dp; }
@@ -38,6 +49,12 @@ struct Sizes {
   Position PositionOf(int64_t rank) const {
     return {rank / (tp * cp * dp), rank / (tp * cp) % dp, rank / tp % cp, rank % tp};
   }
+  // How many neighbouring replicas a group along these axes spans.
+  int64_t ReplicasAlong(Axes axes) const {
+    return (axes & kDataAxis) == kDataAxis ? dp : (axes & kExpertAxis) != 0 ? ep : 1;
+  }
+  // The ranks that differ from `rank` only along `axes`, ascending.
+  std::vector<int> RanksAlong(Axes axes, int64_t rank) const;
   // The value on `rank` of a position name such as `local_rank`; nothing for any other name.
   std::optional<int64_t> PositionValue(const std::string& name, int64_t rank) const;
 };
@@ -72,6 +89,10 @@ struct Feed {
 
   // Whether every replica is certain to take this step of a pass.
   bool AllReplicasTake(int64_t step) const;
+  // Whether all replicas are certain to have as many samples, and so the same rows at each point.
+  bool SharesAreEqual() const {
+    return !exact_shares || replicas == 1 || (samples > 0 && samples % replicas == 0);
+  }
 };
 
 }  // namespace ppc

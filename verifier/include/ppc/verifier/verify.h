@@ -20,7 +20,7 @@ struct Verdict;
 // A plan that was proved under the STRICT semantics. Only Verify can make one. Copies are cheap.
 class VerifiedPlan {
  public:
-  const v1::Plan& plan() const { return *plan_; }
+  const Plan& plan() const { return *plan_; }
   const Job& job() const { return *job_; }
   // Plan.types, parsed.
   const std::vector<Tuple>& types() const { return *types_; }
@@ -29,16 +29,16 @@ class VerifiedPlan {
 
  private:
   friend Verdict Verify(PlanFile file, const VerifyOptions& options);
-  VerifiedPlan(std::shared_ptr<const v1::Plan> plan, Job job, std::vector<Tuple> types);
+  VerifiedPlan(std::shared_ptr<const Plan> plan, Job job, std::vector<Tuple> types);
 
-  std::shared_ptr<const v1::Plan> plan_;
+  std::shared_ptr<const Plan> plan_;
   std::shared_ptr<const Job> job_;
   std::shared_ptr<const std::vector<Tuple>> types_;
 };
 
 struct Verdict : Findings {
-  std::optional<VerifiedPlan> plan;        // when it was proved under STRICT
-  std::shared_ptr<const v1::Plan> judged;  // whatever the verdict, for showing its faults
+  std::optional<VerifiedPlan> plan;    // when it was proved under STRICT
+  std::shared_ptr<const Plan> judged;  // whatever the verdict, for showing its faults
 };
 
 // Move the file in: a plan that someone else still holds is copied, so that it cannot change after

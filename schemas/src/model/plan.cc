@@ -1,0 +1,80 @@
+#include "ppc/schemas/plan.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "ppc/schemas/text.h"
+
+namespace ppc {
+
+std::string RoleName(Role role) {
+  constexpr const char* kNames[] = {"train", "norm", "eval", "eval_end"};
+  return kNames[static_cast<int>(role)];
+}
+
+std::vector<int> Plan::Holders(const Job& job, std::span<const int> layers) const {
+  std::set<int> ranks;
+  for (const v1::Stage& stage : stages) {
+    const int64_t first = stage.first_layer();
+    for (const int index : layers) {
+      const LayerSpec& layer = job.layers[index];
+      if (layer.first_copy < first + stage.layer_count() &&
+          first < layer.first_copy + layer.repeat) {
+        ranks.insert(static_cast<int>(stage.rank()));
+      }
+    }
+  }
+  return {ranks.begin(), ranks.end()};
+}
+
+Axes AxesOf(const v1::RankGroup& group) {
+  constexpr Axes kAxes[] = {kPipelineAxis, kDataAxis, kExpertAxis, kContextAxis, kTensorAxis};
+  Axes axes = 0;
+  for (const int axis : group.axes()) axes |= kAxes[axis];
+  return axes;
+}
+
+std::string KindName(Op::Kind kind) {
+  return v1::Op::Kind_IsValid(kind) ? std::string(v1::Op::Kind_Name(int{kind}))
+                                    : std::to_string(kind);
+}
+
+std::string Describe(const Op& op, const Plan& plan) {
+  if (const std::optional<Action> action = ActionOf(op, plan)) return Describe(*action);
+  if (op.kind == Op::kWait) return "the wait for " + Describe(SendEndedBy(op));
+  const Planned* call = plan.CollectiveOf(op);
+  if (call == nullptr) return "an operation of no known kind";
+  return (op.kind == Op::kCollectiveWait ? "the wait for " : "") +
+         Describe(call->purpose(), call->index(), plan.model);
+}
+
+std::string Describe(Planned::Purpose purpose, uint32_t index, const v1::Model& model) {
+  switch (purpose) {
+    case Planned::PROLOGUE:
+      return "the prologue";
+    case Planned::WEIGHTS:
+      return "the sum of the loss weights";
+    case Planned::ROWS:
+      return "the comparison of the replicas' rows";
+    case Planned::GRADIENTS:
+      return Describe(Action{ActionKind::kReduceGradients, static_cast<int32_t>(index), 0});
+    case Planned::TIE:
+      return fmt::format("the reduction of tie {}", index);
+    case Planned::LOSS:
+      return "the loss reduction";
+    case Planned::NORM:
+      return "the norm reduction";
+    case Planned::EPILOGUE:
+      return "the epilogue";
+    case Planned::TRAINER: {
+      const bool listed = index < static_cast<uint32_t>(model.collectives_size());
+      const std::string name = listed ? model.collectives(static_cast<int>(index)).name() : "";
+      return "the collective " + Quoted(name.empty() ? fmt::format("#{}", index) : name);
+    }
+    default:
+      return "a collective of no known purpose";
+  }
+}
+
+}  // namespace ppc

@@ -1,0 +1,149 @@
+// A collective in the wrong group would sum a gradient over the wrong ranks, without any error.
+#include <fmt/format.h>
+#include <google/protobuf/util/message_differencer.h>
+
+#include <algorithm>
+
+#include "plan/plan_rules.h"
+#include "ppc/schemas/limits.h"
+
+namespace ppc {
+namespace {
+
+using Kind = v1::Collective;
+
+// What a purpose calls for.
+struct Needs {
+  Kind::Kind kind = Kind::ALL_REDUCE;
+  Axes axes = kAllAxes;
+  std::vector<int> pipeline_ranks = {};
+  const v1::Tensor* type = &v1::Tensor::default_instance();
+};
+
+size_t IndexCount(Planned::Purpose purpose, const Plan& plan, const Job& job) {
+  if (purpose == Planned::GRADIENTS) return plan.stages.size();
+  if (purpose == Planned::TIE) return job.ties.size();
+  return purpose == Planned::TRAINER ? job.collectives.size() : 1;
+}
+
+// An epilogue's group depends on its program, so CheckCollectiveOrder looks at that.
+Needs NeedsOf(const Planned& call, const Plan& plan, const Job& job) {
+  const int index = static_cast<int>(call.index());
+  switch (call.purpose()) {
+    case Planned::PROLOGUE:
+      return {.axes = kReplicaAxes};
+    case Planned::WEIGHTS:
+    case Planned::ROWS:
+      return {Kind::ALL_GATHER, kDataAxis};
+    case Planned::GRADIENTS:
+      return {.axes = kDataAxis | kContextAxis};
+    case Planned::TIE:
+      return {Kind::ALL_REDUCE, kAllAxes & ~kTensorAxis, plan.Holders(job, job.ties[index].layers),
+              &plan.model.ties(index).parameter()};
+    case Planned::EPILOGUE:
+      return {Kind::ALL_GATHER,
+              AxesOf(plan.groups[call.group()]) == kAllAxes ? kAllAxes : kReplicaAxes};
+    case Planned::TRAINER:
+      return {plan.model.collectives(index).kind(),
+              AxesOf(job.collectives[index].group),
+              {},
+              &plan.model.collectives(index).tensor()};
+    default:
+      return {};
+  }
+}
+
+// Returns the field that does not suit the purpose, or nothing.
+std::string_view WrongField(const Planned& call, const Plan& plan, const Job& job) {
+  const Needs needs = NeedsOf(call, plan, job);
+  const v1::RankGroup& group = plan.groups[call.group()];
+  if (call.kind() != needs.kind) return "kind";
+  if (AxesOf(group) != needs.axes ||
+      !std::ranges::equal(group.pipeline_ranks(), needs.pipeline_ranks, std::equal_to<int64_t>())) {
+    return "group";
+  }
+  return google::protobuf::util::MessageDifferencer::Equals(call.type(), *needs.type) ? "" : "type";
+}
+
+class TableCheck {
+ public:
+  TableCheck(const Plan& plan, const Job& job, const SourceMap& source, Diagnostics& out)
+      : plan_(plan), job_(job), source_(source), out_(out) {}
+
+  bool Run() {
+    const int64_t errors = out_.error_count();
+    if (std::ssize(plan_.groups) > 2 * limits::kDeclarations ||
+        plan_.collectives.size() >= UINT16_MAX) {
+      Report(Code::kBadInput, "groups", 0,
+             "the plan is past the limit of its groups or collectives");
+      return false;
+    }
+    for (size_t i = 0; i < plan_.groups.size(); ++i) CheckGroup(i);
+    if (out_.error_count() > errors) return false;
+    RequireGroup(Group::kPipeline, "its messages");
+    for (const Group group : job_.LayerGroups()) RequireGroup(group, "its layers");
+    for (size_t i = 0; i < plan_.collectives.size(); ++i) CheckCollective(i);
+    return out_.error_count() == errors;
+  }
+
+ private:
+  void Report(Code code, std::string_view table, size_t index, std::string message) {
+    if (out_.Flooded(code)) return;
+    const std::string path = fmt::format("{}[{}]", table, index);
+    out_.Error(code, std::move(message))
+        .At(source_.Find(path, path))
+        .Help("correct it, or compile the model again");
+  }
+
+  void CheckGroup(size_t index) {
+    const v1::RankGroup& group = plan_.groups[index];
+    const auto& ranks = group.pipeline_ranks();
+    if (!std::ranges::all_of(group.axes(),
+                             [](int axis) { return v1::RankGroup::Axis_IsValid(axis); })) {
+      Report(Code::kBadInput, "groups", index,
+             "the group has an axis that is none of the known ones");
+    } else if (!ranks.empty() &&
+               ((AxesOf(group) & kPipelineAxis) == 0 || *ranks.rbegin() >= job_.sizes.pp ||
+                std::ranges::adjacent_find(ranks, std::greater_equal()) != ranks.end())) {
+      Report(
+          Code::kBadInput, "groups", index,
+          "`pipeline_ranks` needs the PIPELINE axis, and ranks of the pipeline in ascending order");
+    }
+  }
+
+  void RequireGroup(Group wanted, std::string_view user) {
+    const auto is_it = [&](const v1::RankGroup& group) {
+      return AxesOf(group) == AxesOf(wanted) && group.pipeline_ranks().empty();
+    };
+    if (std::ranges::any_of(plan_.groups, is_it)) return;
+    Report(Code::kBadInput, "groups", 0,
+           fmt::format("the plan lists no {} group for {}", GroupName(wanted), user));
+  }
+
+  void CheckCollective(size_t index) {
+    const Planned& call = plan_.collectives[index];
+    const Planned::Purpose purpose = call.purpose();
+    if (!Planned::Purpose_IsValid(purpose) || purpose == Planned::PURPOSE_UNSET ||
+        call.index() >= IndexCount(purpose, plan_, job_) || call.group() >= plan_.groups.size()) {
+      Report(Code::kBadInput, "collectives", index,
+             "the collective's purpose, index or group refers to nothing");
+    } else if (const std::string_view field = WrongField(call, plan_, job_); !field.empty()) {
+      Report(
+          Code::kBadDataflow, "collectives", index,
+          fmt::format("{} has the wrong {}", Describe(purpose, call.index(), plan_.model), field));
+    }
+  }
+
+  const Plan& plan_;
+  const Job& job_;
+  const SourceMap& source_;
+  Diagnostics& out_;
+};
+
+}  // namespace
+
+bool CheckTables(const Plan& plan, const Job& job, const SourceMap& source, Diagnostics& out) {
+  return TableCheck(plan, job, source, out).Run();
+}
+
+}  // namespace ppc
