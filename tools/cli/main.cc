@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <CLI/CLI.hpp>
 #include <map>
 
@@ -245,6 +247,9 @@ void Run(int argc, char** argv, Report& report) {
 
 int main(int argc, char** argv) {
   namespace tools = ppc::tools;
+  // Each pass then reuses the memory of the last, and does not fault in new pages.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
   return tools::RunAndFinish(tools::RequestedFormat(argc, argv),
                              [&](tools::Report& report) { tools::Run(argc, argv, report); });
 }

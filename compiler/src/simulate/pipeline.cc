@@ -62,17 +62,6 @@ int64_t Pipeline::HeldRise(const Action& compute) const {
   }
 }
 
-std::optional<Action> Pipeline::SendAfter(const Action& compute) const {
-  const bool is_forward = compute.kind == ActionKind::kForward;
-  const Action send{is_forward ? ActionKind::kSendActivation : ActionKind::kSendGradient,
-                    compute.stage, compute.microbatch};
-  const int other = send.other_stage();
-  const bool crosses = compute.kind != ActionKind::kBackwardWeight && other >= 0 &&
-                       other < stage_count() && stages[other].rank != stages[compute.stage].rank &&
-                       (is_forward || stages[compute.stage].returns_gradient);
-  return crosses ? std::optional(send) : std::nullopt;
-}
-
 int64_t Pipeline::Delay(const Action& send) const {
   return send.carries_gradient() ? stages[send.stage].gradient_delay
                                  : stages[send.stage].activation_delay;

@@ -57,7 +57,17 @@ struct Pipeline {
   int64_t HeldChange(const Action& compute) const;
   int64_t HeldRise(const Action& compute) const;
   // The send that follows a compute action, if its result goes to another rank.
-  std::optional<Action> SendAfter(const Action& compute) const;
+  std::optional<Action> SendAfter(const Action& compute) const {
+    const bool is_forward = compute.kind == ActionKind::kForward;
+    const Action send{is_forward ? ActionKind::kSendActivation : ActionKind::kSendGradient,
+                      compute.stage, compute.microbatch};
+    const int other = send.other_stage();
+    const bool crosses = compute.kind != ActionKind::kBackwardWeight && other >= 0 &&
+                         other < stage_count() &&
+                         stages[other].rank != stages[compute.stage].rank &&
+                         (is_forward || stages[compute.stage].returns_gradient);
+    return crosses ? std::optional(send) : std::nullopt;
+  }
   int64_t Delay(const Action& send) const;
   // The compute time of a step on each rank.
   std::vector<int64_t> BusyTimes() const;

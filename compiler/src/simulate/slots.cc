@@ -1,8 +1,9 @@
 // Outputs and input gradients may alias what a stage received, and neighbours on one rank pass such
 // aliases on. So a slot is held until the last action, on that microbatch, of the whole run of
 // neighbouring local stages.
+#include <map>
 #include <queue>
-#include <set>
+#include <ranges>
 
 #include "simulate/issue_order.h"
 
@@ -18,33 +19,42 @@ SlotAssignment AssignSlots(const Pipeline& pipeline, const std::vector<Issued>& 
     if (stage == 0 || pipeline.stages[stage - 1].rank != rank) ++runs;
     run_of[stage] = runs - 1;
   }
-  std::vector<size_t> last_use(runs * pipeline.microbatches);
-  const auto last_use_of = [&](const Action& action) -> size_t& {
-    return last_use[run_of[action.stage] * pipeline.microbatches + action.microbatch];
+  struct Use {
+    size_t last = 0;
+    int slots[2] = {-1, -1};  // of the run's activation and its gradient
+  };
+  std::vector<Use> uses(runs * pipeline.microbatches);
+  const auto use_of = [&](const Action& action) -> Use& {
+    return uses[run_of[action.stage] * pipeline.microbatches + action.microbatch];
   };
   for (size_t i = 0; i < list.size(); ++i) {
-    if (list[i].action.kind != ActionKind::kReduceGradients) last_use_of(list[i].action) = i;
+    if (list[i].action.kind != ActionKind::kReduceGradients) use_of(list[i].action).last = i;
   }
 
   SlotAssignment result;
-  using Lease = std::pair<size_t, int>;  // the last use, and the slot
-  std::priority_queue<Lease, std::vector<Lease>, std::greater<>> leases;
-  std::set<std::pair<int64_t, int>> free;  // by size
+  std::map<int64_t, std::priority_queue<int, std::vector<int>, std::greater<>>> free;  // by size
+  const auto smallest_fit = [&](int64_t bytes) {
+    for (auto& [size, slots] : std::ranges::subrange(free.lower_bound(bytes), free.end())) {
+      if (slots.empty()) continue;
+      const int slot = slots.top();
+      slots.pop();
+      return slot;
+    }
+    result.slot_bytes.push_back(bytes);
+    return static_cast<int>(result.slot_bytes.size()) - 1;
+  };
   for (size_t i = 0; i < list.size(); ++i) {
-    if (!list[i].action.is_recv()) continue;
-    for (; !leases.empty() && leases.top().first < i; leases.pop()) {
-      free.emplace(result.slot_bytes[leases.top().second], leases.top().second);
+    const Action& action = list[i].action;
+    Use& use = use_of(action);
+    if (action.is_recv()) {
+      const int direction = action.carries_gradient() ? 1 : 0;
+      use.slots[direction] = result.slot_of_receive.emplace_back(
+          smallest_fit(pipeline.stages[action.stage].slot_bytes[direction]));
     }
-    const int64_t bytes =
-        pipeline.stages[list[i].action.stage].slot_bytes[list[i].action.carries_gradient() ? 1 : 0];
-    int slot = static_cast<int>(result.slot_bytes.size());
-    if (const auto smallest_fit = free.lower_bound({bytes, 0}); smallest_fit != free.end()) {
-      slot = free.extract(smallest_fit).value().second;
-    } else {
-      result.slot_bytes.push_back(bytes);
+    if (use.last != i) continue;
+    for (const int slot : use.slots) {
+      if (slot >= 0) free[result.slot_bytes[slot]].push(slot);
     }
-    leases.emplace(last_use_of(list[i].action), slot);
-    result.slot_of_receive.push_back(slot);
   }
   return result;
 }

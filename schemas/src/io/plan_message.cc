@@ -90,18 +90,21 @@ std::string SerializePlan(const Plan& plan) {
   v1::Plan part;
   WriteAllButPrograms(plan, part);
   std::string bytes = part.SerializeAsString();
+  size_t operations = 0;
+  for (const RankProgram& list : plan.program(Role::kTrain)) operations += list.ops.size();
+  bytes.reserve(bytes.size() + operations * sizeof(Op));  // Growing would copy it several times.
   for (const Role role : kRoles) {
     part.Clear();
     v1::RankProgram& reused = *ProgramOf(part, role).add_ranks();
     for (const RankProgram& list : plan.program(role)) {
       reused.Clear();
       Write(list, reused);
-      bytes += part.SerializeAsString();
+      static_cast<void>(part.AppendToString(&bytes));
     }
   }
   part.Clear();
   part.set_complete(true);
-  bytes += part.SerializeAsString();
+  static_cast<void>(part.AppendToString(&bytes));
   return bytes;
 }
 

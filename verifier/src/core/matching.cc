@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "ppc/verifier/explanations.h"
@@ -30,15 +31,19 @@ class Matcher {
     std::map<uint32_t, std::map<int, std::vector<ItemId>>> calls;  // by communicator and rank
     for (int rank = 0; rank < program_.rank_count(); ++rank) {
       const auto self = static_cast<uint32_t>(rank);
+      // This rank's ends of its channels. Most ranks have few, which are then quick to find.
+      std::unordered_map<uint64_t, std::vector<ItemId>*> ends[2];
       for (ItemId id = program_.begin(rank); id < program_.end(rank); ++id) {
         const Item& item = program_.items[id];
-        if (item.kind == Item::Kind::kSend) {
-          channels[{item.communicator, self, item.target}].sends.push_back(id);
-        }
-        if (item.kind == Item::Kind::kRecv) {
-          channels[{item.communicator, item.target, self}].recvs.push_back(id);
-        }
         if (item.kind == Item::Kind::kCollective) calls[item.communicator][rank].push_back(id);
+        const bool sends = item.kind == Item::Kind::kSend;
+        if (!sends && item.kind != Item::Kind::kRecv) continue;
+        auto& end = ends[sends ? 1 : 0][uint64_t{item.communicator} << 32 | item.target];
+        if (end == nullptr) {
+          end = sends ? &channels[{item.communicator, self, item.target}].sends
+                      : &channels[{item.communicator, item.target, self}].recvs;
+        }
+        end->push_back(id);
       }
     }
     for (auto& [key, channel] : channels) MatchChannel(channel);

@@ -230,10 +230,53 @@ class WaitGraph {
   std::vector<ItemId> behind_;
 };
 
+// Runs the ranks under STRICT, each as far as it can go. For a program without batches that is
+// several times faster than the graph, which is then needed only to find the cycle.
+bool RunsToItsEnd(const Program& program, const Matching& matching) {
+  std::map<ItemId, size_t> call_of;
+  for (size_t call = 0; call < matching.collectives.size(); ++call) {
+    for (const ItemId id : matching.collectives[call]) call_of[id] = call;
+  }
+  std::vector<size_t> present(matching.collectives.size());  // members known to have arrived
+  std::vector<ItemId> at;
+  std::vector<int> awake;
+  for (int rank = 0; rank < program.rank_count(); ++rank) {
+    at.push_back(program.begin(rank));
+    awake.push_back(rank);
+  }
+  const auto all_arrived = [&](size_t call) {
+    const std::vector<ItemId>& posts = matching.collectives[call];
+    size_t& count = present[call];
+    if (count == posts.size()) return true;
+    while (count < posts.size() && at[program.RankOf(posts[count])] >= posts[count]) ++count;
+    if (count < posts.size()) return false;
+    for (const ItemId id : posts) awake.push_back(program.RankOf(id));
+    return true;
+  };
+  while (!awake.empty()) {
+    const int rank = awake.back();
+    awake.pop_back();
+    for (ItemId& id = at[rank]; id < program.end(rank); ++id) {
+      const Item& item = program.items[id];
+      if (item.joins_previous) return false;
+      if (item.kind == Item::Kind::kWait) {
+        if (item.target < program.begin(rank) || item.target >= id) return false;
+      } else if (item.kind == Item::Kind::kCollective) {
+        if (call_of.contains(id) && !all_arrived(call_of[id])) break;
+      } else if (item.is_post() && matching.partner[id] != kNoItem) {
+        if (at[item.target] < matching.partner[id]) break;
+        if (at[item.target] == matching.partner[id]) awake.push_back(static_cast<int>(item.target));
+      }
+    }
+  }
+  return at == program.rank_ends;
+}
+
 }  // namespace
 
 std::vector<Hop> FindDeadlock(const Program& program, const Matching& matching,
                               const WaitRules& rules) {
+  if (rules.semantics == Semantics::kStrict && RunsToItsEnd(program, matching)) return {};
   const WaitGraph graph(program, matching, rules);
   return graph.HopsOf(graph.FindCycle());
 }

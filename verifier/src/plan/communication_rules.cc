@@ -22,10 +22,15 @@ constexpr uint32_t kAllRanks = 1;
 // Signatures below this are indices into Plan::collectives.
 constexpr uint32_t kFirstOfLayers = UINT16_MAX + 1;
 
+// Under STRICT a rank stays at each post until it has ended, so compute and waits hold up no one.
+enum class Detail { kPostsAlone, kWhole };
+
 class PlanLowering {
  public:
-  PlanLowering(const PlanProgram& plan, const ProofContext& context, ActionIndex& actions)
+  PlanLowering(const PlanProgram& plan, const ProofContext& context, ActionIndex& actions,
+               Detail detail)
       : plan_(plan),
+        detail_(detail),
         context_(context),
         actions_(actions),
         program_{.name = plan.name()},
@@ -114,10 +119,12 @@ class PlanLowering {
       const Op& op = ops[index];
       if (const std::optional<Action> action = ActionOf(op, plan_.plan)) {
         if (!actions_.Record(rank, static_cast<int32_t>(index), *action)) continue;
-        lowering_.Add(*action, op.peer, index);
+        if (op.is_message() || detail_ == Detail::kWhole) lowering_.Add(*action, op.peer, index);
         if (op.is_compute() && op.kind != Op::kBackwardWeight) AddLayerCalls(op, index);
       } else if (op.kind == Op::kWait) {
-        if (actions_.layout().rank[op.stage] == rank) lowering_.WaitForSend(SendEndedBy(op), index);
+        if (detail_ == Detail::kWhole && actions_.layout().rank[op.stage] == rank) {
+          lowering_.WaitForSend(SendEndedBy(op), index);
+        }
       } else if (op.kind == Op::kCollectiveWait) {
         if (const auto post = under_way.extract(op.index)) Wait(post.mapped(), index);
       } else if (const std::optional<uint32_t> communicator = communicators_[op.index]) {
@@ -171,6 +178,7 @@ class PlanLowering {
   }
 
   const PlanProgram& plan_;
+  Detail detail_;
   const ProofContext& context_;
   ActionIndex& actions_;
   Program program_;
@@ -207,11 +215,20 @@ StageLayout LayoutOf(const PlanProgram& plan) {
 
 void CheckCommunication(const PlanProgram& plan, const ProofContext& context,
                         const VerifyOptions& options, ActionIndex& actions, Findings& findings) {
-  PlanLowering lowered(plan, context, actions);
+  const Semantics semantics = options.semantics.value_or(Semantics::kStrict);
+  if (PlanLowering posts(plan, context, actions, Detail::kPostsAlone);
+      semantics == Semantics::kStrict && !options.cross_check) {
+    const Matching matching = posts.MatchAndAssignStreams();
+    if (matching.faults.empty() && FindDeadlock(posts.program(), matching, {}).empty()) return;
+  }
+  // A report says how the other semantics fare, so it needs all the items.
+  Diagnostics told_already;
+  ActionIndex again(actions.layout(), [](int, int32_t) { return Location(); }, told_already);
+  PlanLowering lowered(plan, context, again, Detail::kWhole);
   const Matching matching = lowered.MatchAndAssignStreams();
   Findings own;
-  CheckCommunication(lowered.program(), matching, options.semantics.value_or(Semantics::kStrict),
-                     options.cross_check && plan.is_step(), own);
+  CheckCommunication(lowered.program(), matching, semantics, options.cross_check && plan.is_step(),
+                     own);
   if (HasLayerCallAcrossStages(plan.job)) {
     Diagnostics with_remedy;
     for (Diagnostic each : own.diagnostics.all()) {

@@ -111,9 +111,28 @@ struct RankPeaks {
   Peak of_total;
 };
 
+// The bytes of the results that are held, by stage, microbatch and direction.
+class HeldResults {
+ public:
+  static constexpr int64_t kNone = -1;
+
+  explicit HeldResults(const PlanProgram& plan)
+      : microbatches_(plan.job.sizes.accumulation),
+        bytes_(2 * plan.plan.stages.size() * microbatches_, kNone) {}
+
+  int64_t& At(size_t stage, size_t microbatch, Op::Direction direction) {
+    return bytes_[2 * (stage * microbatches_ + microbatch) + direction];
+  }
+
+ private:
+  size_t microbatches_;
+  std::vector<int64_t> bytes_;
+};
+
 class Walk {
  public:
-  Walk(const RankProgram& list, const std::vector<StageBytes>& stages) : stages_(stages) {
+  Walk(const RankProgram& list, const std::vector<StageBytes>& stages, HeldResults& results)
+      : stages_(stages), results_(results) {
     int64_t closing = 0;
     for (; now_.op < std::ssize(list.ops); ++now_.op) {
       const Op& op = list.ops[now_.op];
@@ -164,25 +183,24 @@ class Walk {
       Release(is_forward ? op.stage - 1 : op.stage + 1, op.microbatch, direction);
     }
     if (stage.sends[direction] || stage.result[direction] > 0) {
-      now_.unsent += results_[{op.stage, op.microbatch, direction}] = stage.result[direction];
+      now_.unsent += results_.At(op.stage, op.microbatch, direction) = stage.result[direction];
     }
-    const auto output = results_.find({op.stage, op.microbatch, Op::kActivation});
-    if (!is_forward && output != results_.end()) {
-      output->second += stage.memory.held_result;
+    int64_t& output = results_.At(op.stage, op.microbatch, Op::kActivation);
+    if (!is_forward && output != HeldResults::kNone) {
+      output += stage.memory.held_result;
       now_.unsent += stage.memory.held_result;
     }
   }
 
   void Release(uint32_t stage, uint32_t microbatch, Op::Direction direction) {
-    if (const auto result = results_.extract({stage, microbatch, direction})) {
-      now_.unsent -= result.mapped();
-    }
+    int64_t& result = results_.At(stage, microbatch, direction);
+    if (result != HeldResults::kNone) now_.unsent -= std::exchange(result, HeldResults::kNone);
   }
 
   const std::vector<StageBytes>& stages_;
+  HeldResults& results_;
   Peak now_;
   RankPeaks peaks_;
-  std::map<std::tuple<uint32_t, uint32_t, Op::Direction>, int64_t> results_;
 };
 
 std::string PartsText(const Standing& standing, const Peak& peak) {
@@ -257,10 +275,11 @@ void Report(const Excess& excess, std::string_view purpose, const std::string& f
 MemoryPeak CheckMemory(const PlanProgram& plan, const SourceMap& model_source, Diagnostics& out) {
   const std::vector<StageBytes> stages = MeasureStages(plan);
   const std::vector<Standing> ranks = MeasureStanding(plan, stages);
+  HeldResults results(plan);
   Excess activations{plan.job.activation_limit_bytes};
   Excess total{plan.job.memory_bytes};
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
-    const RankPeaks peaks = Walk(plan.rank(rank), stages).peaks();
+    const RankPeaks peaks = Walk(plan.rank(rank), stages, results).peaks();
     activations.Note(Saturate(peaks.of_activations.activations), rank, peaks.of_activations);
     const Standing& standing = ranks[rank];
     const WideInt bytes = standing.parameters + standing.data + standing.slots +

@@ -27,40 +27,52 @@ bool Appears(const Op& op, const PlanProgram& plan) {
   return plan.is_step() && (op.is_message() || op.kind == Op::kWait);
 }
 
-// Returns what is wrong with the operation's fields, or nothing.
-std::string FaultOf(const Op& op, const RankProgram& rank, const PlanProgram& plan) {
-  const Op::Kind kind = op.kind;
+constexpr std::string_view kFieldNames[] = {"stage", "microbatch", "direction", "peer",
+                                            "type",  "slot",       "index"};
+template <typename Value>
+using ByField = std::array<Value, std::size(kFieldNames)>;
+
+// How many values each field can have, where it is used.
+ByField<size_t> CountsOf(const RankProgram& rank, const PlanProgram& plan) {
+  return {plan.plan.stages.size(),
+          static_cast<size_t>(plan.job.sizes.accumulation),
+          plan.role == Role::kTrain ? 2U : 1U,
+          static_cast<size_t>(plan.job.sizes.pp),
+          plan.plan.types.size(),
+          rank.slot_bytes.size(),
+          plan.plan.collectives.size()};
+}
+
+ByField<uint32_t> ValuesOf(const Op& op) {
+  return {op.stage, op.microbatch, op.direction, op.peer, op.type, op.slot, op.index};
+}
+
+ByField<bool> UsedBy(const Op& op) {
+  const bool of_microbatch = op.kind <= Op::kWait;
+  return {of_microbatch,   of_microbatch,   op.is_message() || op.kind == Op::kWait,
+          op.is_message(), op.is_message(), op.kind == Op::kRecv,
+          !of_microbatch};
+}
+
+// Returns what is wrong with the operation, or nothing.
+std::string FaultOf(const Op& op, const ByField<size_t>& counts, const PlanProgram& plan) {
   if (!Appears(op, plan)) {
-    const bool has_purpose = kind <= Op::kCollectiveWait && plan.plan.CollectiveOf(op) != nullptr;
+    const bool has_purpose =
+        op.kind <= Op::kCollectiveWait && plan.plan.CollectiveOf(op) != nullptr;
     return fmt::format("{} cannot stand in the {} program",
-                       has_purpose ? Describe(op, plan.plan) : "the kind " + KindName(kind),
+                       has_purpose ? Describe(op, plan.plan) : "the kind " + KindName(op.kind),
                        plan.name());
   }
-  const bool of_microbatch = kind <= Op::kWait;
-  const bool is_message = op.is_message();
-  struct Field {
-    std::string_view name;
-    uint32_t value;
-    bool used;
-    int64_t count;
-  };
-  const Field fields[] = {
-      {"stage", op.stage, of_microbatch, static_cast<int>(plan.plan.stages.size())},
-      {"microbatch", op.microbatch, of_microbatch, plan.job.sizes.accumulation},
-      {"direction", static_cast<uint32_t>(op.direction), is_message || kind == Op::kWait,
-       plan.role == Role::kTrain ? 2 : 1},
-      {"peer", op.peer, is_message, plan.job.sizes.pp},
-      {"type", op.type, is_message, static_cast<int>(plan.plan.types.size())},
-      {"slot", op.slot, kind == Op::kRecv, std::ssize(rank.slot_bytes)},
-      {"index", op.index, !of_microbatch, std::ssize(plan.plan.collectives)},
-  };
-  for (const Field& field : fields) {
-    if (field.used && field.value >= field.count) {
-      return fmt::format("`{}` is {}{}, but must be below {}", field.name, field.value,
-                         field.value == UINT16_MAX ? " or more" : "", field.count);
+  const ByField<uint32_t> values = ValuesOf(op);
+  const ByField<bool> used = UsedBy(op);
+#pragma GCC unroll 8  // It runs for each of millions of operations.
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (used[i] && values[i] >= counts[i]) {
+      return fmt::format("`{}` is {}{}, but must be below {}", kFieldNames[i], values[i],
+                         values[i] == UINT16_MAX ? " or more" : "", counts[i]);
     }
-    if (!field.used && field.value != 0) {
-      return fmt::format("`{}` is set, but {} does not use it", field.name, KindName(kind));
+    if (!used[i] && values[i] != 0) {
+      return fmt::format("`{}` is set, but {} does not use it", kFieldNames[i], KindName(op.kind));
     }
   }
   return {};
@@ -185,8 +197,9 @@ bool CheckReferences(const PlanProgram& plan, Diagnostics& out) {
   }
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
     const RankProgram& list = plan.rank(rank);
+    const ByField<size_t> counts = CountsOf(list, plan);
     for (int index = 0; index < std::ssize(list.ops); ++index) {
-      std::string fault = FaultOf(list.ops[index], list, plan);
+      std::string fault = FaultOf(list.ops[index], counts, plan);
       if (fault.empty() || out.Flooded(Code::kBadInput)) continue;
       out.Error(Code::kBadInput, std::move(fault))
           .At(plan.Locate(rank, index))

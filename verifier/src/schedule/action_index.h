@@ -1,6 +1,7 @@
 // Where each action of a step stands in its rank's list. The dataflow rules compare these places.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <functional>
@@ -18,7 +19,11 @@ struct StageLayout {
 
   int stage_count() const { return static_cast<int>(rank.size()); }
   // Whether this send or receive has another stage, on another rank, to go to or come from.
-  bool Needs(const Action& message) const;
+  bool Needs(const Action& message) const {
+    const int other = message.other_stage();
+    if (other < 0 || other >= stage_count() || rank[other] == rank[message.stage]) return false;
+    return !message.carries_gradient() || returns_gradient[std::max(other, message.stage)];
+  }
 };
 
 class ActionIndex {
@@ -30,7 +35,16 @@ class ActionIndex {
 
   // Notes that `rank` has `action` at `index`. Reports it, and returns false, if it is a repeat,
   // is on the wrong rank, or is a message that has nowhere to go.
-  bool Record(int rank, int32_t index, const Action& action);
+  bool Record(int rank, int32_t index, const Action& action) {
+    const bool counted = Column(action.kind) < kColumns;
+    if (layout_.rank[action.stage] != rank || IsNeedless(action) ||
+        (counted && At(action) != kAbsent)) {
+      ReportMisplaced(rank, index, action);
+      return false;
+    }
+    if (counted) indices_[Cell(action)][Column(action.kind)] = index;
+    return true;
+  }
 
   int32_t At(const Action& action) const { return indices_[Cell(action)][Column(action.kind)]; }
   // The place of whichever of a whole backward and its half is there.
@@ -39,7 +53,11 @@ class ActionIndex {
 
   // The same for both ends of a message, and different for all others. It indexes 2 entries for
   // each stage and microbatch.
-  uint32_t Signature(const Action& message) const;
+  uint32_t Signature(const Action& message) const {
+    const Action sender{message.kind, message.is_send() ? message.stage : message.other_stage(),
+                        message.microbatch};
+    return static_cast<uint32_t>(2 * Cell(sender) + (message.carries_gradient() ? 1 : 0));
+  }
   size_t signature_count() const { return 2 * indices_.size(); }
 
   const StageLayout& layout() const { return layout_; }
@@ -48,6 +66,10 @@ class ActionIndex {
  private:
   static constexpr int kColumns = static_cast<int>(ActionKind::kReduceGradients) + 1;
   static int Column(ActionKind kind) { return static_cast<int>(kind); }
+  bool IsNeedless(const Action& action) const {
+    return action.is_message() && !layout_.Needs(action);
+  }
+  void ReportMisplaced(int rank, int32_t index, const Action& action);
   size_t Cell(const Action& action) const {
     return static_cast<size_t>(action.stage) * layout_.microbatches + action.microbatch;
   }
