@@ -176,5 +176,27 @@ TEST_CASE("replicas whose layers talk to each other must run the same microbatch
   });
 }
 
+TEST_CASE("a replica does not skip a backward in which the others would wait for it") {
+  Design design{.pp = 1, .dp = 2, .recompute = true};
+  design.edit_model = [](v1::Model& model) {
+    v1::Collective& listed = *model.mutable_layers(0)->add_collectives();
+    listed.set_kind(v1::Collective::BARRIER);
+    listed.set_group(v1::Collective::DATA);
+    listed.set_pass(v1::Collective::BACKWARD_WEIGHT);
+  };
+  design.edit_layer = [](int index, Layer& layer, at::Device) {
+    if (index != kHead) return;
+    layer.forward = [inner = layer.forward](const LayerCall& call) {
+      Tensors inputs = call.inputs;
+      inputs[0] = inputs[0].detach();
+      return inner({inputs, call.data, call.symbols, call.real_rows, call.phase, call.step,
+                    call.microbatch, call.replay, call.tensor_group});
+    };
+  };
+  OnAllRanks(design, [&](Trial& trial) {
+    ExpectThrow<Error>([&] { trial.Train(FullBatches(design)); }, "(number 0) got no gradient");
+  });
+}
+
 }  // namespace
 }  // namespace ppc::test

@@ -26,12 +26,7 @@ std::vector<int> Members(const v1::RankGroup& group, const Sizes& sizes, int ran
   return ranks;
 }
 
-size_t IndexOf(Group wanted, const Plan& plan) {
-  const auto is_it = [&](const v1::RankGroup& group) {
-    return AxesOf(group) == AxesOf(wanted) && group.pipeline_ranks().empty();
-  };
-  return std::ranges::find_if(plan.groups, is_it) - plan.groups.begin();
-}
+size_t IndexOf(Group wanted, const Plan& plan) { return plan.FindGroup(wanted).value(); }
 
 // The groups that need a shared communicator, each with whether it has an all-to-all.
 std::map<size_t, bool> GroupsInUse(const Plan& plan, const Job& job) {

@@ -108,6 +108,7 @@ Tensors Stage::Backward(Tape& tape, Tensors gradients, const StageCall& call, bo
     const Segment& segment = segments_[tape.segments.size() - 1];
     Tape::Segment& record = tape.segments.back();
     if (std::ranges::none_of(gradients, &at::Tensor::defined)) {
+      CheckOwesNoCalls(segment);
       gradients.assign(record.leaves.size(), {});
       if (reach != nullptr) reach->AfterSegment(record.leaves, gradients);
       continue;
@@ -127,6 +128,28 @@ Tensors Stage::Backward(Tape& tape, Tensors gradients, const StageCall& call, bo
     if (reach != nullptr) reach->AfterSegment(record.leaves, gradients);
   }
   return gradients;
+}
+
+// Whether a gradient is missing depends on a replica's data, so the others may run this backward.
+void Stage::CheckOwesNoCalls(const Segment& skipped) const {
+  const auto is_owed = [&](const CollectiveSpec& call) {
+    return (skipped.recompute || call.pass != Pass::kForward) && job_->SpansReplicasInLayer(call);
+  };
+  const auto cuts_gradient = [](const LayerSpec& spec) {
+    return GradientMembers(spec.outputs).empty();
+  };
+  for (const LocalLayer& layer : skipped.layers) {
+    if (std::ranges::none_of(layer.spec->collectives, is_owed) ||
+        std::any_of(layer.spec, &job_->layers.back(), cuts_gradient)) {
+      continue;
+    }
+    throw Error(
+        Code::kCollectiveMismatch,
+        fmt::format("{} got no gradient, so it would miss the calls that its backward makes "
+                    "with other replicas",
+                    Name(layer)),
+        "make the loss depend on its output in every microbatch, if only by a factor of 0");
+  }
 }
 
 Tensors Stage::RunLayer(const LocalLayer& layer, Tensors inputs, const StageCall& call,

@@ -93,6 +93,7 @@ class Stage {
   Tensors Replay(const Segment& segment, const StageCall& call, const Tape::Segment& tape) const;
   void CheckOutputs(const LocalLayer& layer, const Tensors& outputs, const Symbols& symbols) const;
   void CheckLeaves(const Segment& segment, const Tensors& leaves, const Tensors& outputs) const;
+  void CheckOwesNoCalls(const Segment& skipped) const;
   bool IsLoss(const LocalLayer& layer) const { return layer.index + 1 == job_->copy_count(); }
 
   const Job* job_;

@@ -107,7 +107,8 @@ class Layer:
 
     def ways_to_call(self, layout: Layout) -> list[bool]:
         """Whether to unpack a tuple or dict into arguments, the likelier answer first."""
-        if not layout.is_sequence and layout.kind is not dict:
+        are_keywords = layout.kind is dict and all(isinstance(key, str) for key in layout.keys)
+        if not layout.is_sequence and not are_keywords:
             return [False]
         arguments = layout.keys if layout.is_sequence else ()
         keywords = {} if layout.is_sequence else dict.fromkeys(layout.keys)

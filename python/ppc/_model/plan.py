@@ -162,11 +162,12 @@ def _with_cause(diagnostic: Diagnostic, model: Model) -> Diagnostic:
     # The layers' types agree, since capture has chained them. So this is a limit.
     if diagnostic.code != "shape-mismatch":
         return diagnostic
+    label = diagnostic.locations[0].label
+    layer = next((each for each in model.layers if label.endswith(f"layer `{each.name}`")), None)
+    if layer is None or not layer.refusals:
+        return diagnostic
     point = {"b": model.example_rows, **{dim.name: dim.largest for dim in model.dims}}
     point |= diagnostic.witness
-    layer = next((each for each in model.layers if not evaluate(each.accepts, point)), None)
-    if layer is None:
-        return diagnostic
     refusal = next((e for e in layer.refusals if evaluate(e.condition, point)), layer.refusals[0])
     may_pad = not any(each.weights.batch_statistics for each in model.layers)
     policies = '"drop" or "pad"' if may_pad else '"drop"'

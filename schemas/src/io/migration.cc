@@ -23,10 +23,7 @@ bool Rewrite(const Op& op, Phase phase, const Job& job, const Plan& plan, Collec
   const int number = int{op.kind} - v1::Op::PROLOGUE;
   if (number < 0 || number >= std::ssize(kPurposes)) return false;
   const Planned::Purpose purpose = kPurposes[number];
-  const size_t count = purpose == Planned::GRADIENTS ? plan.stages.size()
-                       : purpose == Planned::TIE     ? job.ties.size()
-                       : purpose == Planned::TRAINER ? job.collectives.size()
-                                                     : 1;
+  const size_t count = plan.IndexCount(job, purpose);
   Op others = op;
   const uint16_t index =
       std::exchange(purpose == Planned::GRADIENTS ? others.stage : others.index, 0);

@@ -33,7 +33,7 @@ void CheckFields(const Given& given, bool in_layer, const Location& where, Diagn
            "set kind to BROADCAST, or remove the root");
   }
   if (in_layer && given.phase() != Given::TRAIN) {
-    refuse("a layer's collective has no phase",
+    refuse("a layer's collective cannot have a phase",
            "remove it: those of the forward pass run in evaluation too");
   } else if (!in_layer && given.pass() != Given::FORWARD) {
     refuse("the trainer's collective has a pass, but runs after the step",

@@ -113,11 +113,14 @@ std::set<Group> Job::LayerGroups() const {
   return groups;
 }
 
+bool Job::MayRunInLayer(const CollectiveSpec& call) const {
+  return !call.when.SameAs(0) && (sizes.pp == 1 || (AxesOf(call.group) & kPipelineAxis) == 0);
+}
+
 bool Job::LayersSpanReplicas(Phase phase) const {
   return std::ranges::any_of(layers, [&](const LayerSpec& layer) {
     return std::ranges::any_of(layer.collectives, [&](const CollectiveSpec& each) {
-      return (phase == Phase::kTrain || each.pass == Pass::kForward) &&
-             sizes.ReplicasAlong(AxesOf(each.group)) > 1;
+      return (phase == Phase::kTrain || each.pass == Pass::kForward) && SpansReplicasInLayer(each);
     });
   });
 }

@@ -13,6 +13,19 @@ std::string RoleName(Role role) {
   return kNames[static_cast<int>(role)];
 }
 
+size_t Plan::IndexCount(const Job& job, Planned::Purpose purpose) const {
+  if (purpose == Planned::GRADIENTS) return stages.size();
+  if (purpose == Planned::TIE) return job.ties.size();
+  return purpose == Planned::TRAINER ? job.collectives.size() : 1;
+}
+
+std::optional<size_t> Plan::FindGroup(Group wanted) const {
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (AxesOf(groups[i]) == AxesOf(wanted) && groups[i].pipeline_ranks().empty()) return i;
+  }
+  return std::nullopt;
+}
+
 std::vector<int> Plan::Holders(const Job& job, std::span<const int> layers) const {
   std::set<int> ranks;
   for (const v1::Stage& stage : stages) {

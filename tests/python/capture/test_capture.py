@@ -125,6 +125,19 @@ def test_limits_on_a_named_dimension():
     assert error_of(ppc.compile, model, **JOB).diagnostics[0].witness["s"] == 101
 
 
+def test_a_dict_whose_keys_are_no_names_is_one_argument():
+    model = capture(linear(), lambda x: {0: x}, lambda passed: passed[0])
+    assert [each.name for each in model.layers[2].inputs] == ["output.0"]
+
+
+def test_each_broken_limit_is_blamed_on_its_own_layer():
+    table = torch.zeros(100, 16)
+    layers = (lambda x: (x + table[: x.shape[1]]).mean(1), nn.BatchNorm1d(16))
+    error = error_of(ppc.compile, capture(*layers, loss_fn=mean, **SEQUENCES), **JOB)
+    causes = [each.notes[-1] for each in error.diagnostics]
+    assert ["more than 1 value" in each for each in causes] == [False, True]
+
+
 def test_a_layer_that_counts_its_rows_in_python_is_proved_only_as_far_as_tried():
     model = capture(linear(), lambda x: x.view(len(x), -1), linear(), max_rows=20)
     assert model.layers[1].outputs[0].shape == ("b", "16")

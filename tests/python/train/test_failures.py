@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ranks import outcomes
-from test_pipeline import JOB, batch, blocks, pipeline
 from torch import nn
+from train.test_pipeline import JOB, batch, blocks, pipeline
 
 
 def raise_deep_inside(*_):

@@ -121,7 +121,7 @@ def test_rehearses_on_local_ranks(tmp_path, ranks, axes, schedule):
 
 
 def inside_blocks(group):
-    hidden = 'tensor { dtype: BF16 shape: ["b", "8"] }'
+    hidden = 'tensor { dtype: BF16 shape: ["8", "b"] }'
     first = {"TENSOR": "rank - tp_rank", "EXPERT": "rank - ep_rank"}[group]
     calls = [
         f"kind: ALL_GATHER {hidden}",
@@ -137,12 +137,17 @@ def inside_blocks(group):
 
 @pytest.mark.parametrize(("group", "schedule"), [("TENSOR", "ONE_F_ONE_B"), ("EXPERT", "ZB_V")])
 def test_rehearses_the_collectives_inside_layers(tmp_path, group, schedule):
-    text = inside_blocks(group) + cluster(4, f"{group.lower()}: 2", schedule)
-    trace = tmp_path / "trace.json"
-    result = ppc("run", compile_model(tmp_path, text), "--nproc", 4, "--steps", 2, "--trace", trace)
-    assert result.returncode == 0, result.stderr
-    names = {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
-    assert names == {}
+    def count_waits(model):
+        plan = compile_model(tmp_path, model + cluster(4, f"{group.lower()}: 2", schedule))
+        result = ppc("run", plan, "--nproc", 4, "--steps", 2, "--trace", tmp_path / "trace.json")
+        assert result.returncode == 0, result.stderr
+        events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        return sum(event["name"] == "waiting" for event in events)
+
+    # A block waits 3 times in its forward, in its replay and in its backward, besides the broadcast.
+    steps, microbatches, blocks, peers = 2, 4, 3, 2
+    least = 9 * steps * microbatches * blocks * peers
+    assert count_waits(inside_blocks(group)) - count_waits(MODEL) >= least
 
 
 @pytest.mark.parametrize(

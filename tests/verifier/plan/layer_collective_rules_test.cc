@@ -17,15 +17,20 @@ std::string Layers(const std::string& front, const std::string& back, const std:
 }
 
 // On pipeline 2 x data 4 (expert 2) x tensor 2.
-Diagnostics Judge(const std::string& front, const std::string& rest = "",
-                  const std::string& back = "") {
-  return Check(Layers(front, back,
-                      R"(
+std::string OnSixteenRanks(const std::string& front, const std::string& rest,
+                           const std::string& back = "") {
+  return Layers(front, back,
+                R"(
       cluster { nodes: 2 devices_per_node: 8 pipeline: 2 tensor: 2 expert: 2 }
       batch { micro: 4 accumulation: 2 }
       symbols { name: "s" min: 1 max: 64 varies: BY_MICROBATCH }
       symbols { name: "k" min: 0 max: 1 })" +
-                          rest));
+                    rest);
+}
+
+Diagnostics Judge(const std::string& front, const std::string& rest = "",
+                  const std::string& back = "") {
+  return Check(OnSixteenRanks(front, rest, back));
 }
 
 std::string With(const std::string& front, const std::string& rest = "") {
@@ -116,6 +121,28 @@ TEST_SUITE("layers") {
     CHECK(With(Call("group: TENSOR when: 'pp_rank == 0 || tp_rank == 0'")) == "ok");
   }
 
+  TEST_CASE("a reduce-scatter has equal parts") {
+    const std::string scatter =
+        Call("group: TENSOR kind: REDUCE_SCATTER", "F32 shape: ['s', '16']");
+    CHECK(With(scatter) == "shape-mismatch");
+    CHECK(With(scatter, "assume: 's % tp == 0'") == "ok");
+    CHECK(With(Call("group: CONTEXT kind: REDUCE_SCATTER", "F32")) == "ok");
+  }
+
+  TEST_CASE("a group or an axis that may have been forgotten gets a warning") {
+    const auto warnings = [](const std::string& fields, const std::string& axes) {
+      const Diagnostics found =
+          Check(Layers(Call(fields), "",
+                       "batch { micro: 1 } cluster { nodes: 1 devices_per_node: 2 " + axes + "}"));
+      REQUIRE(found.ok());
+      return found.all().size();
+    };
+    CHECK(warnings("", "") == 1);
+    CHECK(warnings("", "tensor: 2") == 0);
+    CHECK(warnings("group: EXPERT", "") == 1);
+    CHECK(warnings("group: EXPERT", "expert: 1") == 0);
+  }
+
   TEST_CASE("a broadcast has one root, within the group") {
     const std::string broadcast = "group: TENSOR kind: BROADCAST root: ";
     CHECK(With(Call(broadcast + "'rank - tp_rank'")) == "ok");
@@ -149,6 +176,19 @@ TEST_SUITE("layers") {
     CHECK(With(Call("group: DATA pass: BACKWARD_WEIGHT"), "eval_set { sharding: EXACT }") == "ok");
   }
 
+  TEST_CASE("replicas compare their rows only if they are proved to keep pace") {
+    const std::string uneven = "eval_set { samples: 65 sharding: EXACT }";
+    const auto compare_rows = [](const std::string& front, const std::string& rest) {
+      const Verdict verdict = Verify(PlanOf(OnSixteenRanks(front, rest)));
+      REQUIRE(verdict.plan);
+      return std::ranges::count(verdict.plan->plan().collectives, Planned::ROWS, &Planned::purpose);
+    };
+    CHECK(compare_rows(Call("group: DATA"), "eval_set {}") == 2);
+    CHECK(compare_rows(Call("group: DATA when: 'dp > 4'"), uneven) == 0);
+    CHECK(compare_rows(Call("group: WORLD when: 'b > 100'"), uneven) == 0);
+    CHECK(With(Call("group: DATA when: 'b > 100'"), uneven) == "collective-mismatch");
+  }
+
   TEST_CASE("a call across stages closes a cycle with the message between them") {
     const std::string across = Call("group: PIPELINE");
     const Diagnostics found = Judge(across, "", across);
@@ -163,17 +203,19 @@ TEST_SUITE("layers") {
 
   TEST_CASE("what the layers list is proved, and the rest is assumed") {
     const auto says = [](const std::string& front, const std::string& words) {
-      const Verdict verdict = Verify(PlanOf(Layers(
-          front, "", "cluster { nodes: 1 devices_per_node: 2 tensor: 2 } batch { micro: 1 }")));
+      const Verdict verdict = Verify(PlanOf(OnSixteenRanks(front, "")));
       const auto has = [&](const std::string& line) { return line.find(words) != line.npos; };
       return std::ranges::any_of(verdict.proved, has)    ? std::string("proved")
              : std::ranges::any_of(verdict.assumed, has) ? "assumed"
                                                          : "nothing";
     };
-    CHECK(says("", "(tensor parallelism)") == "assumed");
-    CHECK(says("", "inside layers") == "nothing");
-    CHECK(says(Call("group: TENSOR"), "(tensor parallelism)") == "nothing");
-    CHECK(says(Call("group: TENSOR"), "inside layers") == "proved");
+    CHECK(says("", "(tensor and expert parallelism)") == "assumed");
+    CHECK(says(Call("group: TENSOR"), "(expert parallelism)") == "assumed");
+    CHECK(says(Call("group: TENSOR") + Call("group: EXPERT"), " parallelism)") == "nothing");
+    CHECK(says(Call("group: DATA"), "(tensor and expert parallelism)") == "assumed");
+    CHECK(says(Call("group: DATA"), "weightless") == "assumed");
+    CHECK(says(Call("group: TENSOR"), "1 collective inside layers") == "proved");
+    CHECK(says(Call("group: TENSOR when: '0'"), "inside layers") == "nothing");
   }
 
   TEST_CASE("a declaration that makes no sense is bad input") {

@@ -68,7 +68,7 @@ class PeerCheck {
     if (!CheckValue(call, spec.when, 1, false)) return false;
     if (spec.root)
       return CheckValue(call, *spec.root, spec.when, false) && CheckRoot(call) && CheckSizes(call);
-    return CheckSizes(call);
+    return CheckSizes(call) && (spec.kind != CollectiveKind::kReduceScatter || CheckParts(call));
   }
 
   bool CheckReplicasKeepPace(const Calls& calls) {
@@ -232,6 +232,25 @@ class PeerCheck {
            (std::ranges::all_of(spec.tensor->shape, is_usable) && is_usable(spec.tensor->Bytes()));
   }
 
+  // NCCL and Gloo scatter only equal parts.
+  bool CheckParts(int call) {
+    const std::vector<Expr>& shape = layer_.collectives[call].tensor->shape;
+    const Expr rows = shape.empty() ? 1 : shape[0];
+    const int64_t members = std::ssize(job_.sizes.RanksAlong(AxesOf(group_), 0));
+    if (!Find(And(Enters(call, peers_[0]), NotEqual(On(rows, peers_[0]) % members, 0)),
+              Title(call) + " has equal parts", call)) {
+      return true;
+    }
+    context_.out
+        .Error(Code::kShapeMismatch,
+               fmt::format("{} cannot cut a first size of {} into {} equal parts", Title(call),
+                           *Evaluate(rows, ValuesOn(peers_[0])), members))
+        .At(Locate(call))
+        .Note(ExampleText({call}, 1))
+        .Help("list the size that is cut first, and pad it, or `assume` that it divides evenly");
+    return false;
+  }
+
   bool CheckRoot(int call) {
     const Expr& root = *layer_.collectives[call].root;
     const Expr is_member = ranks_.HasMember(peers_[0].rank, group_, On(root, peers_[0]));
@@ -327,6 +346,10 @@ class PeerCheck {
     error.message = fmt::format("in the {} of layer {}, {}",
                                 kPassNames[static_cast<int>(layer_.collectives[calls[0]].pass)],
                                 Quoted(layer_.name), error.message);
+    if (error.locations.front().label == error.locations.back().label) error.locations.resize(1);
+    if (job_.sizes.ReplicasAlong(AxesOf(group_)) > 1) {
+      error.Note("replicas differ in BY_MICROBATCH symbols, and under EXACT sharding in `b` too");
+    }
     error.Note(ExampleText(calls))
         .Help(fmt::format(
             "give all members of the {} group the same calls, in one order and with one type; "
@@ -354,9 +377,7 @@ bool CheckPass(const ProofContext& context, int layer, const std::vector<int>& h
   std::map<Group, std::vector<PeerCheck::Calls>> runs;
   std::optional<Group> previous;
   for (int i = 0; i < std::ssize(all); ++i) {
-    const bool spans_stages =
-        context.job.sizes.pp > 1 && (AxesOf(all[i].group) & kPipelineAxis) != 0;
-    if (all[i].pass != pass || spans_stages || all[i].when.SameAs(0)) continue;
+    if (all[i].pass != pass || !context.job.MayRunInLayer(all[i])) continue;
     if (std::exchange(previous, all[i].group) != all[i].group) runs[all[i].group].emplace_back();
     runs[all[i].group].back().push_back(i);
   }
@@ -371,6 +392,28 @@ bool CheckPass(const ProofContext& context, int layer, const std::vector<int>& h
             std::ranges::all_of(of_group.second,
                                 [&](const auto& run) { return check.CheckRun(run); }));
   });
+}
+
+// Both are sound, but are what a forgotten field gives.
+void WarnOfDefaults(const ProofContext& context, const v1::Cluster& cluster, int layer) {
+  const LayerSpec& spec = context.job.layers[layer];
+  const auto warn = [&](Group group, std::string_view effect, std::string help) {
+    const auto call = std::ranges::find(spec.collectives, group, &CollectiveSpec::group);
+    if (call == spec.collectives.end() || !context.job.MayRunInLayer(*call)) return;
+    context.out
+        .Warning(Code::kCollectiveMismatch,
+                 fmt::format("{} of layer {} {}", call->Title(), Quoted(spec.name), effect))
+        .At(LocateInLayer(context.source, layer, spec.name, "collectives",
+                          static_cast<int>(call - spec.collectives.begin())))
+        .Help(std::move(help));
+  };
+  if (context.job.sizes.dp == 1) return;
+  warn(Group::kWorld, "spans all ranks, those of other replicas too",
+       "set its group, which is WORLD by default");
+  if (cluster.expert() == 0) {
+    warn(Group::kExpert, "has a group of one rank, since cluster.expert is not set",
+         "set cluster.expert, to 1 if each replica holds all the experts");
+  }
 }
 
 }  // namespace
@@ -392,6 +435,7 @@ void CheckLayerCollectives(const ProofContext& context, const Plan& plan) {
       key += fmt::format(",{}:{}", each.ByteSizeLong(), each.SerializeAsString());
     }
     if (!checked.insert(key).second) continue;
+    WarnOfDefaults(context, plan.model.cluster(), layer);
     const bool forward_is_sound = CheckPass(context, layer, holders, Phase::kTrain, Pass::kForward);
     if (forward_is_sound && job.eval)
       CheckPass(context, layer, holders, Phase::kEval, Pass::kForward);

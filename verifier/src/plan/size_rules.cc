@@ -24,12 +24,14 @@ void CheckLimit(const ProofContext& context, int layer, int index) {
   context.ShowExample(*example, condition.Names(), error);
   const bool is_short = condition.Names().contains("b") &&
                         example->values.at("b") != context.job.feed(example->phase).micro;
-  error.Note(reason).Help(
-      is_short
-          ? fmt::format("make the layer work for these sizes, or set {}.last_batch to DROP or PAD",
-                        example->phase == Phase::kEval ? "eval_set" : "train_set")
-          : "make the layer work for these sizes; or rule them out, with another microbatch size, "
-            "a narrower symbol or an `assume`");
+  error.Note(reason.empty() ? "" : "the reason for the limit: " + reason)
+      .Help(is_short
+                ? fmt::format(
+                      "make the layer work for these sizes, or set {}.last_batch to DROP or PAD",
+                      example->phase == Phase::kEval ? "eval_set" : "train_set")
+                : "make the layer work for these sizes; or rule them out, with another microbatch "
+                  "size, "
+                  "a narrower symbol or an `assume`");
 }
 
 }  // namespace

@@ -14,7 +14,8 @@ bool Appears(Planned::Purpose purpose, Role role) {
   if (role == Role::kNorm) return purpose == Planned::NORM;
   if (role == Role::kEvalEnd) return purpose == Planned::LOSS;
   if (role == Role::kTrain) return purpose != Planned::NORM;
-  return purpose == Planned::PROLOGUE || purpose == Planned::ROWS || purpose >= Planned::EPILOGUE;
+  return purpose == Planned::PROLOGUE || purpose == Planned::ROWS || purpose == Planned::EPILOGUE ||
+         purpose == Planned::TRAINER;
 }
 
 bool Appears(const Op& op, const PlanProgram& plan) {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "ppc/schemas/text.h"
 
@@ -48,10 +49,13 @@ int64_t CountSends(const Plan& plan) {
 void SummarizeLayerCollectives(const Job& job, std::vector<std::string>& proved,
                                std::vector<std::string>& assumed) {
   int64_t calls = 0;
-  Axes listed = 0;
+  std::set<Group> listed;
   for (const LayerSpec& layer : job.layers) {
-    calls += std::ssize(layer.collectives) * layer.repeat;
-    for (const CollectiveSpec& each : layer.collectives) listed |= AxesOf(each.group);
+    for (const CollectiveSpec& each : layer.collectives) {
+      if (!job.MayRunInLayer(each)) continue;
+      calls += layer.repeat;
+      listed.insert(each.group);
+    }
   }
   if (calls > 0) {
     proved.push_back(
@@ -59,11 +63,16 @@ void SummarizeLayerCollectives(const Job& job, std::vector<std::string>& proved,
                     Count(calls, "collective")));
     assumed.emplace_back("each layer makes just the calls that it lists");
   }
+  if (job.LayersSpanReplicas(Phase::kTrain)) {
+    assumed.emplace_back(
+        "no replica has an empty or weightless microbatch where another has work, which the "
+        "executor checks");
+  }
   std::vector<std::string> unlisted;
-  for (const auto& [name, size, axis] : {std::tuple{"tensor", job.sizes.tp, kTensorAxis},
-                                         {"context", job.sizes.cp, kContextAxis},
-                                         {"expert", job.sizes.ep, kExpertAxis}}) {
-    if (size > 1 && (listed & axis) == 0) unlisted.emplace_back(name);
+  for (const auto& [name, size, group] : {std::tuple{"tensor", job.sizes.tp, Group::kTensor},
+                                          {"context", job.sizes.cp, Group::kContext},
+                                          {"expert", job.sizes.ep, Group::kExpert}}) {
+    if (size > 1 && !listed.contains(group)) unlisted.emplace_back(name);
   }
   if (unlisted.empty()) return;
   assumed.push_back(

@@ -1,11 +1,13 @@
 // A collective in the wrong group would sum a gradient over the wrong ranks, without any error.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <google/protobuf/util/message_differencer.h>
 
 #include <algorithm>
 
 #include "plan/plan_rules.h"
 #include "ppc/schemas/limits.h"
+#include "ppc/schemas/text.h"
 
 namespace ppc {
 namespace {
@@ -19,12 +21,6 @@ struct Needs {
   std::vector<int> pipeline_ranks = {};
   const v1::Tensor* type = &v1::Tensor::default_instance();
 };
-
-size_t IndexCount(Planned::Purpose purpose, const Plan& plan, const Job& job) {
-  if (purpose == Planned::GRADIENTS) return plan.stages.size();
-  if (purpose == Planned::TIE) return job.ties.size();
-  return purpose == Planned::TRAINER ? job.collectives.size() : 1;
-}
 
 // An epilogue's group depends on its program, so CheckCollectiveOrder looks at that.
 Needs NeedsOf(const Planned& call, const Plan& plan, const Job& job) {
@@ -53,16 +49,31 @@ Needs NeedsOf(const Planned& call, const Plan& plan, const Job& job) {
   }
 }
 
-// Returns the field that does not suit the purpose, or nothing.
-std::string_view WrongField(const Planned& call, const Plan& plan, const Job& job) {
+std::string AxesText(Axes axes) {
+  std::vector<std::string> names;
+  for (const Group group : {Group::kPipeline, Group::kData, Group::kContext, Group::kTensor}) {
+    if ((axes & AxesOf(group)) == AxesOf(group)) names.push_back(GroupName(group));
+  }
+  return names.empty() ? GroupName(Group::kExpert) : JoinWords(names, "and");
+}
+
+// Returns the field that does not suit the purpose, with what it should be; or nothing.
+std::string WrongField(const Planned& call, const Plan& plan, const Job& job) {
   const Needs needs = NeedsOf(call, plan, job);
   const v1::RankGroup& group = plan.groups[call.group()];
-  if (call.kind() != needs.kind) return "kind";
+  if (call.kind() != needs.kind)
+    return fmt::format("kind: it must be {}", Kind::Kind_Name(needs.kind));
   if (AxesOf(group) != needs.axes ||
       !std::ranges::equal(group.pipeline_ranks(), needs.pipeline_ranks, std::equal_to<int64_t>())) {
-    return "group";
+    return fmt::format(
+        "group: it needs one along {}{}", AxesText(needs.axes),
+        needs.pipeline_ranks.empty()
+            ? ""
+            : fmt::format(", on the pipeline ranks {}", fmt::join(needs.pipeline_ranks, ", ")));
   }
-  return google::protobuf::util::MessageDifferencer::Equals(call.type(), *needs.type) ? "" : "type";
+  return google::protobuf::util::MessageDifferencer::Equals(call.type(), *needs.type)
+             ? ""
+             : "type: it must be as in the model, and unset where that has none";
 }
 
 class TableCheck {
@@ -112,10 +123,7 @@ class TableCheck {
   }
 
   void RequireGroup(Group wanted, std::string_view user) {
-    const auto is_it = [&](const v1::RankGroup& group) {
-      return AxesOf(group) == AxesOf(wanted) && group.pipeline_ranks().empty();
-    };
-    if (std::ranges::any_of(plan_.groups, is_it)) return;
+    if (plan_.FindGroup(wanted)) return;
     Report(Code::kBadInput, "groups", 0,
            fmt::format("the plan lists no {} group for {}", GroupName(wanted), user));
   }
@@ -124,10 +132,10 @@ class TableCheck {
     const Planned& call = plan_.collectives[index];
     const Planned::Purpose purpose = call.purpose();
     if (!Planned::Purpose_IsValid(purpose) || purpose == Planned::PURPOSE_UNSET ||
-        call.index() >= IndexCount(purpose, plan_, job_) || call.group() >= plan_.groups.size()) {
+        call.index() >= plan_.IndexCount(job_, purpose) || call.group() >= plan_.groups.size()) {
       Report(Code::kBadInput, "collectives", index,
              "the collective's purpose, index or group refers to nothing");
-    } else if (const std::string_view field = WrongField(call, plan_, job_); !field.empty()) {
+    } else if (const std::string field = WrongField(call, plan_, job_); !field.empty()) {
       Report(
           Code::kBadDataflow, "collectives", index,
           fmt::format("{} has the wrong {}", Describe(purpose, call.index(), plan_.model), field));

@@ -144,6 +144,12 @@ struct Job {
 
   // The groups that layers are given: the tensor group, and those of their collectives.
   std::set<Group> LayerGroups() const;
+  // False for a layer's call that no rank of a proved plan makes: its `when` is never true, or its
+  // group reaches into other stages, which is a fault wherever it can be made.
+  bool MayRunInLayer(const CollectiveSpec& call) const;
+  bool SpansReplicasInLayer(const CollectiveSpec& call) const {
+    return MayRunInLayer(call) && sizes.ReplicasAlong(AxesOf(call.group)) > 1;
+  }
   // Whether a layer's collective in this phase has members in other replicas.
   bool LayersSpanReplicas(Phase phase) const;
 

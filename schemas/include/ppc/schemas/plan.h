@@ -76,6 +76,10 @@ struct Plan {
     return op.kind >= Op::kCollective && op.index < collectives.size() ? &collectives[op.index]
                                                                        : nullptr;
   }
+  // How many collectives of this purpose a program can have, each with its own `index`.
+  size_t IndexCount(const Job& job, Planned::Purpose purpose) const;
+  // Into `groups`, whose axes must be valid ones.
+  std::optional<size_t> FindGroup(Group wanted) const;
   // The pipeline ranks that hold any of these layers of the job, ascending.
   std::vector<int> Holders(const Job& job, std::span<const int> layers) const;
 };
