@@ -36,8 +36,10 @@ Comparison Try(ModelFile model, v1::Schedule::Kind kind, const CompileOptions& o
 std::vector<Comparison> CompareSchedules(const ModelFile& model, const CompileOptions& options) {
   std::vector<Comparison> rows;
   for (int kind = v1::Schedule::Kind_MIN; kind <= v1::Schedule::Kind_MAX; ++kind) {
+    if (kind == v1::Schedule::AUTO) continue;
     rows.push_back(Try(model, static_cast<v1::Schedule::Kind>(kind), options));
   }
+  rows.push_back(Try(model, v1::Schedule::AUTO, options));
   return rows;
 }
 

@@ -30,6 +30,7 @@ std::vector<Issued> IssuedBy(const Plan& plan, const RankProgram& program) {
 
 RankMemory MemoryOf(const Pipeline& pipeline, const Plan& plan, int rank, const RankProgram& list) {
   std::vector<int64_t> slot_bytes;
+  slot_bytes.reserve(list.slot_bytes.size());
   for (const uint64_t bytes : list.slot_bytes) {
     slot_bytes.push_back(Saturate(bytes));
   }

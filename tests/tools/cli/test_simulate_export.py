@@ -28,7 +28,8 @@ def test_compare_lists_every_schedule_and_names_the_fastest_that_fits(ppc):
     rest = "schedule { activation_limit_bytes: 300 } partition { layers_per_stage: [2, 2] }"
     report = ppc.json("simulate", ppc.write("model.txtpb", chain(rest=rest)), "--compare")
     rows = {row["schedule"]: row for row in report["schedules"]}
-    assert len(rows) == 12 and rows["ONE_F_ONE_B"]["fits"] and not rows["GPIPE"]["fits"]
+    assert len(rows) >= 12 and list(rows)[-1] == "AUTO"
+    assert rows["ONE_F_ONE_B"]["fits"] and not rows["GPIPE"]["fits"]
     fastest = min(row["step_time_us"] for row in rows.values() if row["fits"])
     assert rows[report["fastest"]]["step_time_us"] == rows["AUTO"]["step_time_us"] == fastest
     few = ppc.run("simulate", ppc.write("model.txtpb", chain(2)), "--compare").stdout

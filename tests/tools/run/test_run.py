@@ -144,7 +144,7 @@ def test_rehearses_the_collectives_inside_layers(tmp_path, group, schedule):
         events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
         return sum(event["name"] == "waiting" for event in events)
 
-    # A block waits 3 times in its forward, in its replay and in its backward, besides the broadcast.
+    # A block waits at least 3 times in each of its forward, its replay and its backward.
     steps, microbatches, blocks, peers = 2, 4, 3, 2
     least = 9 * steps * microbatches * blocks * peers
     assert count_waits(inside_blocks(group)) - count_waits(MODEL) >= least

@@ -4,6 +4,7 @@
 #include "ppc/compiler/simulate.h"
 #include "ppc/schemas/files.h"
 #include "ppc/schemas/plan.h"
+#include "schedules/schedules.h"
 #include "support/support.h"
 
 namespace ppc::test {
@@ -128,9 +129,8 @@ TEST_SUITE("memory") {
   TEST_CASE("the simulator and the verifier agree on every schedule") {
     Dice dice(11);
     for (int trial = 0; trial < 150; ++trial) {
-      const ModelFile file =
-          RandomModel(dice, dice.Between(1, 4),
-                      v1::Schedule::Kind_Name(dice.Between(0, v1::Schedule::DUALPIPE_V)));
+      const NamedSchedule& named = NamedSchedules()[trial % NamedSchedules().size()];
+      const ModelFile file = RandomModel(dice, dice.Between(1, 4), std::string(named.name));
       CAPTURE(Encode(file.model, Encoding::kText));
       CHECK(Peak(file) > 0);
     }
