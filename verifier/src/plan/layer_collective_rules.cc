@@ -52,6 +52,7 @@ class PeerCheck {
     peers_[0].rank = ranks_.AnyRank();
     peers_[1].rank = ranks_.AnyPeer(peers_[0].rank, group);
     std::vector<Expr> held;
+    held.reserve(holders.size());
     for (const int rank : holders) held.push_back(Equal(peers_[0].rank.pp_rank, rank));
     if (std::ssize(holders) < job_.sizes.pp) given_.push_back(AnyOf(held));
     DeclareMicrobatches();
