@@ -93,6 +93,28 @@ def test_load_plan_takes_the_same_model_with_other_times_or_settings(path, first
     assert ppc.load_plan(other, model).digest == plan.digest
 
 
+def test_a_plan_whose_types_carry_a_limit_loads_only_where_that_holds(tmp_path):
+    """Captured plans of format version 1 have such shapes, and no `limits`."""
+    path = tmp_path / "plan.json"
+
+    def save(layer, last_batch):
+        ppc.compile(capture(linear(), layer), **ALONE, last_batch=last_batch).save(path)
+        plan = json.loads(path.read_text())
+        plan["model"]["layers"][1].pop("limits", None)
+        plan["model"]["layers"][1]["inputs"][0]["shape"][0] = "b > 0 ? b : 8"
+        path.write_text(json.dumps(plan))
+
+    def eight_rows(x):
+        assert x.shape[0] == 8
+        return x.relu()
+
+    model = capture(linear(), eight_rows)
+    save(eight_rows, "drop")
+    assert ppc.load_plan(path, model).proved
+    save(lambda x: x.relu(), "keep")
+    assert "the sizes are limited to" in str(error_of(ppc.load_plan, path, model))
+
+
 def test_a_pipeline_refuses_other_layers(path, first_release):
     model = capture(Block(), Block())
     plans = ppc.load_plan(path), ppc.load_plan(path, model), ppc.load_plan(first_release)
