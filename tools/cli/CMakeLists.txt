@@ -3,6 +3,7 @@ add_executable(ppc
   explain_command.cc
   export_command.cc
   hand_over.cc
+  heap.cc
   import_command.cc
   load.cc
   main.cc

@@ -1,9 +1,8 @@
-#include <malloc.h>
-
 #include <CLI/CLI.hpp>
 #include <map>
 
 #include "cli/commands.h"
+#include "cli/heap.h"
 #include "cli/import_command.h"
 #include "cli/record_command.h"
 #include "common/decimal_options.h"
@@ -247,9 +246,7 @@ void Run(int argc, char** argv, Report& report) {
 
 int main(int argc, char** argv) {
   namespace tools = ppc::tools;
-  // Each pass then reuses the memory of the last, and does not fault in new pages.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  tools::PrepareHeap();
   return tools::RunAndFinish(tools::RequestedFormat(argc, argv),
                              [&](tools::Report& report) { tools::Run(argc, argv, report); });
 }

@@ -82,7 +82,7 @@ def speed() -> None:
 
 def peer() -> None:
     rest = "schedule { kind: INTERLEAVED } partition { stages_per_rank: 4 }"
-    ours = ppc("compile", chain([""] * 256, 64, 512, rest), repeats=3)
+    ours = ppc("compile", chain([""] * 256, 64, 512, rest), repeats=21)
     theirs = measure(sys.executable, HERE / "time_torch_schedule.py", 64, 4, 512)
     row("ppc, whole process", f"{ours.seconds:.2f} s", f"{ours.megabytes:.0f} MB")
     row(
