@@ -1,7 +1,6 @@
 // A collective in the wrong group would sum a gradient over the wrong ranks, without any error.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <google/protobuf/util/message_differencer.h>
 
 #include <algorithm>
 
@@ -71,7 +70,7 @@ std::string WrongField(const Planned& call, const Plan& plan, const Job& job) {
             ? ""
             : fmt::format(", on the pipeline ranks {}", fmt::join(needs.pipeline_ranks, ", ")));
   }
-  return google::protobuf::util::MessageDifferencer::Equals(call.type(), *needs.type)
+  return call.type().SerializeAsString() == needs.type->SerializeAsString()
              ? ""
              : "type: it must be as in the model, and unset where that has none";
 }
