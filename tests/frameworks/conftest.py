@@ -5,7 +5,7 @@ from pathlib import Path
 os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
 
 _spec = importlib.util.spec_from_file_location(
-    "cli", Path(__file__).parent.parent / "cli" / "conftest.py"
+    "cli", Path(__file__).parents[1] / "tools" / "cli" / "conftest.py"
 )
 _cli = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(_cli)
