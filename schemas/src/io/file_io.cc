@@ -9,6 +9,7 @@
 #include <atomic>
 #include <cerrno>
 #include <cstring>
+#include <span>
 
 #include "ppc/schemas/diagnostic.h"
 #include "ppc/schemas/text.h"
@@ -72,9 +73,28 @@ int Replace(const std::filesystem::path& target, std::string_view content) {
 
 bool IsControl(unsigned char c) { return c < '\t' || (c > '\r' && c < ' '); }
 
-// The last two are a no-break space and a zero-width one, which come with text from web pages.
-constexpr std::pair<std::string_view, std::string_view> kPlainForms[] = {
-    {"\r\n", "\n"}, {"\r", "\n"}, {"\xEF\xBB\xBF", ""}, {"\xC2\xA0", " "}, {"\xE2\x80\x8B", ""}};
+struct Replacement {
+  std::string_view from, to;
+};
+
+// A byte-order mark, and the no-break and zero-width spaces that come with text from web pages.
+constexpr Replacement kPlainForms[] = {
+    {"\r\n", "\n"}, {"\r", "\n"}, {"\uFEFF", ""}, {"\u00A0", " "}, {"\u200B", ""}};
+constexpr Replacement kEscapes[] = {
+    {"\uFEFF", R"(\ufeff)"}, {"\u00A0", R"(\u00a0)"}, {"\u200B", R"(\u200b)"}};
+
+std::string Replaced(std::string_view content, std::span<const Replacement> replacements) {
+  std::string text;
+  text.reserve(content.size());
+  while (!content.empty()) {
+    const auto found = std::ranges::find_if(
+        replacements, [&](const Replacement& each) { return content.starts_with(each.from); });
+    const bool stays = found == replacements.end();
+    text += stays ? content.substr(0, 1) : found->to;
+    content.remove_prefix(stays ? 1 : found->from.size());
+  }
+  return text;
+}
 
 }  // namespace
 
@@ -140,16 +160,9 @@ std::string DecodeText(std::string_view content, const std::string& name) {
             "save it as plain text in UTF-8, and not in UTF-16, Latin-1 or a program's own format");
     throw Error(std::move(diagnostics));
   }
-  std::string text;
-  text.reserve(content.size());
-  while (!content.empty()) {
-    const auto* form = std::ranges::find_if(
-        kPlainForms, [&](const auto& each) { return content.starts_with(each.first); });
-    const bool is_plain = form == std::end(kPlainForms);
-    text += is_plain ? content.substr(0, 1) : form->second;
-    content.remove_prefix(is_plain ? 1 : form->first.size());
-  }
-  return text;
+  return Replaced(content, kPlainForms);
 }
+
+std::string EscapeInvisible(std::string_view text) { return Replaced(text, kEscapes); }
 
 }  // namespace ppc

@@ -325,14 +325,14 @@ Encoding EncodingFor(const std::filesystem::path& path) {
 
 std::string Encode(const pb::Message& message, Encoding encoding) {
   if (encoding == Encoding::kBinary) return message.SerializeAsString();
-  if (encoding == Encoding::kText) return EncodeText(message);
+  if (encoding == Encoding::kText) return EscapeInvisible(EncodeText(message));
   pb::util::JsonPrintOptions options;
   options.add_whitespace = true;
   options.preserve_proto_field_names = true;
   std::string text;
   const auto status = pb::util::MessageToJsonString(message, &text, options);
   if (!status.ok()) throw Error(Code::kInternalError, std::string(status.message()));
-  return text;
+  return EscapeInvisible(text);
 }
 
 std::string Encode(const Plan& plan, Encoding encoding) {

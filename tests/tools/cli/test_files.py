@@ -89,6 +89,17 @@ def test_a_model_as_editors_save_it(ppc, save):
     assert plan_of(ppc, save(chain()), "mes modèles/the model.txtpb") == plan_of(ppc, chain())
 
 
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_name_keeps_its_invisible_characters(ppc, encoding):
+    name = "\ufeffa\u00a0b\u200bc"
+    model = plan_of(ppc, chain())["model"]
+    model["layers"][0]["name"] = name
+    ppc.write("model.json", json.dumps(model))
+    ppc.run("import", "--model", "model.json", "-o", f"again.{encoding}")
+    written = (ppc.folder / f"again.{encoding}").read_bytes()
+    assert plan_of(ppc, written, "copy")["model"]["layers"][0]["name"] == name
+
+
 def test_a_plan_does_not_say_where_things_lie_on_this_machine(ppc):
     assert compiled(ppc, chain(), "a/m.txtpb", "1.pb") == compiled(
         ppc, chain(), "b/m.txtpb", "2.pb"

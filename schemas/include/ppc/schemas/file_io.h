@@ -23,4 +23,7 @@ bool HasControlCharacters(std::string_view content);
 // Refuses what is not UTF-8. Drops byte-order marks, and makes line ends and spaces plain ones.
 std::string DecodeText(std::string_view content, const std::string& name);
 
+// Escapes what DecodeText would change in a quoted string, so that a name is read back as it was.
+std::string EscapeInvisible(std::string_view text);
+
 }  // namespace ppc
