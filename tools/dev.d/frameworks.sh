@@ -5,7 +5,7 @@ install_frameworks() {
   local packages='import sysconfig; print(sysconfig.get_path("purelib"))'
   frameworks=$cache/frameworks-$(digest "$requirements" - <<<"$prefix")
   [ ! -f "$frameworks/.complete" ] || return 0
-  say "installing DeepSpeed and megatron-core into $frameworks (once)"
+  say "installing the training frameworks into $frameworks (once)"
   rm -rf "$frameworks"
   quietly "make a virtual environment" "$prefix/bin/python" -m venv "$frameworks"
   echo "import site; site.addsitedir('$("$prefix/bin/python" -c "$packages")')" \
