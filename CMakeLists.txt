@@ -24,6 +24,7 @@ find_package(CLI11 2.1 REQUIRED)
 add_subdirectory(tools/common)
 add_subdirectory(tools/export)
 add_subdirectory(tools/record)
+add_subdirectory(tools/dry_run)
 add_subdirectory(tools/cli)
 
 if(PPC_EXECUTOR)
