@@ -1,7 +1,8 @@
-"""Starts the recorder in every Python process of a command that `ppc record` runs.
+"""Starts the recorder in every Python process of a command that ppc runs.
 
 `ppc record` writes this folder into the trace and puts it first on PYTHONPATH. Nothing happens
 until the process imports PyTorch itself, so launchers and unrelated programs start as before.
+`ppc dry-run` uses the same folder, and starts `_ppc_dry` instead.
 That Python may be any, so this file keeps to old syntax.
 """
 
@@ -14,6 +15,7 @@ from typing import Any
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _WATCHED = "torch.distributed.distributed_c10d"
 _SUPPORTED = sys.version_info >= (3, 11)
+_DRY_RUN = "PPC_DRY_RUN" in os.environ
 
 
 class _AfterImport:
@@ -25,6 +27,8 @@ class _AfterImport:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != _WATCHED or self._searching:
             return None
+        if _DRY_RUN:
+            old_python.refuse()
         self._searching = True
         try:
             spec: Any = importlib.util.find_spec(name)
@@ -57,5 +61,12 @@ def _run_the_shadowed_sitecustomize() -> None:
 if _SUPPORTED:
     # Now, since the script may replace sys.path before it imports PyTorch.
     import _ppc_hooks
-sys.meta_path.insert(0, _AfterImport())
-_run_the_shadowed_sitecustomize()
+elif _DRY_RUN:
+    from _ppc_dry import old_python
+if _SUPPORTED and _DRY_RUN:
+    from _ppc_dry import start
+
+    start.main(_run_the_shadowed_sitecustomize)
+else:
+    sys.meta_path.insert(0, _AfterImport())
+    _run_the_shadowed_sitecustomize()
