@@ -13,8 +13,8 @@ from _ppc_dry.launch import host_names
 _TASK_PID = "PPC_DRY_TASK_PID"
 # Once the first module is loaded, the function of ours is imported and called with it.
 _HOOKS = (
-    ("torch.distributed.distributed_c10d", "runtime", "before_c10d_users"),
     ("torch.distributed.launcher.api", "launch.torchrun", "install"),
+    ("deepspeed.launcher.runner", "launch.deepspeed_runner", "install"),
 )
 
 task_pid: int | None = None  # None unless this very process is a launcher's task

@@ -21,6 +21,7 @@ _LIST_METHODS = (
     *("__add__", "__iadd__", "__setitem__", "__delitem__", "__reduce_ex__"),
     *("append", "clear", "copy", "count", "extend", "index", "insert", "pop", "remove"),
 )
+_ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
@@ -72,12 +73,14 @@ class Watch:
         self._is_watching = True
         self._read: dict[str, None] = {}  # in order
         self._written: set[str] = set()
+        self._scanned: list[str] = []  # the names that a scan has yet to look up, last first
         self._replaced: list[tuple[Any, str, Any, Any]] = []
         self._arguments = _watched_list(sys.argv, lambda: self._note_read(_ARGUMENTS))
 
     def __enter__(self) -> Self:
         environment = type(os.environ)
-        self._before(environment, "__getitem__", lambda _, name: self._note_read(os.fsdecode(name)))
+        self._before(environment, "__iter__", self._note_scan)
+        self._before(environment, "__getitem__", self._note_lookup)
         for method in ("__setitem__", "__delitem__"):
             self._before(environment, method, lambda _, key, *v: self._written.add(os.fsdecode(key)))
         self._fork_before(threading.Thread, "start")
@@ -112,6 +115,21 @@ class Watch:
                 self._fork()
 
         self._before(owner, name, notice)
+
+    def _note_scan(self, environment: Any) -> None:
+        """Libraries go through all variables to pick out their own, or to start a program."""
+        caller = sys._getframe(2)
+        while caller.f_back and caller.f_globals.get("__name__") in _ENVIRON_MODULES:
+            caller = caller.f_back
+        if not _is_the_users(caller):
+            self._scanned = [os.fsdecode(name) for name in reversed(environment._data)]
+
+    def _note_lookup(self, _: Any, key: str | bytes) -> None:
+        name = os.fsdecode(key)
+        if self._scanned[-1:] == [name]:
+            self._scanned.pop()
+        else:
+            self._note_read(name)
 
     def _note_read(self, name: str) -> None:
         if not self._is_watching or name in self._written:

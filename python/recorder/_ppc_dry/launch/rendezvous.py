@@ -125,7 +125,10 @@ class _Invocation:
         rank = self._request.node_rank
         if rank is None:
             rank = sorted(members, key=lambda each: each["node"]).index(self._member)
-        return Share(meeting["job"], meeting["nodes"], {rank: cluster.own_node() or 0})
+        # Slurm would have spread steps that name no node.
+        is_spread = len({each["node"] for each in members}) == len(members)
+        node = (cluster.own_node() or 0) if is_spread else rank
+        return Share(meeting["job"], meeting["nodes"], {rank: node})
 
 
 def run(request: Request, start_nodes: Callable[[Share], int]) -> int:

@@ -6,13 +6,16 @@ import contextlib
 import os
 import resource
 import selectors
+import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from _ppc_dry import hub
+from _ppc_dry.launch.cluster import refuse
+from _ppc_dry.launch.host_names import LOOPBACK
 
 
 class Job(NamedTuple):
@@ -73,12 +76,23 @@ def _start(job: Job, task: Task, labeller: _Labeller) -> subprocess.Popen[bytes]
         "PPC_DRY_NODE": str(task.node),
         "PPC_DRY_DEVICES": str(job.devices_per_node),
     }
+    if "MASTER_ADDR" in environment:
+        environment["MASTER_ADDR"] = LOOPBACK
     with contextlib.ExitStack() as opened:
         streams: list[Any] = []
         for stream, output in ((1, task.stdout), (2, task.stderr)):
             target = output.file or (output.label and labeller.pipe(output.label, stream))
             streams.append(opened.enter_context(open(target, "ab")) if target else None)
         return subprocess.Popen(task.command, env=environment, stdout=streams[0], stderr=streams[1])
+
+
+def become(command: list[str]) -> NoReturn:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        refuse(f"cannot run {command[0]}: {error.strerror}", "check its path and permissions")
 
 
 def run(job: Job, tasks: Iterable[Task]) -> int:

@@ -12,7 +12,11 @@ from _ppc_dry.launch import cluster, rendezvous, tasks
 from _ppc_dry.launch.host_names import LOOPBACK
 
 _DEFAULT_PORT = "29500"
-name = "torchrun"  # Accelerate calls torchrun's code, and puts its own name here.
+
+
+def _launcher() -> str:
+    """Accelerate calls torchrun's code."""
+    return "accelerate" if "accelerate.commands" in sys.modules else "torchrun"
 
 
 def _port(config: Any) -> str:
@@ -23,10 +27,8 @@ def _port(config: Any) -> str:
 def _request(config: Any, script_arguments: int) -> rendezvous.Request:
     least, most = config.min_nodes, config.max_nodes
     flags = sys.argv[1 : len(sys.argv) - script_arguments + 1]
-    has_nodes = "PET_NNODES" in os.environ or any(
-        flag.startswith(("--nn", "--standalone", "--num_machines", "--num-machines"))
-        for flag in flags
-    )
+    has_flag = any(flag.startswith(("--nn", "--standalone")) for flag in flags)
+    has_nodes = has_flag or "PET_NNODES" in os.environ or _launcher() == "accelerate"
     if most == 1 and not has_nodes and cluster.own_node() is None:
         least = most = cluster.nodes()
     is_static = config.rdzv_backend == "static"
@@ -34,7 +36,7 @@ def _request(config: Any, script_arguments: int) -> rendezvous.Request:
     is_alone = most == 1 and (is_local or not config.rdzv_endpoint)
     place = None if is_alone else f"{_port(config)} {config.run_id} {most}"
     node_rank = int(config.rdzv_configs.get("rank", 0)) if is_static else None
-    return rendezvous.Request(name, place, least, most, node_rank)
+    return rendezvous.Request(_launcher(), place, least, most, node_rank)
 
 
 def _visible_device(local_rank: int) -> str:
@@ -42,7 +44,7 @@ def _visible_device(local_rank: int) -> str:
     if visible is None:
         return str(local_rank)
     if local_rank >= len(visible.split(",")):
-        message = f"{name} has no GPU for local rank {local_rank} in CUDA_VISIBLE_DEVICES={visible}"
+        message = f"torchrun has no GPU for local rank {local_rank} in CUDA_VISIBLE_DEVICES={visible}"
         cluster.refuse(message, "list more GPUs there, or lower --nproc-per-node")
     return visible.split(",")[local_rank].strip()
 
@@ -105,8 +107,8 @@ def _launch_agent(real: Any, config: Any, entry: Any, args: list[Any], *more: An
     command = [entry, *map(str, args)]
 
     def start_nodes(share: rendezvous.Share) -> int:
-        each = config.nproc_per_node
-        job = tasks.Job(share.job, name, share.nodes * each, share.nodes, cluster.devices(each))
+        count, devices = share.nodes * config.nproc_per_node, cluster.devices(config.nproc_per_node)
+        job = tasks.Job(share.job, _launcher(), count, share.nodes, devices)
         return tasks.run(job, _workers(config, command, share))
 
     script_arguments = sum(each not in ("-u", "-m") for each in args)
