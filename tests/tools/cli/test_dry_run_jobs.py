@@ -85,9 +85,9 @@ def test_ddp_raises_no_alarm(ppc):
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 def test_sharded_and_pipelined_jobs_raise_no_alarm(ppc):
-    steps = {"fsdp2": 3, "sequence_parallel": 2, "pipelining": 6, "experts": 2}
-    report = dry_run(ppc, JOBS / "in_turn.py", *steps, devices=4, options=("-o", "trace"))
-    assert_healthy(report, steps=sum(steps.values()))
+    jobs = ("fsdp2", "sequence_parallel", "pipelining", "experts")
+    report = dry_run(ppc, JOBS / "in_turn.py", *jobs, devices=4, options=("-o", "trace"))
+    assert_healthy(report, steps=3)  # The most that one optimizer takes.
     exchanges = [
         [shape[0] for _, shape in call["in"]]
         for call in calls(ppc.folder / "trace", 0)

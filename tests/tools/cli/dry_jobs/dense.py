@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-WIDTH, ROWS, STEPS, MICROBATCHES = 512, 1024, 3, 4
+WIDTH, ROWS, STEPS, MICROBATCHES = 256, 1024, 3, 4
 
 
 def blocks(count, device):
@@ -43,7 +43,7 @@ def train(model, device, forward_and_backward=None):
 
 
 def ddp(device):
-    train(nn.parallel.DistributedDataParallel(blocks(4, device), bucket_cap_mb=4), device)
+    train(nn.parallel.DistributedDataParallel(blocks(8, device), bucket_cap_mb=2), device)
 
 
 def fsdp2(device):
@@ -51,7 +51,7 @@ def fsdp2(device):
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    model = blocks(4, device)
+    model = blocks(8, device)
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     train(model, device)
@@ -60,7 +60,7 @@ def fsdp2(device):
 def pipeline(device):
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-    model = blocks(2, device)
+    model = blocks(4, device)
     stage = PipelineStage(model, dist.get_rank(), dist.get_world_size(), device)
     schedule = Schedule1F1B(stage, MICROBATCHES, loss_fn=F.mse_loss)
 
@@ -71,7 +71,7 @@ def pipeline(device):
 
 
 def allocations(events):
-    """Leaves out what Gloo allocates inside a call, which are no tensors of the job."""
+    """Leaves out what Gloo allocates inside a call, since NCCL would not."""
     for event in events:
         if event.tag == torch._C._profiler._EventType.Allocation:
             yield event
@@ -80,7 +80,11 @@ def allocations(events):
 
 
 def measured_peak(job):
-    """The most bytes that PyTorch's CPU allocator had handed out, by the profiler's events."""
+    """The most bytes that PyTorch's CPU allocator had handed out, by the profiler's events.
+
+    It misses a block that one of Gloo's threads frees, until the address is used again. So each
+    tensor that is communicated is kept near 1% of the peak.
+    """
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         job()
     events = allocations(profile.kineto_results.experimental_event_tree())
