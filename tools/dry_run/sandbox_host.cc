@@ -60,9 +60,10 @@ bool Answers(const fs::path& point) {
   return answered;
 }
 
-std::set<fs::path> MountsToAvoid(const std::vector<Mount>& mounts) {
+std::set<fs::path> MountsToAvoid(const Host& host) {
   std::set<fs::path> avoided;
-  for (const auto& [point, root, type, options] : mounts) {
+  for (const Mount& mount : host.mounts) {
+    const auto& [point, root, type, options] = mount;
     // Of mounts at the same point, the last is on top.
     const bool avoid = type == "autofs" || std::ranges::count(kKernelTypes, type) > 0;
     if (avoid) {
@@ -70,7 +71,9 @@ std::set<fs::path> MountsToAvoid(const std::vector<Mount>& mounts) {
       continue;
     }
     avoided.erase(point);
-    if (std::ranges::count(kLocalTypes, type) > 0 || Answers(point)) continue;
+    const bool needed = std::ranges::any_of(
+        host.likely, [&](const fs::path& folder) { return IsWithin(folder, mount.point); });
+    if (needed || std::ranges::count(kLocalTypes, type) > 0 || Answers(point)) continue;
     fmt::print(stderr, "ppc: {} does not answer, so the job will find it empty\n", point.string());
     avoided.insert(point);
   }
@@ -124,7 +127,7 @@ Host SurveyHost(const std::vector<std::string>& command) {
   host.likely = LikelyFolders(command);
   host.mounts = ReadMounts();
   RequireStep(!host.mounts.empty(), "read /proc/self/mountinfo");
-  host.avoided = MountsToAvoid(host.mounts);
+  host.avoided = MountsToAvoid(host);
   return host;
 }
 

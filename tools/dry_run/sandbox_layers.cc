@@ -61,6 +61,7 @@ void Layers::ShowFolder(const fs::path& folder) {
     }
   }
   for (const fs::path& point : mounts) {
+    if (host_.avoided.contains(point) && Beneath(points_, point).empty()) continue;
     // A later mount may hide this one. A link there would lead out of the new root.
     std::error_code error;
     if (fs::canonical(point.parent_path(), error) != point.parent_path()) continue;

@@ -41,7 +41,7 @@ void WriteText(const std::filesystem::path& file, std::string_view text);
 unsigned long LockedFlags(const std::filesystem::path& path);
 // Takes away the right to write from the mount at `point`, and adds `flags`.
 void MakeReadOnly(const std::filesystem::path& point, unsigned long flags);
-// Returns false if nothing was mounted. It never leaves a writable mount behind and returns.
+// Returns false if nothing was mounted, and throws if the mount stays writable.
 bool BindReadOnly(const std::filesystem::path& source, const std::filesystem::path& target,
                   unsigned long flags);
 
