@@ -50,7 +50,7 @@ def _storage_of(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     number: int
     name: str
     ranks: list[int]
@@ -78,8 +78,8 @@ class Recorder:
     def _reset(self) -> None:
         self._posts = 0
         self._group_count = 0
-        self._groups: Any = weakref.WeakKeyDictionary()  # from a ProcessGroup to its _Group
-        self._on_cpu: dict[int, _Group] = {}  # by number: what a group is to a CPU tensor
+        self._groups: Any = weakref.WeakKeyDictionary()  # from a ProcessGroup to its Group
+        self._on_cpu: dict[int, Group] = {}  # by number: what a group is to a CPU tensor
         self._post_of: Any = weakref.WeakKeyDictionary()  # from a Work or a Future
         self._any_source: set[int] = set()
         self._filling: dict[int, list[int]] = {}  # from a storage to its functional calls
@@ -145,11 +145,11 @@ class Recorder:
         for failure in self.patches.failures:
             self._log.write("gap", why=failure)
 
-    def _add_group(self, name: str, ranks: list[int], backend: str, eager: bool = False) -> _Group:
+    def _add_group(self, name: str, ranks: list[int], backend: str, eager: bool = False) -> Group:
         assert self._log is not None
         if backend == "undefined":  # PyTorch chooses by the machine's accelerator.
             backend = self._c10d.BackendConfig(backend)
-        group = _Group(self._group_count, str(name), ranks, str(backend))
+        group = Group(self._group_count, str(name), ranks, str(backend))
         self._group_count += 1
         self._log.write(
             "group",
@@ -161,14 +161,14 @@ class Recorder:
         )
         return group
 
-    def _group(self, boxed: Any, device: str) -> _Group:
+    def _group(self, boxed: Any, device: str) -> Group:
         """With "cpu:gloo,cuda:nccl", a CPU tensor takes another transport, with its own order."""
         handle = self._c10d.ProcessGroup.unbox(boxed)
         if handle not in self._groups:  # made by split_group, for instance
             ranks = self._c10d.get_process_group_ranks(handle)
             backend = self._c10d.get_backend(handle)
             self._groups[handle] = self._add_group(handle.group_name, ranks, backend)
-        group: _Group = self._groups[handle]
+        group: Group = self._groups[handle]
         if device != "cpu" or "," not in group.backend:
             return group
         if group.number not in self._on_cpu:
@@ -194,11 +194,14 @@ class Recorder:
                     names.add(schema.partition("::")[2])
             for name in sorted(names):
                 self.patches.operator("c10d", name, functools.partial(self._call, name))
-            self.patches.operator("_c10d_functional", "wait_tensor", self._wait_tensor)
-            later = {"isend": self._functional_send, "batch_p2p_ops": self._functional_batch}
-            for name, around in later.items():
-                if f"_c10d_functional::{name}" in present:  # PyTorch 2.11 has neither.
-                    self.patches.operator("_c10d_functional", name, around)
+            self._hook_functional_operators(present)
+
+    def _hook_functional_operators(self, present: set[str]) -> None:
+        self.patches.operator("_c10d_functional", "wait_tensor", self._wait_tensor)
+        later = {"isend": self._functional_send, "batch_p2p_ops": self._functional_batch}
+        for name, around in later.items():
+            if f"_c10d_functional::{name}" in present:  # PyTorch 2.11 has neither.
+                self.patches.operator("_c10d_functional", name, around)
 
     def _call(self, name: str, operator: Any, *args: Any, **kwargs: Any) -> Any:
         post, arguments = None, {}
@@ -437,11 +440,13 @@ class Recorder:
 
 
 def install(c10d: Any, folder: str) -> None:
-    if not os.path.isdir(folder):
-        return
+    if os.path.isdir(folder):
+        hook_process(Recorder(c10d, folder), c10d)
+
+
+def hook_process(recorder: Recorder, c10d: Any) -> None:
     import multiprocessing.process
 
-    recorder = Recorder(c10d, folder)
     atexit.register(recorder.at_exit)  # early, so that it runs after the script's own handlers
     wrap(os, "_exit", recorder.exit_at_once)
     for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):

@@ -42,7 +42,7 @@ def _is_library(file: str) -> bool:
     return installed or file.startswith(_STANDARD_LIBRARY + os.sep)
 
 
-def _telling_frames(stack: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
+def telling_frames(stack: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
     """The innermost few frames of libraries, then all of the user's own code."""
     library: list[dict[str, Any]] = []
     user: list[dict[str, Any]] = []
@@ -135,7 +135,7 @@ class Log:
         with self.lock:
             if key not in self._sites:
                 self._sites[key] = len(self._sites)
-                self.write("site", id=self._sites[key], frames=_telling_frames(stack))
+                self.write("site", id=self._sites[key], frames=telling_frames(stack))
             return self._sites[key]
 
     def here(self) -> int:

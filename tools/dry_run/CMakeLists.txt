@@ -1,7 +1,7 @@
 include(embed.cmake)
 
 # It is loaded into each of the job's processes, so it may need nothing but the C library.
-add_library(ppc_hollow MODULE preload_allocator.cc preload_environment.cc)
+add_library(ppc_hollow MODULE preload_accelerator.cc preload_allocator.cc preload_environment.cc)
 set_target_properties(ppc_hollow PROPERTIES
   COMPILE_OPTIONS "-O2;-fno-exceptions;-fasynchronous-unwind-tables;-fno-sanitize=all"
   LINK_OPTIONS "-nodefaultlibs;-fno-sanitize=all;-s;LINKER:-z,defs"

@@ -1,0 +1,1 @@
+"""What `ppc dry-run` loads into a job. docs/architecture.md describes the parts."""

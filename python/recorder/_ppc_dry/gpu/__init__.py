@@ -1,0 +1,1 @@
+"""Makes any build of PyTorch answer as if it had GPUs."""

@@ -1,0 +1,1 @@
+"""Tensors that take no memory, and the operators on them."""

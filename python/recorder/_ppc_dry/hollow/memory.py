@@ -1,0 +1,101 @@
+"""Follows the live device memory of this process, and remembers what its peak was made of."""
+
+import collections
+import os
+import sys
+from typing import Any
+
+import torch
+
+from _ppc_dry import facts, hub, progress
+
+_GRAIN = 512  # PyTorch's CUDA allocator rounds every block up to this.
+_LINES_SHOWN = 5
+_PLUMBING = (os.path.dirname(torch.__file__) + os.sep, hub.folder())
+
+
+class Allocation:
+    __slots__ = ("born", "file", "kind", "line", "size")
+
+    def __init__(self, size: int, born: int) -> None:
+        self.size = size
+        self.born = born
+        # What it is for often shows only later, when a module or an optimizer holds it.
+        self.kind = (
+            "temporaries of backward"
+            if progress.in_backward()
+            else "activations"
+            if progress.module_depth
+            else "other"
+        )
+        frame = sys._getframe(2)
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PLUMBING):
+            frame = frame.f_back
+        self.file, self.line = frame.f_code.co_filename, frame.f_lineno
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.live = 0
+        self.peak = 0
+        self.recent_peak = 0  # since the script last reset its statistics
+        self._limit = hub.settings()["device"]["memory_bytes"]
+        self._clock = 0
+        self._alive: set[Allocation] = set()
+        self._peak_clock = 0
+        self._peak_step = 0
+        self._freed_since_peak: list[Allocation] = []
+        self._at_peak: Allocation | None = None
+        self._pid = 0  # of the process that allocated; a loader's worker inherits the books
+
+    def allocate(self, size: int) -> Allocation:
+        self._clock += 1
+        allocation = Allocation(-(-size // _GRAIN) * _GRAIN, self._clock)
+        self._alive.add(allocation)
+        self.live += allocation.size
+        self.recent_peak = max(self.recent_peak, self.live)
+        if self.live > self.peak:
+            if self.peak <= self._limit < self.live and self._limit:
+                hub.tell(
+                    "out_of_memory",
+                    frames=facts.here(),
+                    step=progress.steps_done,
+                    requested=allocation.size,
+                    live=self.live - allocation.size,
+                )
+            self.peak, self._peak_clock, self._at_peak = self.live, self._clock, allocation
+            self._peak_step = progress.steps_done
+            self._freed_since_peak.clear()
+            self._pid = os.getpid()
+        return allocation
+
+    def free(self, allocation: Allocation) -> None:
+        self._alive.discard(allocation)
+        self.live -= allocation.size
+        if allocation.born <= self._peak_clock:
+            self._freed_since_peak.append(allocation)
+
+    def report(self) -> None:
+        if self._at_peak is None or self._pid != os.getpid():
+            return
+        parts: collections.Counter[str] = collections.Counter()
+        lines: collections.Counter[tuple[str, int]] = collections.Counter()
+        for each in {*self._alive, *self._freed_since_peak}:
+            if each.born <= self._peak_clock:
+                parts[each.kind] += each.size
+                lines[each.file, each.line] += each.size
+        place: dict[str, Any] = {"file": self._at_peak.file, "line": self._at_peak.line}
+        hub.tell(
+            "memory",
+            peak=self.peak,
+            step=self._peak_step,
+            frames=[{**place, "function": ""}],
+            parts=dict(parts.most_common()),
+            lines=[
+                {"file": file, "line": line, "bytes": size}
+                for (file, line), size in lines.most_common(_LINES_SHOWN)
+            ],
+        )
+
+
+ledger = Ledger()

@@ -1,0 +1,138 @@
+"""The dispatch mode through which every operator of the job passes."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from _ppc_patches import wrap
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from _ppc_dry import facts
+from _ppc_dry.hollow import blocks, special
+from _ppc_dry.hollow.calls import Call
+from _ppc_dry.hollow.signatures import Operator, tensors_in
+
+Route = Callable[[Any, Any, dict[str, Any]], Any]
+_KEYS = torch._C.DispatchKey
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_PLAIN = torch.Tensor.__torch_dispatch__
+_UNTOUCHED_SPACES = ("c10d", "prim", "profiler", "inductor")
+_UNTOUCHED = ("_unsafe_view", "set_", "is_same_size", "is_set_to", "_has_compatible", "sym_")
+_UNTOUCHED += ("_fused_sdp_choice", "_nested_")
+_COMPOSED_SPACES = ("_c10d_functional", "_dtensor")
+
+
+@contextlib.contextmanager
+def turned_off() -> Iterator[None]:
+    """For the dry run's own work on bytes."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+def _pass_on(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return overload(*args, **kwargs)
+
+
+def _resize(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = overload(*args, **kwargs)
+    storage = blocks.storage_of(result)
+    if not result.is_meta and (block := blocks.block_in(storage)).size != storage.nbytes():
+        block.resize(storage.nbytes())
+    return result
+
+
+def _look_inside(overload: Any, args: Any, kwargs: dict[str, Any], key: Any = _KEYS.CPU) -> Any:
+    """Runs a kernel that is made of other operators, which may communicate."""
+    torch._C._push_on_torch_dispatch_stack(_MODE)
+    try:
+        return overload.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def _is_abstract(args: Any, kwargs: dict[str, Any]) -> bool:
+    if torch._C._get_dispatch_mode(_FAKE) is not None:
+        return True
+    if (device := kwargs.get("device")) is not None:
+        return bool(device.type == "meta")
+    return any(each.is_meta for each in tensors_in(args))
+
+
+def _route_of_arithmetic(overload: Any) -> Route:
+    operator = Operator(overload)
+    handle = special.handler_for(operator) if overload.namespace == "aten" else Call.perform
+    definition = torch._library.custom_ops.OPDEFS.get(overload._schema.name)
+
+    def route(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _is_abstract(args, kwargs):
+            return overload(*args, **kwargs)
+        if definition is not None:
+            key = _KEYS.CUDA if "cuda" in definition._backend_fns else _KEYS.CPU
+            with facts.trying_a_kernel():
+                return _look_inside(overload, args, kwargs, key)
+        with torch._C.DisableTorchFunction():
+            return handle(Call(operator, args, kwargs))
+
+    return route
+
+
+def _route_of_composition(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return (_pass_on if _is_abstract(args, kwargs) else _look_inside)(overload, args, kwargs)
+
+
+def _choose_route(overload: Any) -> Route:
+    name = overload._schema.name.partition("::")[2]
+    if name in ("resize_", "resize_as_"):
+        return _resize
+    if overload.namespace in _COMPOSED_SPACES:
+        return _route_of_composition
+    is_view = overload.is_view or torch.Tag.inplace_view in overload.tags
+    if is_view or overload.namespace in _UNTOUCHED_SPACES or name.startswith(_UNTOUCHED):
+        return _pass_on
+    if overload.has_kernel_for_dispatch_key(_KEYS.CompositeImplicitAutograd):
+        return _route_of_composition  # Under inference_mode, autograd has not taken it apart.
+    return _route_of_arithmetic(overload)
+
+
+class _Hollow(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self._routes: dict[Any, Route] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, overload: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if types and any(each.__torch_dispatch__ is not _PLAIN for each in types):
+            if torch._subclasses.FakeTensor in types:
+                return overload(*args, **(kwargs or {}))
+            return NotImplemented  # A DTensor, say, comes back as plain tensors.
+        route = self._routes.get(overload)
+        if route is None:
+            route = self._routes[overload] = _choose_route(overload)
+        return route(overload, args, kwargs or {})
+
+
+_MODE = _Hollow()
+
+
+def _enter() -> None:
+    # Otherwise torch.tensor moves its result to the device where no mode sees it.
+    torch._C._set_only_lift_cpu_tensors(True)
+    torch._C._push_on_torch_dispatch_stack(_MODE)
+
+
+def _start_thread(start: Any, thread: Any) -> None:
+    _enter()
+    try:
+        start(thread)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def install() -> None:
+    _enter()
+    wrap(threading.Thread, "_bootstrap_inner", _start_thread)

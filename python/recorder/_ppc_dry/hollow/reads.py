@@ -1,0 +1,96 @@
+"""Lists the lines that read a stand-in on the host, where it can steer the script."""
+
+import dis
+import functools
+import math
+import sys
+from types import CodeType
+from typing import Any
+
+from _ppc_log import module_of, telling_frames
+from _ppc_patches import wrap
+
+from _ppc_dry import facts, hub
+from _ppc_dry.hollow import overflow
+from _ppc_dry.hollow.values import Value
+
+_WORDS_OF_A_TEST = {"isnan", "isinf", "isfinite", "inf", "nan"}
+_LINES_OF_A_TEST = 8  # How far after a read its test, or the error that it causes, may stand.
+_LIBRARIES = ("torch.", "_ppc", "numpy.")
+
+_told: set[tuple[tuple[CodeType, int], ...]] = set()
+# Of the latest read: the line that each function was at.
+_latest: dict[CodeType, int] = {}
+_numbers_read: set[float] = set()
+
+
+@functools.cache
+def _lines_that_test(code: CodeType) -> set[int]:
+    """A Python float cannot be followed, so look for `isnan(x)`, `x == inf` or `x != x`."""
+    steps = list(dis.get_instructions(code))
+    lines = set()
+    for index, step in enumerate(steps):
+        word = step.argval.lower().lstrip("+-") if isinstance(step.argval, str) else None
+        compares_itself = step.opname == "COMPARE_OP" and _loads_twice(steps[index - 2 : index])
+        if step.positions and (word in _WORDS_OF_A_TEST or compares_itself):
+            lines.add(step.positions.lineno or 0)
+    return lines
+
+
+def _loads_twice(steps: list[dis.Instruction]) -> bool:
+    if steps[-1].opname.count("LOAD_FAST") == 2:  # Python 3.13 loads two at once.
+        return len(set(steps[-1].argval)) == 1
+    return steps[0].opname.startswith("LOAD_") and len({each.argrepr for each in steps}) == 1
+
+
+def note(what: str, value: Value, is_float: bool = False) -> None:
+    if not value.stand_in:
+        return
+    stack = facts.stack()
+    key = tuple((frame.f_code, line) for frame, line in stack)
+    _latest.clear()
+    _latest.update(reversed(key))
+    if key not in _told:
+        _told.add(key)
+        hub.tell("read", frames=telling_frames(stack), what=what)
+    if is_float and any(
+        0 <= test - line <= _LINES_OF_A_TEST
+        for frame, line in stack
+        if not module_of(frame).startswith(_LIBRARIES)
+        for test in _lines_that_test(frame.f_code)
+    ):
+        overflow.note_test(value.overflowed)
+
+
+def hand_out(number: Any, value: Value) -> Any:
+    """Arithmetic on stand-ins may happen to overflow, which says nothing about the job."""
+    if not value.stand_in or not isinstance(number, float):
+        return number
+    if not (-math.inf < number < math.inf or value.overflowed):
+        number = 1.0
+    _numbers_read.clear()
+    _numbers_read.add(number)
+    return number
+
+
+def led_to(code: CodeType, line: int) -> bool:
+    """Whether the latest read was just before this line, in its function."""
+    return code in _latest and 0 <= line - _latest[code] <= _LINES_OF_A_TEST
+
+
+def _test_of_a_number(test: Any, number: Any) -> Any:
+    """Finds the tests that stand far from the read, as in a helper."""
+    number = float(number) if hasattr(number, "is_sparse") else number
+    is_candidate = _numbers_read and isinstance(number, float)
+    if is_candidate and not module_of(sys._getframe(2)).startswith(_LIBRARIES):
+        overflowed = overflow.is_second_pass and number != number
+        if overflowed or number in _numbers_read:
+            overflow.note_test(overflowed)
+        if overflowed:  # It stands for an infinity too.
+            return test.__name__ != "isfinite"
+    return test(number)
+
+
+def install() -> None:
+    for name in ("isnan", "isinf", "isfinite"):
+        wrap(math, name, _test_of_a_number)

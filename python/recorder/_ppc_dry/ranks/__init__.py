@@ -1,0 +1,1 @@
+"""Process groups that meet in the hub."""
