@@ -1,5 +1,6 @@
 add_executable(ppc
   compile_command.cc
+  dry_run_command.cc
   explain_command.cc
   export_command.cc
   hand_over.cc
@@ -11,6 +12,6 @@ add_executable(ppc
   simulate_command.cc
   verify_command.cc
 )
-target_link_libraries(ppc PRIVATE ppc_export ppc_record ppc_tools_common ppc::driver)
+target_link_libraries(ppc PRIVATE ppc_dry_run ppc_export ppc_record ppc_tools_common ppc::driver)
 ppc_warnings(ppc)
 install(TARGETS ppc)

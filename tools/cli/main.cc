@@ -2,6 +2,7 @@
 #include <map>
 
 #include "cli/commands.h"
+#include "cli/dry_run_command.h"
 #include "cli/heap.h"
 #include "cli/import_command.h"
 #include "cli/record_command.h"
@@ -192,11 +193,37 @@ void AddRecord(Subcommands& subcommands, std::vector<std::string> after_dashes) 
   });
 }
 
-// Takes the command of `ppc record` off the arguments, so that the parser never interprets it.
-std::vector<std::string> TakeRecordedCommand(int& argc, char** argv) {
+void AddDryRun(Subcommands& subcommands, std::vector<std::string> after_dashes) {
+  const auto arguments = std::make_shared<DryRunArguments>();
+  arguments->command = std::move(after_dashes);
+  CLI::App& command = subcommands.Add(
+      "dry-run", "Check an unmodified GPU job on this machine's CPU: ppc dry-run -- COMMAND...",
+      [=](Report& report) { DryRunCommand(*arguments, report); });
+  command.add_option("--device", arguments->device,
+                     "The GPU, for its memory: one of " + CLI::detail::join(DeviceNames(), ", "));
+  command.add_option("--memory-gib", arguments->memory_gib, "The memory of a device")
+      ->check(CLI::Range(1e-6, 1e6).description(""));
+  const auto count = [&](const char* name, int& value, const char* purpose) {
+    command.add_option(name, value, purpose)->check(CLI::Range(1, INT32_MAX).description(""));
+  };
+  count("--nodes", arguments->nodes, "Nodes in the cluster, unless the launcher's flags say");
+  count("--devices-per-node", arguments->devices_per_node, "Devices on each node, likewise");
+  count("--steps", arguments->steps, "Stop after this many steps of the optimizer");
+  command.add_option("--timeout", arguments->timeout_seconds, "Give up after this many seconds")
+      ->check(CLI::Range(0.001, 1e9).description(""));
+  command.add_option("-o,--output", arguments->output, "A folder in which to keep the trace");
+  command.allow_extras()->callback([=, &command] {
+    if (arguments->command.empty() || command.remaining_size() > 0)
+      throw CLI::ValidationError("the usage is: ppc dry-run [OPTIONS] -- COMMAND...");
+  });
+}
+
+// Takes the user's own command off the arguments, so that the parser never interprets it.
+std::vector<std::string> TakeCommand(int& argc, char** argv) {
   char** const end = argv + argc;
   char** const dashes = std::find(argv, end, std::string_view("--"));
-  if (dashes == end || argv[1] != std::string_view("record")) return {};
+  if (dashes == end) return {};
+  if (const std::string_view name = argv[1]; name != "record" && name != "dry-run") return {};
   argc = static_cast<int>(dashes - argv);
   return {dashes + 1, end};
 }
@@ -221,7 +248,9 @@ void Run(int argc, char** argv, Report& report) {
   AddSimulate(subcommands);
   AddExport(subcommands);
   AddImport(subcommands);
-  AddRecord(subcommands, TakeRecordedCommand(argc, argv));
+  const std::vector<std::string> after_dashes = TakeCommand(argc, argv);
+  AddDryRun(subcommands, after_dashes);
+  AddRecord(subcommands, after_dashes);
   AddExplain(subcommands);
   for (CLI::App* command : app.get_subcommands({})) ReadIntegersAsDecimal(*command);
   try {

@@ -137,6 +137,12 @@ std::vector<std::string> DeviceNames() {
   return names;
 }
 
+std::optional<double> DeviceMemoryGib(const std::string& name) {
+  const auto* device = std::ranges::find(importer::kDevices, name, &importer::Device::name);
+  if (device == std::end(importer::kDevices)) return std::nullopt;
+  return device->memory_gib;
+}
+
 Import ImportModel(const ImportRequest& request) {
   Import result;
   importer::Importer importer{request, result};

@@ -149,10 +149,12 @@ Error::Error(Code code, std::string message, std::string help)
     : Error(Single(code, std::move(message), std::move(help))) {}
 
 constexpr Explanation about::kRunFailed = {
-    "A rank failed while it ran the plan",
+    "A rank or a command failed while it ran",
     "A stage threw, a process died, or a deadline passed. Every rank stops, and names the rank at "
     "fault and the cause. After a timeout, the report lists the operation that each rank had "
-    "reached.",
+    "reached. In a trace or a dry run, the ranks' calls agree as far as they go, but a rank raised "
+    "or "
+    "died, the command failed, or time ran out.",
     "ppc run plan.pb --nproc 2 --timeout 0.001", "ppc run plan.pb --nproc 2 --timeout 600"};
 
 constexpr Explanation about::kInternalError = {

@@ -17,7 +17,6 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int kTraceVersion = 1;
-constexpr int64_t kLogBytes = int64_t{1} << 30;
 constexpr std::string_view kRecordAgain = "copy the file again, or record the run again";
 
 [[noreturn]] void Refuse(const std::string& file, int line, std::string message,
@@ -245,7 +244,7 @@ class LogReader {
 };
 
 std::string ReadText(const std::filesystem::path& path) {
-  return DecodeText(ReadFile(path, kLogBytes), path);
+  return DecodeText(ReadFile(path, limits::kLogBytes), path);
 }
 
 }  // namespace
@@ -260,6 +259,12 @@ void ReadOutcome(const std::filesystem::path& path, Trace& trace) {
     const Json outcome = Json::parse(ReadText(path));
     trace.timed_out |= outcome.at("timed_out").get<bool>();
     if (trace.exit_status.value_or(0) == 0) trace.exit_status = outcome.at("status").get<int>();
+    if (!outcome.contains("dry_run")) return;
+    const Json& dry_run = outcome.at("dry_run");
+    trace.dry = true;
+    trace.cut_short = dry_run.at("cut_short").get<bool>();
+    trace.steps_covered = dry_run.at("steps").get<int>();
+    trace.failure = dry_run.at("failure").get<std::string>();
   } catch (const Json::exception&) {
     Refuse(path, 0, fmt::format("`{}` is damaged", path.string()), "copy it again, or remove it");
   }

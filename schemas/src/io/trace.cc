@@ -61,7 +61,9 @@ CallStack ReadLastStack(const fs::path& path) {
     frame.library = frame.file.find("/lib/python") != std::string::npos ||
                     frame.file.find("-packages/") != std::string::npos;
     const bool past_libraries = !stack.empty() && !stack.back().library;
-    if (frame.file.find("/.recorder/") != std::string::npos) continue;
+    if (frame.file.find("/.recorder/") != std::string::npos || frame.file.starts_with("/.ppc/") ||
+        frame.file.starts_with("<frozen"))
+      continue;
     if (frame.library ? stack.size() < 2 && !past_libraries : stack.size() < 4)
       stack.push_back(std::move(frame));
   }

@@ -34,14 +34,16 @@ void ExplainBackends(const Program& program, const Matching& matching, const Wai
   }
   if (rules.semantics == Semantics::kStrict && PassesStreams(program, matching, false)) {
     diagnostic.Note(fmt::format(
-        "it passes --semantics streams: it works on Gloo, and on NCCL only if {}",
+        "{} on NCCL only if {}",
+        program.only_nccl ? "this works" : "it passes --semantics streams: it works on Gloo, and",
         PassesThroughBatches(hops) ? "the messages of a batch really advance independently"
                                    : "its streams really run concurrently"));
     return;
   }
   const bool works_on_gloo = Passes(program, matching, {Semantics::kPosted});
-  diagnostic.Note(works_on_gloo ? "this works on Gloo, but can hang on NCCL"
-                                : "this hangs on Gloo, and can hang on NCCL");
+  diagnostic.Note(program.only_nccl ? "this can hang on NCCL, which runs a stream's calls in order"
+                  : works_on_gloo   ? "this works on Gloo, but can hang on NCCL"
+                                    : "this hangs on Gloo, and can hang on NCCL");
   if (PassesStreams(program, matching, true)) {
     diagnostic.Note("on NCCL it works only while the messages are small enough to be buffered");
   }

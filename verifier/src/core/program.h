@@ -38,6 +38,7 @@ struct Item {
 
 struct Program {
   std::string name;         // such as "train"; empty where the input has only one program
+  bool only_nccl = false;   // Then how it would fare on Gloo is beside the point.
   std::vector<Item> items;  // rank after rank, each in the order issued
   std::vector<ItemId> rank_ends;
   std::vector<std::vector<int>> communicators;  // the member ranks of each

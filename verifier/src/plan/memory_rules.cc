@@ -300,7 +300,8 @@ constexpr Explanation about::kOutOfMemory = {
     "Parameters, data, activations in flight, transient tensors and message buffers must fit in "
     "cluster.memory_bytes, and activations alone in schedule.activation_limit_bytes. "
     "GPipe holds every microbatch at once; "
-    "1F1B at most one for each rank. `ppc simulate --compare` lists the peak of every schedule.",
+    "1F1B at most one for each rank. `ppc simulate --compare` lists the peak of every schedule. "
+    "In `ppc dry-run`, a rank's live tensors must fit in the memory of --device or --memory-gib.",
     R"(# Each stage holds 1 GB for a microbatch.
 batch { micro: 1 accumulation: 8 }
 schedule { kind: GPIPE activation_limit_bytes: 4000000000 })",

@@ -130,10 +130,13 @@ std::string WhyUndefined(const Expr& expr, const Lookup& lookup) {
 }
 
 constexpr Explanation about::kUndecided = {
-    "The solver reached its limit without an answer",
-    "Nothing was proved, and no fault was found. This happens with products of several symbols "
+    "ppc could neither prove the input nor find a fault",
+    "The solver can reach its limit without an answer. This happens with products of several "
+    "symbols "
     "over wide ranges. Raise --solver-limit, narrow the ranges, or write both ends alike. A "
-    "trace is undecided if the recorder left a gap in it. The exit status is 3.",
+    "trace is undecided if the recorder left a gap in it, and a dry run if the job needs something "
+    "that "
+    "can be neither skipped nor run without a GPU or a network. The exit status is 3.",
     R"(# x, y and z each range from 1 to 100000.
 outputs { dtype: U8 shape: "x*x*x + y*y*y == z*z*z ? 1 : 2" }
 inputs { dtype: U8 shape: "2" })",

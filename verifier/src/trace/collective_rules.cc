@@ -4,8 +4,8 @@
 #include <set>
 
 #include "ppc/schemas/text.h"
+#include "ppc/verifier/trace_wording.h"
 #include "trace/trace_rules.h"
-#include "trace/wording.h"
 
 namespace ppc {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "ppc/verifier/trace_wording.h"
 #include "trace/trace_rules.h"
-#include "trace/wording.h"
 
 namespace ppc {
 namespace {
@@ -115,6 +115,13 @@ Diagnostic DescribeCrash(const TracedRun& run, int rank) {
                       fmt::format("rank {}{}", rank, InStep(log, log.steps_done))))
       .Note(DescribeCallers(rank, log.last_stack))
       .Help("fix this error first; the other ranks then hang or lose their connections");
+}
+
+std::optional<Diagnostic> FindCrash(const TracedRun& run) {
+  const std::optional<int> first =
+      Earliest(run, [&](int rank) { return run.ranks[rank].ending == Ending::kRaised; });
+  if (!first) return std::nullopt;
+  return DescribeCrash(run, *first).Note("up to there, the ranks' calls agree");
 }
 
 std::optional<Diagnostic> ExplainEnding(const TraceProgram& trace, bool timed_out) {

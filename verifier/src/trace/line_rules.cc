@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <set>
 
+#include "ppc/verifier/trace_wording.h"
 #include "trace/trace_rules.h"
-#include "trace/wording.h"
 
 namespace ppc {
 namespace {

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "ppc/schemas/arithmetic.h"
+#include "ppc/verifier/trace_wording.h"
 #include "trace/trace_rules.h"
-#include "trace/wording.h"
 
 namespace ppc {
 namespace {
@@ -42,7 +42,9 @@ class MessageWording {
     TraceFault fault = MakeFault(
         trace_, Code::kUnmatchedRecv,
         fmt::format("rank {} receives from any source, which NCCL cannot do", Rank(id)), {id});
-    fault.diagnostic.Help("give `src`; for a job that stays on Gloo, use --semantics posted");
+    fault.diagnostic.Help(program_.only_nccl
+                              ? "give `src`"
+                              : "give `src`; for a job that stays on Gloo, use --semantics posted");
     return fault;
   }
 
@@ -104,9 +106,10 @@ class MessageWording {
                     batched ? "in a batch" : "alone", Rank(recv), batched ? "alone" : "in a batch"),
         {send, recv});
     fault.diagnostic
-        .Note(
-            "this works on Gloo, but hangs on NCCL, which gives batch_isend_irecv another "
-            "communicator unless init_process_group has a `device_id`")
+        .Note(fmt::format(
+            "this {}hangs on NCCL, which gives batch_isend_irecv another communicator unless "
+            "init_process_group has a `device_id`",
+            program_.only_nccl ? "" : "works on Gloo, but "))
         .Help("use batch_isend_irecv at both ends, or at neither");
     return fault;
   }

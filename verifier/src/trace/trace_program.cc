@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "ppc/verifier/trace_wording.h"
 #include "trace/trace_rules.h"
-#include "trace/wording.h"
 
 namespace ppc {
 namespace {
@@ -28,7 +28,7 @@ bool RunsOnHost(const TracedGroup& group) {
 
 }  // namespace
 
-TraceProgram::TraceProgram(const TracedRun& run, Semantics semantics)
+TraceProgram::TraceProgram(const TracedRun& run, Semantics semantics, bool dry)
     : run_(run),
       semantics_(semantics),
       ran_on_nccl_(std::ranges::any_of(run.groups, &TracedGroup::uses_nccl)),
@@ -47,6 +47,7 @@ TraceProgram::TraceProgram(const TracedRun& run, Semantics semantics)
     }
     program_.EndRank();
   }
+  program_.only_nccl = dry && ran_on_nccl_;
   program_.describe = [this](int rank, const Item& item) { return Describe(rank, item); };
   program_.locate = [this](int rank, const Item& item) { return Locate(rank, item); };
   program_.misfit = [this](std::span<const ItemId> meeting) { return FindMisfit(*this, meeting); };

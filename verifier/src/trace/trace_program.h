@@ -15,7 +15,7 @@ namespace ppc {
 
 class TraceProgram {
  public:
-  TraceProgram(const TracedRun& run, Semantics semantics);
+  TraceProgram(const TracedRun& run, Semantics semantics, bool dry = false);
   TraceProgram(const TraceProgram&) = delete;  // The program's callbacks point here.
   TraceProgram& operator=(const TraceProgram&) = delete;
 

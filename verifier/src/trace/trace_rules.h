@@ -36,6 +36,8 @@ std::optional<Code> CompareTensors(std::span<const TracedTensor> sent,
 
 // Says why a run did not end well, where no rule does. Nothing if it ended well.
 std::optional<Diagnostic> ExplainEnding(const TraceProgram& trace, bool timed_out);
+// The first exception that ended a rank, if any did.
+std::optional<Diagnostic> FindCrash(const TracedRun& run);
 // That a rank raised an exception of its own.
 Diagnostic DescribeCrash(const TracedRun& run, int rank);
 

@@ -10,8 +10,8 @@
 
 #include "core/deadlock_rules.h"
 #include "ppc/schemas/text.h"
+#include "ppc/verifier/trace_wording.h"
 #include "trace/trace_rules.h"
-#include "trace/wording.h"
 
 namespace ppc {
 namespace {
@@ -118,7 +118,7 @@ bool CheckRanksPresent(const Trace& trace, const TracedRun& run, Diagnostics& ou
     }
   }
   if (missing.empty()) return true;
-  if (got_past_start) {
+  if (got_past_start && !trace.dry) {
     out.Error(Code::kBadInput, fmt::format("the trace has no log of {}, in a world of {}",
                                            DescribeRanks(missing), run.ranks.size()))
         .At({trace.folder})
@@ -157,7 +157,7 @@ bool CheckGaps(const TracedRun& run, Diagnostics& out) {
       out.Error(Code::kUndecided, fmt::format("the log of rank {} has a gap: {}",
                                               log - run.ranks.begin(), log->gaps[0]))
           .At({log->file})
-          .Help("record with PyTorch 2.13, and please report this with your version of PyTorch");
+          .Help("use PyTorch 2.13, and please report this with your version of PyTorch");
   std::set<std::string> shown = {log->gaps[0]};
   for (const std::string& gap : log->gaps) {
     if (shown.size() < kMostShown && shown.insert(gap).second) error.Note("another gap: " + gap);
@@ -259,13 +259,28 @@ void Summarize(const TracedRun& run, Semantics semantics, int64_t crossed, Findi
                                          prefix, Count(unwaited, "call")));
 }
 
+// Returns whether the run ended well, or was cut short while all was well.
+bool CheckEnding(const Trace& trace, const TraceProgram& lowered, Diagnostics& out) {
+  const TracedRun& run = lowered.run();
+  if (trace.dry && !trace.failure.empty()) return false;  // VerifyTrace reports it.
+  std::optional<Diagnostic> ending =
+      trace.cut_short ? FindCrash(run) : ExplainEnding(lowered, trace.timed_out);
+  if (trace.dry && !FindCrash(run) && !CheckRanksPresent(trace, run, out)) return false;
+  if (!ending) return true;
+  if (CountBackgroundWaits(run) > 0) NoteBackgroundWaits(run, *ending);
+  out.Add(std::move(*ending));
+  return false;
+}
+
 Findings VerifyRun(const Trace& trace, const TracedRun& run, const VerifyOptions& options) {
   Findings findings;
   Diagnostics& out = findings.diagnostics;
   CheckWorld(trace, run, options, out);
-  if (!CheckGaps(run, out) || !CheckRanksPresent(trace, run, out)) return findings;
+  if (!CheckGaps(run, out)) return findings;
+  // A dry run may stop at a fault before its slowest rank has joined.
+  if (!trace.dry && !CheckRanksPresent(trace, run, out)) return findings;
   const Semantics semantics = options.semantics.value_or(Semantics::kStreams);
-  const TraceProgram lowered(run, semantics);
+  const TraceProgram lowered(run, semantics, trace.dry);
   const int64_t errors = out.error_count();
   Taint taint(lowered);
   ReportFirstCauses(lowered, taint, out);
@@ -278,12 +293,8 @@ Findings VerifyRun(const Trace& trace, const TracedRun& run, const VerifyOptions
   int64_t crossed = 0;
   if (out.error_count() == errors) {
     crossed = WarnOfCrossedLines(lowered, out);
-    if (auto ending = ExplainEnding(lowered, trace.timed_out)) {
-      if (CountBackgroundWaits(run) > 0) NoteBackgroundWaits(run, *ending);
-      out.Add(std::move(*ending));
-    } else if (semantics == Semantics::kStreams) {
+    if (CheckEnding(trace, lowered, out) && semantics == Semantics::kStreams)
       WarnIfNotStrict(lowered, out);
-    }
   } else {
     for (int rank = 0; rank < std::ssize(run.ranks); ++rank) {
       if (!CrashedByItself(run.ranks[rank]) || taint.HasRank(rank)) continue;
@@ -305,6 +316,12 @@ Findings VerifyTrace(const Trace& trace, const VerifyOptions& options) {
     findings.Append(std::move(of_run));
     if (failed) break;  // A launcher's restarts repeat the fault.
   }
+  if (findings.diagnostics.ok() && !trace.failure.empty()) {
+    findings.diagnostics.Error(Code::kRunFailed, "the dry run failed: " + trace.failure)
+        .At({trace.folder})
+        .Note("the ranks' calls agree as far as they were recorded")
+        .Help("the report of `ppc dry-run` has the place and the remedy");
+  }
   if (findings.diagnostics.ok() && (trace.timed_out || trace.exit_status.value_or(0) != 0)) {
     findings.diagnostics
         .Error(Code::kRunFailed,
@@ -324,10 +341,13 @@ Findings VerifyTrace(const Trace& trace, const VerifyOptions& options) {
        "torch.distributed's process groups",
        "each tensor meets the one that it is meant for: no contents are "
        "recorded, so tensors of equal type (dtype and size) can be swapped unseen"});
+  if (trace.cut_short)
+    findings.assumed.insert(findings.assumed.begin(), DescribeCoverage(trace.steps_covered));
   if (options.semantics.value_or(Semantics::kStreams) == Semantics::kStreams) {
-    findings.assumed.emplace_back(
+    findings.assumed.push_back(fmt::format(
         "a rank's streams really run concurrently, and so do the messages of a batch, which CUDA "
-        "and NCCL do not ensure; --semantics strict does not rely on it");
+        "and NCCL do not ensure{}",
+        trace.dry ? "" : "; --semantics strict does not rely on it"));
   }
   return findings;
 }

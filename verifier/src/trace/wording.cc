@@ -1,5 +1,3 @@
-#include "trace/wording.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -7,6 +5,7 @@
 #include <map>
 
 #include "ppc/schemas/text.h"
+#include "ppc/verifier/trace_wording.h"
 
 namespace ppc {
 namespace {
@@ -26,12 +25,6 @@ std::string DescribeTensor(const TracedTensor& tensor) {
 const StackFrame& OwnFrame(const CallStack& stack) {
   const auto own = std::ranges::find(stack, false, &StackFrame::library);
   return own == stack.end() ? stack.front() : *own;
-}
-
-std::string FromHere(const std::string& file) {
-  std::error_code ignored;
-  const std::string here = std::filesystem::current_path(ignored).string() + "/";
-  return here.size() > 1 && file.starts_with(here) ? file.substr(here.size()) : file;
 }
 
 std::string BriefFrame(const StackFrame& frame) {
@@ -77,9 +70,20 @@ std::string DescribeCall(const TracedRun& run, const TracedCall& call) {
   return text;
 }
 
+std::string FromHere(const std::string& file) {
+  std::error_code ignored;
+  const std::string here = std::filesystem::current_path(ignored).string() + "/";
+  return here.size() > 1 && file.starts_with(here) ? file.substr(here.size()) : file;
+}
+
+Location LocateStack(const CallStack& stack, std::string label) {
+  if (stack.empty()) return {.label = std::move(label)};
+  return {FromHere(OwnFrame(stack).file), OwnFrame(stack).line, 1, std::move(label)};
+}
+
 Location LocateStack(const RankLog& log, const CallStack& stack, std::string label) {
   if (stack.empty()) return {.file = log.file, .label = std::move(label)};
-  return {FromHere(OwnFrame(stack).file), OwnFrame(stack).line, 1, std::move(label)};
+  return LocateStack(stack, std::move(label));
 }
 
 std::string BriefLocation(const CallStack& stack) { return BriefFrame(OwnFrame(stack)); }
@@ -97,6 +101,16 @@ std::string DescribeCallers(int rank, const CallStack& stack) {
 
 std::string InStep(const RankLog& log, int steps_done) {
   return log.steps_done == 0 ? "" : fmt::format(", in step {}", steps_done + 1);
+}
+
+std::string DescribeCoverage(int steps) {
+  return fmt::format(
+      "the run was cut short, so this covers {}; nothing after {}, such as the last batch, "
+      "evaluation or saving",
+      steps == 0   ? "its first calls"
+      : steps == 1 ? "step 1"
+                   : fmt::format("steps 1 to {}", steps),
+      steps == 1 ? "it" : "them");
 }
 
 }  // namespace ppc

@@ -53,5 +53,7 @@ struct Import {
 Import ImportModel(const ImportRequest& request);
 
 std::vector<std::string> DeviceNames();
+// Nothing unless `name` is one of those.
+std::optional<double> DeviceMemoryGib(const std::string& name);
 
 }  // namespace ppc

@@ -8,9 +8,11 @@ namespace ppc::limits {
 inline constexpr int64_t kPlanFileBytes = int64_t{1} << 30;
 inline constexpr int64_t kModelFileBytes = int64_t{16} << 20;
 inline constexpr int64_t kScheduleFileBytes = int64_t{128} << 20;
+inline constexpr int64_t kLogBytes = int64_t{1} << 30;  // of one rank of a trace
 inline constexpr int64_t kWorldSize = int64_t{1} << 20;
 inline constexpr int64_t kPipelineRanks = 1024;
-inline constexpr int64_t kLayers = 65536;  // counting repeats
+inline constexpr int64_t kDryRunRanks = 1024;  // Each is a process on this machine.
+inline constexpr int64_t kLayers = 65536;      // counting repeats
 inline constexpr int64_t kStages = 16384;
 inline constexpr int64_t kMicrobatches = 100'000;
 // Stages times microbatches. A plan has up to about ten operations for each.

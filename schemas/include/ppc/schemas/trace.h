@@ -1,4 +1,4 @@
-// What `ppc record` saw each rank do. docs/record.md describes the files.
+// What `ppc record` or `ppc dry-run` saw each rank do. docs/record.md describes the files.
 #pragma once
 
 #include <cstdint>
@@ -107,6 +107,12 @@ struct Trace {
   std::vector<TracedRun> runs;
   bool timed_out = false;
   std::optional<int> exit_status;  // of the command, if it is known
+
+  // The rest is for a trace of `ppc dry-run`.
+  bool dry = false;
+  bool cut_short = false;  // It stopped the ranks, so a log with no end is no fault.
+  int steps_covered = 0;   // if it did so after a number of steps
+  std::string failure;     // its error, which the logs may not show
 };
 
 // What `ppc record` writes beside the logs.

@@ -16,7 +16,11 @@ std::string DescribeRanks(std::span<const int> ranks);
 // "a send of f32[4, 8] to rank 1"
 std::string DescribeCall(const TracedRun& run, const TracedCall& call);
 
+// A path from the working folder, if the file is within it.
+std::string FromHere(const std::string& file);
 // The innermost line of the user's own code, or failing that of a library.
+Location LocateStack(const CallStack& stack, std::string label);
+// The same, but the log stands in for an empty stack.
 Location LocateStack(const RankLog& log, const CallStack& stack, std::string label);
 // "train.py:12"
 std::string BriefLocation(const CallStack& stack);
@@ -24,5 +28,7 @@ std::string BriefLocation(const CallStack& stack);
 std::string DescribeCallers(int rank, const CallStack& stack);
 // ", in step 4"; empty for a rank that never stepped an optimizer.
 std::string InStep(const RankLog& log, int steps_done);
+// What a verdict on a run that was cut short assumes. `steps` is 0 if they are not known.
+std::string DescribeCoverage(int steps);
 
 }  // namespace ppc
