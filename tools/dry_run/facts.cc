@@ -7,8 +7,10 @@
 namespace ppc::tools {
 namespace {
 
+int StepUnderWay(const Header& message) { return message.at("step").get<int>() + 1; }
+
 MemoryPeak ReadPeak(const Header& message) {
-  MemoryPeak peak{message.at("peak"), message.at("step"), ReadFrames(message)};
+  MemoryPeak peak{message.at("peak"), StepUnderWay(message), ReadFrames(message)};
   for (const auto& [name, bytes] : message.at("parts").items())
     peak.parts.emplace_back(name, bytes);
   for (const Header& line : message.at("lines"))
@@ -56,7 +58,7 @@ bool Facts::Note(ProcessId process, const std::string& op, const Header& message
     own.memory = ReadPeak(message);
   } else if (op == "out_of_memory") {
     if (own.overrun) return true;
-    own.overrun = {ReadFrames(message), message.at("step"), message.at("requested"),
+    own.overrun = {ReadFrames(message), StepUnderWay(message), message.at("requested"),
                    message.at("live")};
   } else if (op == "read") {
     CallStack frames = ReadFrames(message);

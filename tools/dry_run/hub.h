@@ -4,7 +4,7 @@
 // A frame is a header's length and a payload's (u32, little endian), a JSON object, and the
 // payload. Each thread has a connection. The hub speaks only in reply to an *ask*, and any ask may
 // get {stop: true}: the process then tells its last `memory`, and exits with no end in its log.
-// `frames` are as in a log. `threads` counts the process's Python threads.
+// `frames` are as in a log. `threads` counts the process's Python threads. `step` is steps done.
 //
 // Who is there
 //   tell hello {process, main}   comes first. A process is gone when its main connection closes
@@ -26,10 +26,10 @@
 //   ask  pause {forwards} -> {go: true}, or {end: true} to log a normal end. It has done --steps
 // Facts, from any process
 //   tell read {frames, what}   a stand-in value was read on the host
-//   tell finite_test {frames, step, backward}   `step` counts those done
+//   tell finite_test {frames, step, backward}
 //   tell overflow_seen {frames}   in the second pass, that test saw one
 //   tell memory {peak, step, frames, parts: {NAME: bytes}, lines: [{file, line, bytes}]}
-//   tell out_of_memory {frames, step, requested, live}   in these two, `step` is from 1
+//   tell out_of_memory {frames, step, requested, live}
 //   tell raised {error, frames, rank, doubt, help}   with a doubt, probably the dry run's doing
 //   tell assume {text}
 // Verdicts, which stop the run, as do signatures that meet and differ

@@ -45,10 +45,10 @@ class Process:
     def store(self, verb, key="", payload=b"", scope="", **fields):
         return self.ask("store", payload, scope=scope, verb=verb, key=key, **fields)
 
-    def memory(self, peak, step=1):
+    def memory(self, peak):
         parts = {"parameters": peak // 4, "activations": peak - peak // 4}
         lines = [{"file": "model.py", "line": 7, "bytes": peak // 2}]
-        self.tell("memory", peak=peak, step=step, parts=parts, lines=lines)
+        self.tell("memory", peak=peak, step=0, parts=parts, lines=lines)
 
 
 class Rank(Process):

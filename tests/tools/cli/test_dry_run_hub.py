@@ -272,7 +272,7 @@ def test_an_overflow_that_is_no_fault(job, response):
 
 def test_out_of_memory_is_reported_beside_a_fault(job):
     body = """
-        me.tell("out_of_memory", step=3 - (me.rank > 0), requested=1 << 29, live=1 << 30)
+        me.tell("out_of_memory", step=2 - (me.rank > 0), requested=1 << 29, live=1 << 30)
         me.memory((2 + me.rank) << 30)
         me.all_reduce()
         me.all_reduce(me.rank)
