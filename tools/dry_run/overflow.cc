@@ -21,6 +21,7 @@ std::optional<int> OverflowingRank(const Facts& facts) {
 
 std::string DescribeTests(const std::set<Place>& places) {
   std::vector<std::string> words;
+  words.reserve(places.size());
   for (const Place& place : places) words.push_back(DescribePlace(place));
   return fmt::format("the test{} at {}", places.size() == 1 ? "" : "s", JoinWords(words, "and"));
 }

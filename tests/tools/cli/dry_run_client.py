@@ -1,4 +1,4 @@
-"""A job for the hub's tests. It speaks the protocol and writes logs, so that it needs no PyTorch."""
+"""A job for the tests of the hub. It speaks the protocol and writes logs, with no PyTorch."""
 
 import faulthandler
 import json
