@@ -46,7 +46,9 @@ def echo(words):
 
 def refusal(ppc, script):
     write(ppc, "job.sh", script)
-    report = json.loads(ppc.run("dry-run", "--format=json", "--", "bash", "job.sh", status=None).stdout)
+    report = json.loads(
+        ppc.run("dry-run", "--format=json", "--", "bash", "job.sh", status=None).stdout
+    )
     (error,) = [each for each in report["diagnostics"] if each["severity"] == "error"]
     return error
 
@@ -247,7 +249,9 @@ def test_tasks_share_their_imports_but_not_hashes_or_random_numbers(ppc, python)
         ("random.seed(1) or random", "", None),
     ],
 )
-def test_an_import_does_what_it_would_in_a_process_of_its_own(ppc, python, value, wrapper, expected):
+def test_an_import_does_what_it_would_in_a_process_of_its_own(
+    ppc, python, value, wrapper, expected
+):
     library = f"import os, platform, random, socket, sys, threading\nVALUE = {value}\n"
     script = """
         from library import VALUE

@@ -87,7 +87,10 @@ class _Importer:
             return True
         if isinstance(statement, ast.Try):
             return self._try(statement) and self.run(statement.finalbody)
-        if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
+        if (
+            isinstance(statement, ast.If)
+            and ast.unparse(statement.test) == "__name__ == '__main__'"
+        ):
             return self.run(statement.body)
         return _is_harmless(statement)
 

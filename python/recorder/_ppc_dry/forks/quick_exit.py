@@ -7,13 +7,19 @@ chooses the exit status.
 import atexit
 import contextlib
 import ctypes
+import fcntl
 import gc
 import io
+import os
 import sys
+import time
 import weakref
 from typing import Any
 
+from _ppc_dry import hub
+
 _NEEDED_TO_THE_END = ("__main__", "sys", "builtins")
+_LONGEST_TURN_S = 3  # A destructor may wait for another rank.
 _shared_modules: list[str] = []
 _shared_files: list[Any] = []
 
@@ -24,7 +30,22 @@ def _open_files() -> list[Any]:
     return [each for each in gc.get_objects() if type(each) in kinds]
 
 
+def _wait_for_a_turn() -> None:
+    """What is left of the teardown still copies some 50 MB, so only one rank a core does it."""
+    slot = os.getpid() % len(os.sched_getaffinity(0))
+    lock = os.open(os.path.join(hub.folder(), f"exit-{slot}"), os.O_RDWR | os.O_CREAT)
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # until the process is gone
+            break
+        if time.time() - os.fstat(lock).st_mtime > _LONGEST_TURN_S:
+            break
+        time.sleep(0.05)
+    os.utime(lock)
+
+
 def _at_exit() -> None:
+    _wait_for_a_turn()
     for file in (*_shared_files, *_open_files()):  # A shared module may hold one for ever.
         with contextlib.suppress(OSError, ValueError):
             file.flush()

@@ -82,7 +82,9 @@ class Watch:
         self._before(environment, "__iter__", self._note_scan)
         self._before(environment, "__getitem__", self._note_lookup)
         for method in ("__setitem__", "__delitem__"):
-            self._before(environment, method, lambda _, key, *v: self._written.add(os.fsdecode(key)))
+            self._before(
+                environment, method, lambda _, key, *v: self._written.add(os.fsdecode(key))
+            )
         self._fork_before(threading.Thread, "start")
         self._fork_before(os, "fork")
         self._fork_before(os, "getpid", _is_the_users)
@@ -152,7 +154,9 @@ class Watch:
 
     def first_difference(self, task: Task) -> str:
         """Of the variables that the imports have read, or "" if the task has them all alike."""
-        differing = (name for name in self._read if task.value_of(name) != self._first.value_of(name))
+        differing = (
+            name for name in self._read if task.value_of(name) != self._first.value_of(name)
+        )
         return next(differing, "")
 
     def become(self, task: Task) -> None:

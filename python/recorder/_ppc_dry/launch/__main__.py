@@ -1,4 +1,4 @@
-"""Runs the stand-in that the first argument names. bin/ppc-stand-in starts this file by its path."""
+"""Runs the stand-in that the first argument names. bin/ppc-stand-in starts this file."""
 
 import os
 import sys

@@ -70,7 +70,9 @@ def pdsh(words: list[str]) -> int:
         line = " ".join(command).replace("%n", str(number)).replace("%h", host)
         output = tasks.Output(label="" if "N" in given else f"{host}: ")
         node = host_lists.node_for(host)
-        started.append(tasks.Task(number, node, [*shell, "-c", line], {**os.environ}, output, output))
+        started.append(
+            tasks.Task(number, node, [*shell, "-c", line], {**os.environ}, output, output)
+        )
     job = tasks.Job(cluster.new_job_id("pdsh"), "pdsh", len(hosts), len(hosts), cluster.devices())
     status = tasks.run(job, started)
     return status if "S" in given else 0

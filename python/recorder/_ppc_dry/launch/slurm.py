@@ -7,7 +7,6 @@ import itertools
 import json
 import os
 import shlex
-import sys
 from collections.abc import Iterator
 
 from _ppc_dry import hub
@@ -130,7 +129,9 @@ def sbatch(words: list[str]) -> int:
     else:
         script = _read(rest[0] if rest else "/dev/stdin")
     if not script.startswith("#!"):
-        cluster.refuse("sbatch needs a script that starts with #!", "add a line such as #!/bin/bash")
+        cluster.refuse(
+            "sbatch needs a script that starts with #!", "add a line such as #!/bin/bash"
+        )
     given = slurm_flags.directives(script) | given
     print(_JOB_ID if "parsable" in given else f"Submitted batch job {_JOB_ID}", flush=True)
     if _IN_BATCH in os.environ:  # A job that submits its own successor would never end.

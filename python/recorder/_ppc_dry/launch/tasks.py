@@ -120,7 +120,9 @@ def run(job: Job, tasks: Iterable[Task]) -> int:
         try:
             process = _start(job, task, labeller)
         except OSError as error:
-            print(f"{job.launcher}: cannot run {task.command[0]}: {error.strerror}", file=sys.stderr)
+            print(
+                f"{job.launcher}: cannot run {task.command[0]}: {error.strerror}", file=sys.stderr
+            )
             ended(task, 127)
         else:
             running[process.pid] = (task, process)

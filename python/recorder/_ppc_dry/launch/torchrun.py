@@ -44,7 +44,9 @@ def _visible_device(local_rank: int) -> str:
     if visible is None:
         return str(local_rank)
     if local_rank >= len(visible.split(",")):
-        message = f"torchrun has no GPU for local rank {local_rank} in CUDA_VISIBLE_DEVICES={visible}"
+        message = (
+            f"torchrun has no GPU for local rank {local_rank} in CUDA_VISIBLE_DEVICES={visible}"
+        )
         cluster.refuse(message, "list more GPUs there, or lower --nproc-per-node")
     return visible.split(",")[local_rank].strip()
 
@@ -95,7 +97,9 @@ def _workers(config: Any, command: list[str], share: rendezvous.Share) -> Iterat
             )
 
 
-def _launch_agent(real: Any, config: Any, entry: Any, args: list[Any], *more: Any, **kw: Any) -> Any:
+def _launch_agent(
+    real: Any, config: Any, entry: Any, args: list[Any], *more: Any, **kw: Any
+) -> Any:
     if getattr(entry, "__name__", None) == "run_script_path":  # --run-path
         entry = sys.executable
     if callable(entry):
