@@ -11,6 +11,7 @@ import fcntl
 import gc
 import io
 import os
+import signal
 import sys
 import time
 import weakref
@@ -19,7 +20,7 @@ from typing import Any
 from _ppc_dry import hub
 
 _NEEDED_TO_THE_END = ("__main__", "sys", "builtins")
-_LONGEST_TURN_S = 3  # A destructor may wait for another rank.
+_LONGEST_TURN_S = 5  # A destructor may wait for another rank.
 _shared_modules: list[str] = []
 _shared_files: list[Any] = []
 
@@ -34,13 +35,16 @@ def _wait_for_a_turn() -> None:
     """What is left of the teardown still copies some 50 MB, so only one rank a core does it."""
     slot = os.getpid() % len(os.sched_getaffinity(0))
     lock = os.open(os.path.join(hub.folder(), f"exit-{slot}"), os.O_RDWR | os.O_CREAT)
-    while True:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # until the process is gone
-            break
+
+    def give_up_if_stuck(*_: object) -> None:
         if time.time() - os.fstat(lock).st_mtime > _LONGEST_TURN_S:
-            break
-        time.sleep(0.05)
+            raise TimeoutError
+
+    signal.signal(signal.SIGALRM, give_up_if_stuck)
+    with contextlib.suppress(TimeoutError):
+        signal.setitimer(signal.ITIMER_REAL, _LONGEST_TURN_S, _LONGEST_TURN_S)
+        fcntl.flock(lock, fcntl.LOCK_EX)  # until the process is gone
+    signal.setitimer(signal.ITIMER_REAL, 0)
     os.utime(lock)
 
 
