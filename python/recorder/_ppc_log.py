@@ -109,6 +109,7 @@ class Log:
         self._pid = os.getpid()
         self._open = True
         self._sites: dict[tuple[tuple[CodeType, int], ...], int] = {}
+        self._stacks: dict[tuple[tuple[int, int], ...], tuple[int, list[CodeType]]] = {}
         self.write("start", format="ppc-trace", version=1, torch=torch_version)
         # Says where a rank was when it was told to stop, even if it was blocked outside Python.
         self._stack_file = os.open(stem + ".stack", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
@@ -139,9 +140,17 @@ class Log:
             return self._sites[key]
 
     def here(self) -> int:
-        import traceback  # not before the script has its say on sys.path
-
-        return self.site(list(traceback.walk_stack(sys._getframe(1))))
+        frames: list[FrameType] = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            frames.append(frame)
+            frame = frame.f_back
+        # Finding lines and hashing code are slow, so a stack that was met before needs neither.
+        key = tuple([(id(each.f_code), each.f_lasti) for each in frames])
+        if key not in self._stacks:
+            site = self.site([(each, each.f_lineno) for each in frames])
+            self._stacks[key] = site, [each.f_code for each in frames]  # They keep their ids.
+        return self._stacks[key][0]
 
     def end(self, error: BaseException | None = None, site: int | None = None) -> None:
         """`site` is for an error that has no traceback."""
@@ -152,7 +161,7 @@ class Log:
         elif site is not None:
             self.write("end", error=describe(error), site=site)
         else:
-            import traceback
+            import traceback  # not before the script has its say on sys.path
 
             stack = list(traceback.walk_tb(error.__traceback__))
             self.write("end", error=describe(error), site=self.site(stack[::-1]))

@@ -83,5 +83,6 @@ def test_megatron_core(ppc):
 def test_torchtitan(ppc):
     assets = [sys.executable, JOBS / "torchtitan_assets.py"]
     subprocess.run(assets, cwd=ppc.folder, check=True, timeout=60)
-    job = ("-m", "torchtitan.train", "--module", "llama3", "--config", "llama3_debugmodel")
+    job = ("-m", "torchtitan.train", "--model.name", "llama3", "--model.flavor", "debugmodel")
+    job += ("--model.hf_assets_path", "tests/assets/tokenizer", "--training.steps", 10)
     assert_healthy(dry_run(ppc, *TORCHRUN, "--nproc-per-node", 2, *job), ranks=2, steps=10)

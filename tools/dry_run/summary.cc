@@ -88,7 +88,10 @@ std::optional<Diagnostic> FindOverrun(const Facts& facts, int64_t limit) {
 }  // namespace
 
 std::string DescribePlace(const Place& place) {
-  return place.first.empty() ? "an unknown line" : fmt::format("{}:{}", place.first, place.second);
+  if (place.first.empty()) return "an unknown line";
+  if (place.first.find("-packages/") != std::string::npos)
+    return BriefLocation({{place.first, place.second}});
+  return fmt::format("{}:{}", place.first, place.second);
 }
 
 void CheckDeviceMemory(const Facts& facts, int64_t limit, Findings& findings) {

@@ -35,12 +35,12 @@ def install() -> None:
     _require_a_fit_pytorch()
     from _ppc_dry import endings, frameworks, steps
     from _ppc_dry.gpu import autocast, cuda, kernels, tensors
-    from _ppc_dry.hollow import checkpoints, mode, reads, storages
+    from _ppc_dry.hollow import checkpoints, mode, reads, safetensors_files, storages
     from _ppc_dry.ranks import backends, world
 
     for part in (cuda, tensors, autocast, kernels, storages, checkpoints, reads, backends, world):
         part.install()
-    for part in (steps, endings, frameworks, mode):
+    for part in (safetensors_files, steps, endings, frameworks, mode):
         part.install()
 
 

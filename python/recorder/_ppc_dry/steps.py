@@ -83,11 +83,14 @@ class _Steps:
 
     @staticmethod
     def _label_module(module: Any) -> None:
-        for parameter in module.parameters():
+        members = list(torch.nn.Module.modules(module))  # Frameworks redefine `buffers`.
+        for parameter in (
+            p for each in members for p in each._parameters.values() if p is not None
+        ):
             _label(parameter, "parameters", is_weight=True)
             _label(getattr(parameter, "ds_tensor", None), "parameters")  # ZeRO-3's shard
             _label(getattr(parameter, "main_grad", parameter.grad), "gradients")
-        for buffer in module.buffers():
+        for buffer in (buffer for each in members for buffer in each._buffers.values()):
             _label(buffer, "parameters", is_weight=True)
 
     def _label_optimizer(self, optimizer: Any) -> None:

@@ -99,6 +99,7 @@ class LogReader {
     if (event == "gap") return log_.gaps.push_back(entry.at("why").get<std::string>());
     if (event != "step") Fail("has the unknown event " + Quoted(event));
     log_.steps_done = static_cast<int32_t>(Number(entry.at("count"), 0, INT32_MAX - 1, "step"));
+    log_.counts_steps = true;
   }
 
   void ReadStart(const Json& entry) {

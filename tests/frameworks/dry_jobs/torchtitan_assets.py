@@ -1,8 +1,4 @@
-"""Writes the tokenizer and the text that torchtitan's debug model reads, and that its wheel lacks.
-
-python torchtitan_assets.py
-torchrun --nproc-per-node 2 -m torchtitan.train --module llama3 --config llama3_debugmodel
-"""
+"""Writes the tokenizer and the text that torchtitan's debug model reads. Its wheel lacks them."""
 
 import json
 import random

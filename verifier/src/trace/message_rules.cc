@@ -139,7 +139,7 @@ TraceFault MakeFault(const TraceProgram& trace, Code code, std::string message,
   for (const ItemId id : fault.items) trace.PointAt(id, fault.diagnostic);
   const int rank = trace.program().RankOf(fault.items[0]);
   fault.diagnostic.With({{"rank", rank}});
-  if (trace.run().ranks[rank].steps_done > 0)
+  if (trace.run().ranks[rank].counts_steps)
     fault.diagnostic.witness.emplace_back("step", trace.EventOf(fault.items[0]).steps_done + 1);
   return fault;
 }

@@ -272,6 +272,26 @@ bool CheckEnding(const Trace& trace, const TraceProgram& lowered, Diagnostics& o
   return false;
 }
 
+void CheckCycles(const TraceProgram& trace, const Matching& matching, WaitRules rules,
+                 bool cross_check, Findings& findings) {
+  Findings found;
+  for (const Mapping mapping : trace.Mappings()) {
+    rules.mapping = mapping;
+    if (!CheckDeadlock(trace.program(), matching, rules, cross_check, found)) break;
+  }
+  const Diagnostics faults = std::exchange(found.diagnostics, {});
+  for (Diagnostic fault : faults.all()) {
+    if (fault.code == Code::kDeadlock && !found.cycle.empty()) {
+      const RankLog& log = trace.run().ranks[found.cycle[0].rank];
+      const size_t stuck = found.cycle[0].stuck_at;
+      if (stuck < log.events.size() && log.counts_steps)
+        fault.witness.emplace_back("step", log.events[stuck].steps_done + 1);
+    }
+    found.diagnostics.Add(std::move(fault));
+  }
+  findings.Append(std::move(found));
+}
+
 Findings VerifyRun(const Trace& trace, const TracedRun& run, const VerifyOptions& options) {
   Findings findings;
   Diagnostics& out = findings.diagnostics;
@@ -284,12 +304,7 @@ Findings VerifyRun(const Trace& trace, const TracedRun& run, const VerifyOptions
   const int64_t errors = out.error_count();
   Taint taint(lowered);
   ReportFirstCauses(lowered, taint, out);
-  const Matching matching = taint.Untainted();
-  for (const Mapping mapping : lowered.Mappings()) {
-    if (!CheckDeadlock(lowered.program(), matching, {semantics, mapping}, options.cross_check,
-                       findings))
-      break;
-  }
+  CheckCycles(lowered, taint.Untainted(), {semantics}, options.cross_check, findings);
   int64_t crossed = 0;
   if (out.error_count() == errors) {
     crossed = WarnOfCrossedLines(lowered, out);

@@ -100,7 +100,7 @@ std::string DescribeCallers(int rank, const CallStack& stack) {
 }
 
 std::string InStep(const RankLog& log, int steps_done) {
-  return log.steps_done == 0 ? "" : fmt::format(", in step {}", steps_done + 1);
+  return log.counts_steps ? fmt::format(", in step {}", steps_done + 1) : "";
 }
 
 std::string DescribeCoverage(int steps) {

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from _ppc_dry import hub
-from _ppc_dry.forks import preload, quick_exit
+from _ppc_dry.forks import heap, preload, quick_exit
 from _ppc_dry.forks.client import open_descriptors
 from _ppc_dry.forks.program import Program
 from _ppc_dry.forks.seeds import Seeds
@@ -171,7 +171,9 @@ def run(
             opened = set(open_descriptors()) - {listener.fileno(), *descriptors}
             seeds.before_forks()
             quick_exit.before_forks()
-            gc.freeze()  # A collection would write to every object, and so copy its page.
+            gc.collect()
+            gc.freeze()
+            heap.fill_gaps()  # A collection would write to every object, and so copy its page.
             client = _Loop(listener, len(descriptors), watch).serve()
         except BaseException:  # It must not reach the import that this was called from.
             _exit(1)

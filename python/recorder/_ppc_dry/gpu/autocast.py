@@ -65,5 +65,7 @@ def install() -> None:
             operator = getattr(getattr(torch.ops.aten, name), overload or "default")
             kernel = functools.partial(_cast_and_call, operator, name)
             library.impl(
-                full_name, kernel if each in on_cuda else torch.library.fallthrough_kernel, _KEY.name
+                full_name,
+                kernel if each in on_cuda else torch.library.fallthrough_kernel,
+                _KEY.name,
             )

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from _ppc_dry import facts, hub
+from _ppc_dry import hub, progress
 from _ppc_dry.gpu import streams
 from _ppc_dry.hollow import places, randomness
 from _ppc_dry.hollow.memory import ledger
+from _ppc_dry.ranks import graphs
 
 _CUDA = torch.device("cuda")
 _UNLIMITED = 80 << 30  # What a script is told where no device was named.
@@ -83,13 +84,6 @@ def _free_and_total(device: Any = None) -> tuple[int, int]:
     return max(0, _capacity() - ledger.live), _capacity()
 
 
-def _refuse_graph(*args: Any, **kwargs: Any) -> None:
-    facts.give_up(
-        "the job captures a CUDA graph, whose replays a dry run cannot see",
-        "turn CUDA graphs off for this run",
-    )
-
-
 def _install_natives() -> None:
     answers = {
         **dict.fromkeys(_NOTHING_TO_DO.split(), _nothing),
@@ -119,7 +113,9 @@ def _install_natives() -> None:
         "_accelerator_resetPeakStats": _reset_peak,
         "_accelerator_getMemoryInfo": _free_and_total,
         "_nvtx": types.SimpleNamespace(
-            **dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _nothing)
+            **dict.fromkeys(
+                ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _nothing
+            )
         ),
     }
     for name, answer in answers.items():
@@ -146,7 +142,9 @@ def install() -> None:
         "_get_device_properties": _properties,
         "is_available": lambda: True,
         "device_count": lambda: len(places.visible()),
-        "is_current_stream_capturing": lambda: False,
+        "is_current_stream_capturing": lambda: progress.is_capturing,
+        "CUDAGraph": graphs.Graph,
+        "graph_pool_handle": graphs.new_pool,
         "default_generators": collections.defaultdict(lambda: randomness.default_generator),
         "manual_seed_all": cuda.manual_seed,
         "Stream": streams.Stream,
@@ -163,7 +161,6 @@ def install() -> None:
                 setattr(module, name, answer)
     cuda.nvtx._nvtx = torch._C._nvtx
     cuda.nccl.version = lambda: (2, 28, 9)
-    cuda.CUDAGraph.__new__ = _refuse_graph
     torch.Stream, torch.Event, torch.Generator = streams.Stream, streams.Event, randomness.Generator
     torch.version.cuda = torch.version.cuda or "13.0"
     torch.backends.cuda.is_built = lambda: True

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as functional
 from _ppc_patches import wrap
+from torch import Tensor
 
 from _ppc_dry import facts, imports
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -47,7 +47,9 @@ def _attention(
     )[0]
 
 
-def _dropout(drop: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+def _dropout(
+    drop: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
     if training and 0 < p < 1 and not inplace and input.is_cuda:
         return torch.native_dropout(input, p, True)[0]
     return drop(input, p, training, inplace)
@@ -60,7 +62,7 @@ def _one_hot(encode: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
     return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 
-class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]
+class _FusedAttention(torch.autograd.Function):
     """FlexAttention as its compiled kernel would run: it keeps no matrix of scores."""
 
     @staticmethod
@@ -99,7 +101,7 @@ def _compile(compile: Any, *args: Any, **kwargs: Any) -> Any:
 def _refuse_triton(run: Any, kernel: Any, *args: Any, **kwargs: Any) -> None:
     facts.give_up(
         f"the Triton kernel `{kernel.__name__}` can be neither skipped nor run",
-        "call it from a torch.library.custom_op that has a fake kernel, or turn it off for this run",
+        "call it from a torch.library.custom_op that has a fake kernel, or turn it off",
     )
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 import torch.utils._device
 from _ppc_patches import wrap
+from torch import Tensor
 
 from _ppc_dry.hollow import blocks, mode, places, reads
 from _ppc_dry.hollow.blocks import HOST, place_of
 from _ppc_dry.hollow.calls import MOST_MADE_UP, is_float
 from _ppc_dry.hollow.values import HOLLOW, LARGE, WRITTEN
 
-Tensor = torch.Tensor
 _Base = torch._C.TensorBase
 _CPU = torch.device("cpu")
 _KINDS = {
@@ -48,12 +48,12 @@ _Fake = torch._subclasses.FakeTensor
 
 
 def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
-    if not args and "device" not in kwargs or (args and type(args[0]) is torch.dtype):
+    if (not args and "device" not in kwargs) or (args and type(args[0]) is torch.dtype):
         return _Base.to(tensor, *args, **kwargs, **({"copy": True} if copy else {}))
     if args and isinstance(args[0], Tensor):
         args = (args[0].device, args[0].dtype, *args[1:])
     if len(args) == 4:
-        args, copy = args[:3], args[3]
+        args, copy = args[:-1], args[-1]
     device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
     return _move(tensor, device or tensor.device, dtype, copy, layout)
 
@@ -61,7 +61,9 @@ def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor
 def _to_cuda(
     tensor: Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = None
 ) -> Tensor:
-    return _move(tensor, torch.device("cuda" if device is None else device), None, False, memory_format)
+    return _move(
+        tensor, torch.device("cuda" if device is None else device), None, False, memory_format
+    )
 
 
 def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
@@ -104,7 +106,9 @@ def _from_data(make: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
     return tensor.requires_grad_() if needs_gradient else tensor
 
 
-def _new_tensor(tensor: Tensor, data: Any, dtype: Any = None, device: Any = None, **kwargs: Any) -> Tensor:
+def _new_tensor(
+    tensor: Tensor, data: Any, dtype: Any = None, device: Any = None, **kwargs: Any
+) -> Tensor:
     device = tensor.device if device is None else device
     return torch.tensor(data, dtype=dtype or tensor.dtype, device=device, **kwargs)
 
@@ -150,7 +154,11 @@ def _format_contents(describe: Any, tensor: Tensor, *args: Any, **kwargs: Any) -
         with mode.turned_off():
             if tensor.numel() <= LARGE:
                 tensor = blocks.realize(tensor, value)
-            tensor = tensor.detach().clone() if tensor.numel() <= LARGE else torch.zeros(()).expand(tensor.shape)
+            tensor = (
+                tensor.detach().clone()
+                if tensor.numel() <= LARGE
+                else torch.zeros(()).expand(tensor.shape)
+            )
     return describe(tensor, *args, **kwargs)
 
 
@@ -164,6 +172,12 @@ class _LegacyType(type):
 
     def __call__(cls, *args: Any, device: Any = "cuda") -> Tensor:
         return getattr(torch, cls.__name__)(*args).to(device)
+
+
+def _set_default_type(set_type: Any, kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    set_type(name.replace(".cuda", ""))
+    torch.set_default_device("cuda" if "cuda" in name else None)
 
 
 def _make_wrapper(make: Any, *args: Any, **kwargs: Any) -> Any:
@@ -204,6 +218,7 @@ def install() -> None:
     for name in ("tensor", "as_tensor", "asarray"):
         wrap(torch, name, _from_data)
     wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
+    wrap(torch._C, "_set_default_tensor_type", _set_default_type)
     for kind, dtype in _KINDS.items():
         members = {"dtype": dtype, "is_cuda": True, "__module__": "torch.cuda"}
         setattr(torch.cuda, kind + "Tensor", _LegacyType(kind + "Tensor", (), members))

@@ -12,6 +12,7 @@ import torch
 
 from _ppc_dry.hollow import values
 from _ppc_dry.hollow.memory import Allocation, ledger
+from _ppc_dry.hollow.native import native
 from _ppc_dry.hollow.values import CONSTANT, HOLLOW, LARGE, TRUE, WRITTEN, Value
 
 # A place is a device's index, or one of these. PyTorch's C++ takes every tensor for one on the CPU,
@@ -96,7 +97,8 @@ def extent(tensor: torch.Tensor) -> int:
     """The elements from a tensor's first to its last."""
     if tensor.is_contiguous():
         return int(tensor.numel())
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + int(sum((size - 1) * step for size, step in steps))
 
 
 def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
@@ -140,7 +142,7 @@ def fill_in(tensor: torch.Tensor) -> None:
     bounds = [start, *block.starts[covered][1:], stop]
     for low, high, value in zip(bounds, bounds[1:], block.values[covered], strict=False):
         if value.state != WRITTEN:
-            part = torch.empty(0, dtype=tensor.dtype)
+            part = native.empty(0, dtype=tensor.dtype)
             part.set_(storage_of(tensor), low // width, ((high - low) // width,))
             values.make_up(part, _at(value, low))
             block.assign(low, high, value._replace(state=WRITTEN, seed=0, fill=None))
@@ -158,7 +160,7 @@ def realize(tensor: torch.Tensor, value: Value) -> torch.Tensor:
         fill_in(tensor)  # Parts of it are written.
         return tensor
     offset = tensor.storage_offset() * tensor.element_size()
-    return values.make_up(torch.empty(tensor.shape, dtype=tensor.dtype), _at(value, offset))
+    return values.make_up(native.empty(tensor.shape, dtype=tensor.dtype), _at(value, offset))
 
 
 def bytes_of(tensor: torch.Tensor, value: Value) -> bytes:
@@ -179,7 +181,7 @@ def put(tensor: torch.Tensor, source: torch.Tensor, value: Value) -> None:
 def settle(tensor: torch.Tensor, value: Value) -> None:
     """Gives a tensor an unwritten value, with bytes if it is tiny."""
     if tensor.numel() <= values.TINY:
-        put(tensor, values.make_up(torch.empty(tensor.shape, dtype=tensor.dtype), value), value)
+        put(tensor, values.make_up(native.empty(tensor.shape, dtype=tensor.dtype), value), value)
     else:
         write(tensor, value)
 

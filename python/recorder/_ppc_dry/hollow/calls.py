@@ -4,15 +4,16 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_unflatten
 
 from _ppc_dry import progress
 from _ppc_dry.hollow import blocks, overflow, places, randomness, reads, signatures, values
 from _ppc_dry.hollow.blocks import HOST, UNPLACED
+from _ppc_dry.hollow.native import native
 from _ppc_dry.hollow.signatures import Layout, Operator, Results, tensors_in
 from _ppc_dry.hollow.values import CONSTANT, HOLLOW, LARGE, SMALL, TINY, TRUE, WRITTEN, Value
 
-Tensor = torch.Tensor
 _CPU = torch.device("cpu")
 # The most elements that are made up for an operator which cannot be skipped.
 MOST_MADE_UP = 1 << 24
@@ -23,11 +24,17 @@ def is_float(dtype: torch.dtype) -> bool:
 
 
 class Call:
-    def __init__(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        operator: Operator,
+        args: Any,
+        kwargs: dict[str, Any],
+        tensors: list[Tensor] | None = None,
+    ) -> None:
         self.operator = operator
         self.args = args
         self.kwargs = kwargs
-        self.tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        self.tensors = tensors_in((*args, *kwargs.values())) if tensors is None else tensors
         self.blocks = [blocks.block_of(each) for each in self.tensors]
         self.mutated: list[Tensor] = []
         self.overwritten: list[Tensor] = []
@@ -73,7 +80,7 @@ class Call:
 
     def heritage(self) -> Value:
         """The flags that a result takes over from the inputs."""
-        stand_in = from_model = overflowed = False
+        stand_in, from_model, overflowed = progress.is_capturing and self.place >= 0, False, False
         for _, value in self.inputs:
             stand_in |= value.stand_in
             from_model |= value.from_model
@@ -222,7 +229,7 @@ class Call:
         return made[0] if results.structure is None else tree_unflatten(made, results.structure)
 
     def allocate(self, layout: Layout, value: Value) -> Tensor:
-        tensor = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=_CPU)
+        tensor = native.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=_CPU)
         value = _for(layout.dtype, value)
         if layout.numel <= TINY and value.state != WRITTEN:
             values.make_up(tensor, value)

@@ -1,9 +1,7 @@
-"""Checkpoints, of which large floating-point tensors are neither written nor read."""
+"""The files of torch.save, of which large floating-point tensors are neither written nor read."""
 
 import json
 import mmap
-import os
-import struct
 import sys
 import zlib
 from typing import Any
@@ -11,13 +9,12 @@ from typing import Any
 import torch
 from _ppc_patches import wrap
 
-from _ppc_dry import imports
 from _ppc_dry.hollow import blocks, mode, places, storages, values
 from _ppc_dry.hollow.calls import is_float
+from _ppc_dry.hollow.native import native
 from _ppc_dry.hollow.values import HOLLOW, SMALL, TRUE, Value
 
 _MAP_NORESERVE = 0x4000
-_SAFETENSORS_TYPES = {"bool": "BOOL", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 
 
 def _note_of(name: str) -> str:
@@ -62,7 +59,7 @@ class _Reader:
             if value.state == values.WRITTEN:
                 tensor = self._archive.get_storage_from_record(name, size, kind)
             else:
-                tensor = torch.empty(size, dtype=torch.uint8)
+                tensor = native.empty(size, dtype=torch.uint8)
         blocks.attach(blocks.storage_of(tensor), blocks.HOST, value)
         return tensor
 
@@ -94,36 +91,7 @@ def _map_file(map_file: Any, filename: Any, shared: bool = False, nbytes: int = 
         return map_file(filename, shared, nbytes)
     with open(filename, "rb") as file:
         pages = mmap.mmap(file.fileno(), nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-
-
-def _safetensors_type(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-    short = name.replace("float", "f").replace("uint", "u").replace("int", "i")
-    return _SAFETENSORS_TYPES.get(name, short.replace("complex", "c").upper())
-
-
-def _save_safetensors(tensors: dict[str, torch.Tensor], filename: Any, metadata: Any = None) -> None:
-    """Leaves a hole in the file for each large tensor that is hollow."""
-    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
-    order, end = sorted(tensors, key=lambda name: -tensors[name].element_size()), 0
-    for name in order:
-        tensor = tensors[name]
-        if not tensor.is_contiguous():
-            raise ValueError(f"You are trying to save a non contiguous tensor: `{name}`")
-        span = [end, end := end + tensor.nbytes]
-        kind = _safetensors_type(tensor.dtype)
-        header[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with open(filename, "wb") as file, mode.turned_off():
-        start = file.write(struct.pack("<Q", len(text)) + text)
-        for name in order:
-            tensor, value = tensors[name], blocks.read(tensors[name])
-            if value.state == values.WRITTEN or tensor.numel() <= SMALL:
-                file.seek(start + header[name]["data_offsets"][0], os.SEEK_SET)
-                file.write(blocks.bytes_of(tensor, value))
-        file.truncate(start + end)
+    return native.frombuffer(pages, dtype=torch.uint8).untyped_storage()
 
 
 def install() -> None:
@@ -132,4 +100,3 @@ def install() -> None:
     torch.serialization.register_package(0, _tag, _restore)
     map_file = torch.UntypedStorage.from_file
     torch.UntypedStorage.from_file = staticmethod(lambda *a, **k: _map_file(map_file, *a, **k))
-    imports.after_import("safetensors.torch", lambda m: setattr(m, "save_file", _save_safetensors))

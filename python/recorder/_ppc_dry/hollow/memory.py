@@ -1,9 +1,10 @@
 """Follows the live device memory of this process, and remembers what its peak was made of."""
 
 import collections
+import functools
 import os
 import sys
-from typing import Any
+from types import CodeType
 
 import torch
 
@@ -11,11 +12,11 @@ from _ppc_dry import facts, hub, progress
 
 _GRAIN = 512  # PyTorch's CUDA allocator rounds every block up to this.
 _LINES_SHOWN = 5
-_PLUMBING = (os.path.dirname(torch.__file__) + os.sep, hub.folder())
+_SMALLEST_TRACED = 1 << 16
 
 
 class Allocation:
-    __slots__ = ("born", "file", "kind", "line", "size")
+    __slots__ = ("born", "code", "instruction", "kind", "size")
 
     def __init__(self, size: int, born: int) -> None:
         self.size = size
@@ -28,10 +29,26 @@ class Allocation:
             if progress.module_depth
             else "other"
         )
-        frame = sys._getframe(2)
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PLUMBING):
-            frame = frame.f_back
-        self.file, self.line = frame.f_code.co_filename, frame.f_lineno
+        # Small blocks are many, and explain no peak.
+        self.code: CodeType | None = None
+        if size >= _SMALLEST_TRACED:
+            frame = sys._getframe(4)
+            while _is_plumbing(frame.f_code.co_filename) and frame.f_back is not None:
+                frame = frame.f_back
+            self.code, self.instruction = frame.f_code, frame.f_lasti  # A line is slow to find.
+
+    def place(self) -> tuple[str, int] | None:
+        return self.code and (self.code.co_filename, _line_of(self.code, self.instruction))
+
+
+@functools.cache
+def _is_plumbing(file: str) -> bool:
+    return file.startswith((os.path.dirname(torch.__file__) + os.sep, hub.folder()))
+
+
+def _line_of(code: CodeType, instruction: int) -> int:
+    lines = (line for start, stop, line in code.co_lines() if start <= instruction < stop)
+    return next(lines, None) or code.co_firstlineno
 
 
 class Ledger:
@@ -53,7 +70,8 @@ class Ledger:
         allocation = Allocation(-(-size // _GRAIN) * _GRAIN, self._clock)
         self._alive.add(allocation)
         self.live += allocation.size
-        self.recent_peak = max(self.recent_peak, self.live)
+        if self.live > self.recent_peak:
+            self.recent_peak = self.live
         if self.live > self.peak:
             if self.peak <= self._limit < self.live and self._limit:
                 hub.tell(
@@ -63,7 +81,9 @@ class Ledger:
                     requested=allocation.size,
                     live=self.live - allocation.size,
                 )
-            self.peak, self._peak_clock, self._at_peak = self.live, self._clock, allocation
+            self.peak, self._peak_clock = self.live, self._clock
+            if allocation.code is not None:
+                self._at_peak = allocation
             self._peak_step = progress.steps_done
             self._freed_since_peak.clear()
             self._pid = os.getpid()
@@ -76,20 +96,21 @@ class Ledger:
             self._freed_since_peak.append(allocation)
 
     def report(self) -> None:
-        if self._at_peak is None or self._pid != os.getpid():
+        if self._pid != os.getpid():
             return
         parts: collections.Counter[str] = collections.Counter()
         lines: collections.Counter[tuple[str, int]] = collections.Counter()
         for each in {*self._alive, *self._freed_since_peak}:
             if each.born <= self._peak_clock:
                 parts[each.kind] += each.size
-                lines[each.file, each.line] += each.size
-        place: dict[str, Any] = {"file": self._at_peak.file, "line": self._at_peak.line}
+                if place := each.place():
+                    lines[place] += each.size
+        place = self._at_peak.place() if self._at_peak else None
         hub.tell(
             "memory",
             peak=self.peak,
             step=self._peak_step,
-            frames=[{**place, "function": ""}],
+            frames=[{"file": place[0], "line": place[1], "function": ""}] if place else [],
             parts=dict(parts.most_common()),
             lines=[
                 {"file": file, "line": line, "bytes": size}

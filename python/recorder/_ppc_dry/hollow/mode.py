@@ -1,6 +1,7 @@
 """The dispatch mode through which every operator of the job passes."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,8 +20,17 @@ _KEYS = torch._C.DispatchKey
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN = torch.Tensor.__torch_dispatch__
 _UNTOUCHED_SPACES = ("c10d", "prim", "profiler", "inductor")
-_UNTOUCHED = ("_unsafe_view", "set_", "is_same_size", "is_set_to", "_has_compatible", "sym_")
-_UNTOUCHED += ("_fused_sdp_choice", "_nested_")
+_UNTOUCHED = (
+    "_unsafe_view",
+    "set_",
+    "is_same_size",
+    "is_set_to",
+    "_has_compatible",
+    "sym_",
+    "_fused_sdp_choice",
+    "_nested_",
+)
+_OWN_KERNELS = (_KEYS.CPU, _KEYS.CompositeExplicitAutograd)
 _COMPOSED_SPACES = ("_c10d_functional", "_dtensor")
 
 
@@ -29,6 +39,17 @@ def turned_off() -> Iterator[None]:
     """For the dry run's own work on bytes."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
         yield
+
+
+@contextlib.contextmanager
+def _turned_on() -> Iterator[None]:
+    # Otherwise torch.tensor moves its result to the device where no mode sees it.
+    torch._C._set_only_lift_cpu_tensors(True)
+    torch._C._push_on_torch_dispatch_stack(_MODE)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
 
 
 def _pass_on(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -45,19 +66,16 @@ def _resize(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _look_inside(overload: Any, args: Any, kwargs: dict[str, Any], key: Any = _KEYS.CPU) -> Any:
     """Runs a kernel that is made of other operators, which may communicate."""
-    torch._C._push_on_torch_dispatch_stack(_MODE)
-    try:
+    with _turned_on():
         return overload.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
-    finally:
-        torch._C._pop_torch_dispatch_stack(None)
 
 
-def _is_abstract(args: Any, kwargs: dict[str, Any]) -> bool:
+def _is_abstract(tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> bool:
     if torch._C._get_dispatch_mode(_FAKE) is not None:
         return True
     if (device := kwargs.get("device")) is not None:
         return bool(device.type == "meta")
-    return any(each.is_meta for each in tensors_in(args))
+    return True in [each.is_meta for each in tensors]
 
 
 def _route_of_arithmetic(overload: Any) -> Route:
@@ -66,40 +84,59 @@ def _route_of_arithmetic(overload: Any) -> Route:
     definition = torch._library.custom_ops.OPDEFS.get(overload._schema.name)
 
     def route(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if _is_abstract(args, kwargs):
+        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        if _is_abstract(tensors, kwargs):
             return overload(*args, **kwargs)
         if definition is not None:
             key = _KEYS.CUDA if "cuda" in definition._backend_fns else _KEYS.CPU
             with facts.trying_a_kernel():
                 return _look_inside(overload, args, kwargs, key)
         with torch._C.DisableTorchFunction():
-            return handle(Call(operator, args, kwargs))
+            return handle(Call(operator, args, kwargs, tensors))
 
     return route
 
 
 def _route_of_composition(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return (_pass_on if _is_abstract(args, kwargs) else _look_inside)(overload, args, kwargs)
+    return (_pass_on if _is_abstract(tensors_in(args), kwargs) else _look_inside)(
+        overload, args, kwargs
+    )
+
+
+def _route_of_higher_order(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Such an operator is Python that calls other operators."""
+    kernels = operator.py_kernels
+    kernel = kernels.get(_KEYS.CUDA) or kernels.get(_KEYS.CompositeExplicitAutograd)
+    if kernel is None or _is_abstract(tensors_in(args), kwargs):
+        return operator(*args, **kwargs)
+    with _turned_on():
+        return kernel(*args, **kwargs)
 
 
 def _choose_route(overload: Any) -> Route:
+    if isinstance(overload, torch._ops.HigherOrderOperator):
+        return _route_of_higher_order
     name = overload._schema.name.partition("::")[2]
     if name in ("resize_", "resize_as_"):
         return _resize
     if overload.namespace in _COMPOSED_SPACES:
         return _route_of_composition
-    is_view = overload.is_view or torch.Tag.inplace_view in overload.tags
-    if is_view or overload.namespace in _UNTOUCHED_SPACES or name.startswith(_UNTOUCHED):
+    if overload.namespace in _UNTOUCHED_SPACES or name.startswith(_UNTOUCHED):
         return _pass_on
-    if overload.has_kernel_for_dispatch_key(_KEYS.CompositeImplicitAutograd):
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    if has_kernel(_KEYS.CompositeImplicitAutograd) and not any(map(has_kernel, _OWN_KERNELS)):
         return _route_of_composition  # Under inference_mode, autograd has not taken it apart.
+    if overload.is_view or torch.Tag.inplace_view in overload.tags:
+        return _pass_on
     return _route_of_arithmetic(overload)
 
 
-class _Hollow(TorchDispatchMode):  # type: ignore[misc]
+class _Hollow(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
-        self._routes: dict[Any, Route] = {}
+        self._routes: dict[int, Route] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -110,29 +147,23 @@ class _Hollow(TorchDispatchMode):  # type: ignore[misc]
             if torch._subclasses.FakeTensor in types:
                 return overload(*args, **(kwargs or {}))
             return NotImplemented  # A DTensor, say, comes back as plain tensors.
-        route = self._routes.get(overload)
+        route = self._routes.get(id(overload))  # An operator's own hash is in Python, and slow.
         if route is None:
-            route = self._routes[overload] = _choose_route(overload)
+            route = self._routes[id(overload)] = _choose_route(overload)
+        if route is _pass_on:
+            return overload._op(*args, **kwargs) if kwargs else overload._op(*args)
         return route(overload, args, kwargs or {})
 
 
 _MODE = _Hollow()
 
 
-def _enter() -> None:
-    # Otherwise torch.tensor moves its result to the device where no mode sees it.
-    torch._C._set_only_lift_cpu_tensors(True)
-    torch._C._push_on_torch_dispatch_stack(_MODE)
-
-
 def _start_thread(start: Any, thread: Any) -> None:
-    _enter()
-    try:
+    with _turned_on():
         start(thread)
-    finally:
-        torch._C._pop_torch_dispatch_stack(None)
 
 
 def install() -> None:
-    _enter()
+    torch._C._set_only_lift_cpu_tensors(True)
+    torch._C._push_on_torch_dispatch_stack(_MODE)
     wrap(threading.Thread, "_bootstrap_inner", _start_thread)

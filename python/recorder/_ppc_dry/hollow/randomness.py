@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from _ppc_dry.hollow.native import native
+
 _STATE = struct.Struct("<Qq")
 _CpuGenerator: Any = torch.Generator
 
@@ -16,7 +18,7 @@ class _AnyGenerator(type(_CpuGenerator)):  # type: ignore[misc]
         return isinstance(instance, _CpuGenerator)
 
 
-class Generator(_CpuGenerator, metaclass=_AnyGenerator):  # type: ignore[misc]
+class Generator(_CpuGenerator, metaclass=_AnyGenerator):
     """Takes the place of torch.Generator."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
@@ -24,7 +26,7 @@ class Generator(_CpuGenerator, metaclass=_AnyGenerator):  # type: ignore[misc]
         return DeviceGenerator(torch.device(device)) if is_cuda else _CpuGenerator(device)
 
 
-class DeviceGenerator(_CpuGenerator):  # type: ignore[misc]
+class DeviceGenerator(_CpuGenerator):
     def __new__(cls, device: torch.device) -> Any:
         return super().__new__(cls)
 
@@ -57,7 +59,7 @@ class DeviceGenerator(_CpuGenerator):  # type: ignore[misc]
         return self
 
     def get_state(self) -> torch.Tensor:
-        return torch.tensor(list(_STATE.pack(*self._counter)), dtype=torch.uint8, device="cpu")
+        return native.tensor(list(_STATE.pack(*self._counter)), dtype=torch.uint8, device="cpu")
 
     def set_state(self, state: torch.Tensor) -> "DeviceGenerator":
         self._counter[:] = _STATE.unpack(bytes(state.tolist()).ljust(16, b"\0")[-_STATE.size :])
@@ -89,7 +91,7 @@ def draw(generator: Any, on_device: bool) -> int:
         return generator.draw()
     if on_device:
         return default_generator.draw()
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+    return int(native.empty((), dtype=torch.int64).random_(generator=generator))
 
 
 @contextlib.contextmanager

@@ -4,11 +4,12 @@ import zlib
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from _ppc_dry import facts
+from _ppc_dry.hollow.native import native
 
-Tensor = torch.Tensor
 # The work of a model proper. On a device it is never done, however small it is.
 _HEAVY = {"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "embedding", "native_dropout"}
 _HEAVY_PARTS = ("convolution", "attention", "_mm", "rnn", "embedding_", "_fused_")
@@ -75,7 +76,22 @@ def _key(value: Any) -> Any:
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return native.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _for_each_channel(tensor: Tensor, count: int) -> tuple[Tensor, ...]:
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    return tuple(tensor.new_empty(tensor.shape[1], dtype=dtype) for _ in range(count))
+
+
+# SyncBatchNorm's kernels, which only CUDA has.
+_WITHOUT_A_META_KERNEL: dict[str, Any] = {
+    "batch_norm_stats": lambda x, *_: _for_each_channel(x, 2),
+    "batch_norm_gather_stats_with_counts": lambda x, *_: _for_each_channel(x, 2),
+    "batch_norm_backward_reduce": lambda x, *_: _for_each_channel(x, 4),
+    "batch_norm_elemt": lambda x, *_: native.empty_like(x),
+    "batch_norm_backward_elemt": lambda x, *_: native.empty_like(x),
+}
 
 
 def _work_out(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Results:
@@ -85,7 +101,7 @@ def _work_out(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Results:
     if operator.takes_device:
         kwargs["device"] = torch.device("meta")
     operands = [id(each) for each in tensors_in((*args, *kwargs.values()))]
-    result = operator.overload(*args, **kwargs)
+    result = _WITHOUT_A_META_KERNEL.get(operator.name, operator.overload)(*args, **kwargs)
     leaves, structure = tree_flatten(result)
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):

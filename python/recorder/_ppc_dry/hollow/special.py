@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from _ppc_dry.hollow import blocks, overflow, reads, signatures, values
 from _ppc_dry.hollow.calls import Call, is_float, is_unbounded, is_uniform
+from _ppc_dry.hollow.native import native
 from _ppc_dry.hollow.signatures import Layout, Operator, Results
 from _ppc_dry.hollow.values import HOLLOW, LARGE, SMALL, TINY, TRUE, UNSET, WRITTEN, Value
 
-Tensor = torch.Tensor
 aten = torch.ops.aten
 Handler = Callable[[Call], Any]
 _MOST_COPIED = 1 << 28  # true integers, such as a pickled object
@@ -81,7 +82,7 @@ def _copy(call: Call) -> Any:
     target = call.mutated[0] if call.mutated else results.fresh[0]
     size = call.mutated[0].numel() if call.mutated else results.fresh[0].numel
     if is_uniform(value):
-        number = torch.tensor(value.fill, dtype=source.dtype).to(target.dtype).item()
+        number = native.tensor(value.fill, dtype=source.dtype).to(target.dtype).item()
         return call.skip(results, values.constant(number, value))
     if value.state == HOLLOW and size > TINY:
         fill = None if is_float(target.dtype) else value.fill
@@ -96,7 +97,24 @@ def _is_bytes(tensor: Tensor, size: int) -> bool:
     return tensor.dtype is torch.uint8 and tensor.dim() == 1 and size <= _MOST_COPIED
 
 
-@_handles("any all amax amin")
+@_handles("any all")
+def _check(call: Call) -> Any:
+    """A test of many stand-ins finds nothing amiss. Otherwise rejection sampling would not end."""
+    tensor, value = call.inputs[0]
+    results = _results(call)
+    if value.state != HOLLOW or tensor.dtype is not torch.bool or results.leaves[0].numel > 1:
+        return _fold(call)
+    return call.skip(results, values.constant(call.operator.name == "all", value))
+
+
+@_handles("bitwise_or bitwise_and logical_or logical_and")
+def _join_tests(call: Call) -> Any:
+    if any(value.state != HOLLOW for _, value in call.inputs):
+        return _fold(call)
+    return call.skip(_results(call), call.stand_in(_results(call)))
+
+
+@_handles("amax amin")
 def _fold(call: Call) -> Any:
     """On constants, one element does for all."""
     if not call.inputs or not all(is_uniform(value) for _, value in call.inputs):
@@ -105,7 +123,7 @@ def _fold(call: Call) -> Any:
     if len(results.leaves) != 1 or call.overwritten:
         return call.perform()
     ones = {
-        id(tensor): torch.full((1,) * tensor.dim(), value.fill, dtype=tensor.dtype)
+        id(tensor): native.full((1,) * tensor.dim(), value.fill, dtype=tensor.dtype)
         for tensor, value in call.inputs
     }
     kwargs = {name: ones.get(id(each), each) for name, each in call.kwargs.items()}
@@ -115,7 +133,8 @@ def _fold(call: Call) -> Any:
 
 def _each_in_turn(call: Call) -> Any:
     """Each member of the lists gets a value of its own."""
-    count, made = len(call.args[0]), []
+    count = len(call.args[0])
+    made: list[Tensor] = []
     packs_scalars = "scalars" in call.operator.parameters
     for index in range(count):
         args = [
@@ -243,8 +262,8 @@ def _top(call: Call) -> Any:
     best, indices = call.skip(results, stand_in)
     dim = call.argument("dim", -1)
     rows, choices = indices.movedim(dim, -1).shape, scores.shape[dim]
-    first = torch.rand(*rows[:-1], 1, generator=values.seeded(stand_in.seed)).pow_(1.25) * choices
-    chosen = (first.long() + torch.arange(rows[-1]) + stand_in.seed % choices) % choices
+    first = native.rand(*rows[:-1], 1, generator=values.seeded(stand_in.seed)).pow_(1.25) * choices
+    chosen = (first.long() + native.arange(rows[-1]) + stand_in.seed % choices) % choices
     _put_indices(indices, chosen.movedim(-1, dim))
     return best, indices
 
@@ -285,7 +304,7 @@ def _select(call: Call) -> Any:
         layout = Layout((count,), (1,), source.dtype, count, None)
         results = Results([layout], None, [layout])
     elif any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in chooser):
-        indices = []
+        indices: list[Tensor | None] = []
         for each in chooser:
             is_mask = each is not None and each.dtype in (torch.bool, torch.uint8)
             indices += _chosen_by(each, call).nonzero().unbind(1) if is_mask else [each]

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from _ppc_dry.hollow.native import native
+
 # In elements. Floating-point work is done up to TINY on stand-ins, and up to SMALL on true values.
 # Work that involves integers, or that ends in a tiny result, is done up to LARGE.
 TINY = 1 << 10
@@ -66,6 +68,6 @@ def make_up(tensor: torch.Tensor, value: Value) -> torch.Tensor:
             return tensor.zero_()  # Zero is an index into anything.
         return tensor.random_(value.fill.start, value.fill.stop, generator=generator)
     if value.overflowed:
-        return tensor.copy_(torch.tensor(math.nan))
+        return tensor.copy_(native.tensor(math.nan))
     # From 1/4 to 4: positive, and on both sides of the thresholds that scripts tend to have.
-    return tensor.copy_(torch.empty(tensor.shape).uniform_(-2, 2, generator=generator).exp2_())
+    return tensor.copy_(native.empty(tensor.shape).uniform_(-2, 2, generator=generator).exp2_())

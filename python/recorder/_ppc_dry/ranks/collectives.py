@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from _ppc_calls import OPERATORS, tensors_in
+from torch import Tensor
 
 from _ppc_dry.ranks.parcels import Parcel, deliver, deliver_reduced, pack
 
-Tensor = torch.Tensor
 Gifts = list[list[Parcel]]  # by member
 
 

@@ -8,6 +8,7 @@ import torch
 
 from _ppc_dry.hollow import blocks, values
 from _ppc_dry.hollow.calls import is_float, is_uniform
+from _ppc_dry.hollow.native import native
 from _ppc_dry.hollow.values import CONSTANT, HOLLOW, LARGE, SMALL, TINY, WRITTEN, Value
 
 _FOLDS = {
@@ -47,7 +48,7 @@ def _hollow(value: Value, seed: int) -> Value:
 
 
 def _open(data: bytes, dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=dtype)
+    return native.frombuffer(bytearray(data), dtype=dtype)
 
 
 def _flags(parcels: Sequence[Parcel]) -> Value:
@@ -83,7 +84,7 @@ def deliver_reduced(tensor: torch.Tensor, parcels: Sequence[Parcel], reduction: 
         rows = _open(b"".join(filled), tensor.dtype).view(len(parcels), -1)
         blocks.put(tensor, _reduce(rows, reduction).view(tensor.shape), value)
     elif value.state == CONSTANT and value.fill is not None and reduction != "premul_sum":
-        rows = torch.full((len(parcels), 1), value.fill, dtype=tensor.dtype)
+        rows = native.full((len(parcels), 1), value.fill, dtype=tensor.dtype)
         blocks.settle(tensor, values.constant(_reduce(rows, reduction).item(), value))
     else:
         blocks.settle(tensor, _hollow(value, hash((value.seed, len(parcels)))))

@@ -12,7 +12,7 @@ def _bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(value)
 
 
-class Store(torch._C._distributed_c10d.Store):  # type: ignore[misc]
+class Store(torch._C._distributed_c10d.Store):
     def __init__(self, scope: str) -> None:
         super().__init__()
         self._scope = scope

@@ -19,7 +19,7 @@ _unfinished: dict[int, "Work"] = {}
 _lately_finished: collections.deque["Work"] = collections.deque(maxlen=1024)
 
 
-class Work(torch._C._distributed_c10d.Work):  # type: ignore[misc]
+class Work(torch._C._distributed_c10d.Work):
     def __init__(self, waiting: Callable[[], Any], on_device: bool) -> None:
         super().__init__()
         self.id = next(_ids)
@@ -33,6 +33,12 @@ class Work(torch._C._distributed_c10d.Work):  # type: ignore[misc]
         self._future: Any = None
         self._lock = threading.RLock()
         _unfinished[self.id] = self
+
+    @classmethod
+    def without_a_call(cls, waiting: Callable[[], Any]) -> "Work":
+        work = cls(waiting, on_device=False)
+        work.members = []
+        return work
 
     def wait(self, timeout: Any = None) -> bool:
         if self.is_in_open_batch:  # NCCL has not started it, and hands out nothing to wait for.

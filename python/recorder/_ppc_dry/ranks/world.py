@@ -2,20 +2,22 @@
 
 import collections
 import functools
+import itertools
 import os
 import pickle
-import threading
 from typing import Any
 
 import torch
-from _ppc_calls import describe_call, tensors_in
+from _ppc_calls import OPERATORS, describe_call, tensors_in
 from _ppc_hooks import Group, Recorder, hook_process
 from _ppc_patches import wrap
 
 from _ppc_dry import facts, hub, progress, start
 from _ppc_dry.hollow import blocks, mode
+from _ppc_dry.ranks import graphs
 from _ppc_dry.ranks import work as works
 from _ppc_dry.ranks.collectives import Member, Share
+from _ppc_dry.ranks.graphs import Graph
 from _ppc_dry.ranks.work import Work
 
 _c10d = torch.distributed.distributed_c10d
@@ -23,6 +25,17 @@ _c10d = torch.distributed.distributed_c10d
 
 def _is_nccl(group: Group) -> bool:
     return "nccl" in group.backend
+
+
+def _check_for_nccl(name: str, tensors: list[torch.Tensor]) -> None:
+    """Raises what ProcessGroupNCCL would."""
+    if name == "recv_any_source_":
+        raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
+    for tensor in tensors:
+        if blocks.place_of(tensor) == blocks.HOST:
+            raise RuntimeError("No backend type associated with device type cpu")
+        if name in ("send", "recv_") and blocks.extent(tensor) != tensor.numel():
+            raise ValueError("Tensors for P2P must be non-overlapping and dense")
 
 
 class DryRecorder(Recorder):
@@ -33,7 +46,7 @@ class DryRecorder(Recorder):
 
     def _reset(self) -> None:
         super()._reset()
-        self._meetings: collections.Counter[int] = collections.Counter()  # by group
+        self._meetings: Any = collections.defaultdict(itertools.count)  # by group
 
     # Groups
 
@@ -46,6 +59,7 @@ class DryRecorder(Recorder):
 
     def _join(self, group: Group, rank: int) -> None:
         progress.rank = rank
+        self.note_step(progress.steps_done)  # A fault may end the run before its first step.
         self._worlds += 1
         job = os.environ.get("PPC_DRY_JOB", "")
         hub.ask(
@@ -63,24 +77,32 @@ class DryRecorder(Recorder):
 
     def _call(self, name: str, operator: Any, *args: Any, **kwargs: Any) -> Any:
         schema = operator._schema
-        arguments = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-        first = tensors_in(args)[0]
-        if first.is_meta:
+        if tensors_in(args)[0].is_meta:
             return self.patches.call_device_kernel(operator, args, kwargs)
-        group = self._group(arguments["process_group"], self._device_of(name, first))
-        if name == "recv_any_source_" and _is_nccl(group):
-            raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
-        try:
-            fields = describe_call(name, arguments, group.ranks)
-        except NotImplementedError:
+        if name not in OPERATORS:
             facts.give_up(f"the dry run does not know `{schema.name}`", "use PyTorch 2.13")
+        arguments = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+        group = self._group(arguments["process_group"], self._device_of(name, tensors_in(args)[0]))
+        if Graph.capturing is not None and _is_nccl(group):
+            post = functools.partial(self._issue, name, graphs.likeness(arguments), group)
+            work = Work.without_a_call(Graph.capturing.hold(post))
+        else:
+            work = self._issue(name, arguments, group)
+        work.tensors = tensors_in(args[0]) if work.take or Graph.capturing else []
+        if not schema.returns:
+            work.wait()
+            return None
+        return work.boxed() if len(schema.returns) == 1 else (args[0], work.boxed())
+
+    def _issue(self, name: str, arguments: dict[str, Any], group: Group) -> Work:
+        fields = describe_call(name, arguments, group.ranks)
+        if fields.get("peer") == -1:
+            raise ValueError(f"the peer is not in this group of {len(group.ranks)} ranks")
         with mode.turned_off():
             member = Member(name, arguments, group.ranks.index(progress.rank), len(group.ranks))
             if _is_nccl(group):
-                self._check_for_nccl(group, [*member.inputs, *member.outputs], "peer" in fields)
+                _check_for_nccl(name, [*member.inputs, *member.outputs])
             share = member.share(fields.get("reduce", ""))
-        if fields.get("peer") == -1:
-            raise ValueError(f"the peer is not in this group of {len(group.ranks)} ranks")
         work = self._work(post := self._post(fields, group.number), group)
         if name == "recv_any_source_":
             self._any_source.add(post)
@@ -88,14 +110,10 @@ class DryRecorder(Recorder):
             self._exchange(work, group, share, fields)
         else:
             self._meet(work, group, share)
-        work.tensors = tensors_in(args[0]) if share.take else []
         if self._batch is not None and _is_nccl(group):
             work.is_in_open_batch = True
             self._batch.append(work)
-        if not schema.returns:
-            work.wait()
-            return None
-        return work.boxed() if len(schema.returns) == 1 else (args[0], work.boxed())
+        return work
 
     @staticmethod
     def _device_of(name: str, tensor: torch.Tensor) -> str:
@@ -103,22 +121,12 @@ class DryRecorder(Recorder):
         is_host = place == blocks.HOST or (place == blocks.UNPLACED and "barrier" in name)
         return "cpu" if is_host else "cuda"
 
-    @staticmethod
-    def _check_for_nccl(group: Group, tensors: list[torch.Tensor], is_message: bool) -> None:
-        for tensor in tensors:
-            if blocks.place_of(tensor) == blocks.HOST:
-                raise RuntimeError("No backend type associated with device type cpu")
-            if blocks.extent(tensor) != tensor.numel() and is_message:
-                raise ValueError("Tensors for P2P must be non-overlapping and dense")
-
     def _work(self, post: int, group: Group) -> Work:
         work = Work(lambda: self._waiting(post, work), _is_nccl(group))
         return work
 
     def _meet(self, work: Work, group: Group, share: Share) -> Work:
-        with self._log.lock if self._log else threading.Lock():
-            self._meetings[group.number] += 1
-            key = f"{_channel(group)} {self._meetings[group.number]}"
+        key = f"{_channel(group)} {next(self._meetings[group.number])}"
         work.take = share.take
         hub.tell(
             "meet",
@@ -158,11 +166,16 @@ class DryRecorder(Recorder):
         _c10d.ProcessGroup._end_coalescing = lambda group, device: self._close_coalescing()
 
     def _open_coalescing(self) -> None:
+        if Graph.capturing is not None:
+            Graph.capturing.hold(self._open_coalescing)
+            return
         self._open_batch()
         self._batch = self._batch or []
 
     def _close_coalescing(self) -> Work | None:
         """As on NCCL, a batch has one Work."""
+        if Graph.capturing is not None:
+            return Work.without_a_call(Graph.capturing.hold(self._close_coalescing))
         self._thread.depth -= 1
         members, self._batch = self._batch, None
         if not members:

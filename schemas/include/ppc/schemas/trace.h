@@ -71,6 +71,7 @@ struct RankLog {
   std::vector<CallStack> stacks;
   std::vector<std::string> gaps;  // what the recorder could not record
   int32_t steps_done = 0;
+  bool counts_steps = false;  // A job that has no optimizer is in no step.
 
   // The event at which the rank was waiting when its log ends, or whose wait failed.
   std::optional<uint32_t> blocked_at;

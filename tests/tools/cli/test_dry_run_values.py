@@ -1,0 +1,71 @@
+"""What a job sees in a dry run: its devices, its memory, and values that are true or stand in."""
+
+import json
+import sys
+
+import pytest
+from test_dry_run_jobs import JOBS, assert_healthy, calls, dry_run, source_lines
+
+torch = pytest.importorskip("torch")
+
+
+def test_a_script_sees_what_it_would_on_gpus(ppc):
+    pytest.importorskip("safetensors")
+    torch.save({"weight": torch.zeros(1024, 1024)}, ppc.folder / "earlier.pt")
+    script = JOBS / "pretence.py"
+    report = dry_run(ppc, script, options=("--device", "h100", "-o", "trace"))
+    assert_healthy(report, steps=0)
+    marked = [n for n, line in enumerate(script.read_text().split("\n"), 1) if "# read" in line]
+    assert sorted({each["line"] for each in report["stand_in_reads"]}) == marked
+    replayed = [c for c in calls(ppc.folder / "trace", 0) if c["in"] == [["float32", [12345]]]]
+    assert len(replayed) == 3
+    assert sorted(each.name for each in ppc.folder.iterdir()) == ["earlier.pt", "trace"]
+
+
+def test_a_rank_that_skips_its_own_overflow_leaves_the_others_waiting(ppc):
+    script = JOBS / "overflow.py"
+    report = dry_run(ppc, script, "skip", 10**6, options=("--steps", 3), status=1)
+    (error,) = report["diagnostics"]
+    assert (error["code"], report["passes"]) == ("collective-mismatch", 2)
+    assert "loss.backward()" in source_lines(error, script)
+    assert any("overflow" in note for note in error["notes"])
+
+
+@pytest.mark.parametrize("reaction", ["agree", "raise"])
+def test_an_overflow_that_all_skip_or_that_ends_the_job_is_no_fault(ppc, reaction):
+    report = dry_run(ppc, JOBS / "overflow.py", reaction, 10**6, options=("--steps", 3))
+    assert report["diagnostics"] == []
+    assert (report["passes"], report["steps"], report["cut_short"]) == (2, 3, True)
+    assert any("overflow, as seen by the test" in line for line in report["proved"])
+
+
+def alone(ppc, text, *options, status):
+    script = ppc.write("job.py", "import torch\n" + text)
+    words = ("dry-run", "--format", "json", *options, "--", sys.executable, script)
+    return json.loads(ppc.run(*words, status=status).stdout)
+
+
+def test_the_line_that_goes_over_the_memory(ppc):
+    text = """model = torch.nn.Linear(1 << 16, 1 << 17, bias=False, device="cuda")
+loss = model(torch.ones(8, 1 << 16, device="cuda")).sum()
+loss.backward()
+"""
+    report = alone(ppc, text, "--device", "a100-40gb", status=1)
+    (error,) = report["diagnostics"]
+    assert (error["code"], error["locations"][0]["line"]) == ("out-of-memory", 4)
+    assert report["peak_bytes"] == pytest.approx(64 << 30, rel=0.001)
+    assert report["peak"]["parts"]["parameters"] == 32 << 30
+
+
+def test_an_operator_that_can_be_neither_skipped_nor_run(ppc):
+    text = """library = torch.library.Library("mine", "DEF")
+library.define("fused(Tensor x) -> Tensor")
+try:
+    torch.ops.mine.fused(torch.ones(4096, 4096, device="cuda"))
+except Exception:
+    pass
+"""
+    (error,) = alone(ppc, text, status=3)["diagnostics"]
+    assert (error["code"], error["locations"][0]["line"]) == ("undecided", 5)
+    assert "`mine::fused`" in error["message"]
+    assert "register_fake" in error["help"]
