@@ -203,8 +203,7 @@ class Call:
         if self.place >= 0 and (operator.is_heavy or (ends_tiny and not from_model)):
             # Real ranks have different data, even where a script makes up the same for all.
             factors = self.inputs[1:3] if "add" in operator.name else self.inputs[:2]
-            has_data = not all(v.from_model or t.requires_grad for t, v in factors)
-            if has_data and not progress.in_backward():
+            if not all(value.from_model or tensor.requires_grad for tensor, value in factors):
                 parts.append(progress.rank)
             from_model = True
             overflowed |= overflow.strikes()

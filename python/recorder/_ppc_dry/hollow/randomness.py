@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from _ppc_dry.hollow.native import native
 
 _STATE = struct.Struct("<Qq")
 _CpuGenerator: Any = torch.Generator
+# The dispatcher hands an operator a new Python object for the same generator.
+_by_address: Any = weakref.WeakValueDictionary()
 
 
 class _AnyGenerator(type(_CpuGenerator)):  # type: ignore[misc]
@@ -31,6 +34,7 @@ class DeviceGenerator(_CpuGenerator):
         return super().__new__(cls)
 
     def __init__(self, device: torch.device) -> None:
+        _by_address[self._cdata] = self
         self._device = device
         self._counter = [67280421310721, 0]  # PyTorch's default seed, and the offset
 
@@ -87,8 +91,8 @@ default_generator = DeviceGenerator(torch.device("cuda"))
 
 def draw(generator: Any, on_device: bool) -> int:
     """A seed for one operator, from the generator that it would have advanced."""
-    if isinstance(generator, DeviceGenerator):
-        return generator.draw()
+    if generator is not None and generator._cdata in _by_address:
+        return int(_by_address[generator._cdata].draw())
     if on_device:
         return default_generator.draw()
     return int(native.empty((), dtype=torch.int64).random_(generator=generator))
