@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 from _ppc_calls import OPERATORS, describe_call, tensors_in
 from _ppc_log import Log, describe, module_of
 from _ppc_patches import Patches, wrap
+from _ppc_steps import StepCounter
 
 # These call C++ that posts collectives and waits for them before it returns.
 _BLOCKING_CALLERS = ("torch.nn.parallel.distributed", "torch.distributed.utils")
@@ -83,7 +84,7 @@ class Recorder:
         self._post_of: Any = weakref.WeakKeyDictionary()  # from a Work or a Future
         self._any_source: set[int] = set()
         self._filling: dict[int, list[int]] = {}  # from a storage to its functional calls
-        self._steps: Any = weakref.WeakKeyDictionary()  # of each optimizer
+        self._steps = StepCounter()
         self._step = 0
         self._collected: Any = weakref.WeakKeyDictionary()  # from a Future to several posts
         # The latest sys.exit, if it was a failure: with its site and the program's outermost frame.
@@ -389,9 +390,9 @@ class Recorder:
             return self.patches.call_device_kernel(operator, (tensor,), {})
 
     def _count_step(self, optimizer: Any, *_: Any) -> None:
-        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
-        if self._log is not None and self._steps[optimizer] > self._step:
-            self._step = self._steps[optimizer]
+        count = self._steps.count(optimizer)
+        if self._log is not None and count > self._step:
+            self._step = count
             self._log.write("step", count=self._step)
 
     # The end of the process

@@ -53,9 +53,11 @@ bool Facts::Note(ProcessId process, const std::string& op, const Header& message
   if (op == "step") {
     if (stop) return true;  // The logs end at the stop.
     own.steps_done = message.at("count");
+    own.step_forwards = std::max(own.step_forwards, NumberOr(message, "forwards").value_or(1));
     steps_done = std::max(steps_done, own.steps_done);
   } else if (op == "memory") {
     own.memory = ReadPeak(message);
+    if (message.contains("devices")) message.at("devices").get_to(own.memory->devices);
   } else if (op == "out_of_memory") {
     if (own.overrun) return true;
     own.overrun = {ReadFrames(message), StepUnderWay(message), message.at("requested"),

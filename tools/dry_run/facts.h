@@ -24,6 +24,7 @@ struct MemoryPeak {
   CallStack frames;
   std::vector<std::pair<std::string, int64_t>> parts;  // the largest first, as are the lines
   std::vector<Line> lines;
+  std::map<std::string, int64_t> devices;  // its peak on each device that it used, by name
 };
 
 // The first allocation that went over the device's memory.
@@ -39,6 +40,7 @@ struct ProcessFacts {
   std::string log;                                  // the name of its latest log
   std::optional<std::pair<std::string, int>> task;  // its job, and its index there
   int steps_done = 0;
+  int step_forwards = 1;            // the most calls of the model in one step
   std::optional<int64_t> forwards;  // at its last pause
   std::optional<MemoryPeak> memory;
   std::optional<Overrun> overrun;

@@ -286,10 +286,14 @@ void Hub::Resolve() {
   const bool in_collective = std::ranges::any_of(asks, &Ask::collective);
   const bool behind = std::ranges::any_of(
       members_, [&](ProcessId id) { return facts_.processes[id].steps_done < rules_.steps; });
+  const bool newly_held = std::ranges::any_of(asks, [&](const Ask* ask) {
+    const int rank = facts_.processes[ask->waiter.process].rank.value_or(-1);
+    return !ask->waiter.paused && rules_.first_paused.contains(rank);
+  });
   if (!rules_.second_pass && (behind || in_collective) && extensions_++ < kMostExtensions) {
     facts_.went_past_steps = true;
     AnswerPaused("go");
-  } else if (rules_.second_pass && in_collective && !rules_.first_went_past_steps) {
+  } else if (newly_held || (rules_.second_pass && in_collective && !rules_.first_went_past_steps)) {
     ended_paused_ = true;  // The verifier then sees which call they lack.
     AnswerPaused("end");
   } else {

@@ -22,13 +22,14 @@
 //          check, delete -> {found}   add {amount}, count -> {value}
 //          compare_set {expected_size} + expected and desired -> payload
 // Progress
-//   tell step {count}
+//   tell step {count, forwards}
 //   ask  pause {forwards} -> {go: true}, or {end: true} to log a normal end. It has done --steps
 // Facts, from any process
 //   tell read {frames, what}   a stand-in value was read on the host
 //   tell finite_test {frames, step, backward}
 //   tell overflow_seen {frames}   in the second pass, that test saw one
-//   tell memory {peak, step, frames, parts: {NAME: bytes}, lines: [{file, line, bytes}]}
+//   tell memory {peak, step, frames, parts: {NAME: bytes}, lines: [{file, line, bytes}],
+//                devices: {NAME: bytes}}
 //   tell out_of_memory {frames, step, requested, live}
 //   tell raised {error, frames, rank, doubt, help}   with a doubt, probably the dry run's doing
 //   tell assume {text}
@@ -50,6 +51,7 @@ class Hub : private Server::Listener {
     int steps = 0;
     bool second_pass = false;
     bool first_went_past_steps = false;
+    std::set<int> first_paused;  // the ranks that got as far as their next step, in the first pass
     int64_t available_memory = 0;  // of this machine, before the job began
   };
 

@@ -48,11 +48,21 @@ std::optional<Pass::Request> PlanOverflow(const Pass& first, Pass::Request reque
       phases.push_back(phase);
   }
   Json forwards = Json::object();
+  int step_forwards = 1;
   for (const ProcessFacts& each : facts.processes) {
+    if (each.rank == rank) step_forwards = each.step_forwards;
     if (facts.stop == Stop::kSteps && each.rank && each.forwards)
       forwards[std::to_string(*each.rank)] = *each.forwards;
   }
-  request.settings["overflow"] = {{"rank", *rank}, {"phases", phases}, {"forwards", forwards}};
+  request.settings["overflow"] = {{"rank", *rank},
+                                  {"phases", phases},
+                                  {"forwards", forwards},
+                                  {"step_forwards", step_forwards}};
+  for (const Waiter& each : facts.waiters) {
+    const ProcessFacts& process = facts.processes[each.process];
+    if (each.paused && process.rank && process.forwards > 0)
+      request.rules.first_paused.insert(*process.rank);
+  }
   request.rules.second_pass = true;
   request.rules.first_went_past_steps = facts.went_past_steps;
   request.most_seconds = 3 * first.seconds() + 30;

@@ -85,6 +85,32 @@ std::optional<Diagnostic> FindOverrun(const Facts& facts, int64_t limit) {
       "over more devices");
 }
 
+// PyTorch's allocator keeps what it once had, so the peaks of ranks on one device add up.
+std::optional<Diagnostic> FindCrowdedDevice(const Facts& facts, int64_t limit) {
+  std::map<std::string, std::map<int, int64_t>> peaks;  // by device and rank
+  for (const ProcessFacts& each : facts.processes) {
+    if (!each.memory || !each.rank) continue;
+    for (const auto& [device, bytes] : each.memory->devices)
+      peaks[device][*each.rank] = std::max(peaks[device][*each.rank], bytes);
+  }
+  for (const auto& [device, by_rank] : peaks) {
+    int64_t total = 0;
+    std::vector<int> ranks;
+    for (const auto& [rank, bytes] : by_rank) {
+      total += bytes;
+      ranks.push_back(rank);
+    }
+    if (total <= limit || ranks.size() < 2) continue;
+    return Diagnostic{
+        .code = Code::kOutOfMemory,
+        .message = fmt::format("{} together put {} on {}, which has {}", DescribeRanks(ranks),
+                               ByteSize(total), Printable(device), ByteSize(limit)),
+        .witness = {{"rank", ranks[1]}, {"peak_bytes", total}, {"limit_bytes", limit}},
+        .help = "call torch.cuda.set_device(local_rank) first, and give torch.load a map_location"};
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::string DescribePlace(const Place& place) {
@@ -103,15 +129,22 @@ void CheckDeviceMemory(const Facts& facts, int64_t limit, Findings& findings) {
         "the peak fits: no limit on memory was checked, for want of --device or --memory-gib");
     return;
   }
-  if (auto overrun = FindOverrun(facts, limit)) {
+  std::optional<Diagnostic> overrun = FindOverrun(facts, limit);
+  if (!overrun) overrun = FindCrowdedDevice(facts, limit);
+  if (overrun) {
     findings.diagnostics.Add(std::move(*overrun));
     return;
   }
   const ProcessFacts* fullest = Fullest(facts);
   if (fullest == nullptr) return;
   const MemoryPeak& peak = *fullest->memory;
-  if (peak.bytes <= limit)
+  if (facts.stop == Stop::kSteps && facts.steps_done == 1) {
+    findings.assumed.emplace_back(
+        "later steps fit too, though they also hold the state that an optimizer makes in the "
+        "first; give --steps 2 to check that");
+  } else if (peak.bytes <= limit) {
     findings.proved.push_back(fmt::format("live tensors fit in a device's {}", ByteSize(limit)));
+  }
   if (peak.bytes <= limit / 10 * 9) return;
   const std::string who = Name(facts, *fullest);
   findings.diagnostics

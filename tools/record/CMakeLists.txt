@@ -1,6 +1,7 @@
 # The recorder's sources go into the binary, so that `ppc record` needs nothing installed.
 set(recorder_files "")
-foreach(name sitecustomize.py _ppc_calls.py _ppc_hooks.py _ppc_log.py _ppc_patches.py)
+foreach(name sitecustomize.py _ppc_calls.py _ppc_hooks.py _ppc_log.py _ppc_patches.py
+             _ppc_steps.py)
   set(path ${PROJECT_SOURCE_DIR}/python/recorder/${name})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
   file(READ ${path} text)

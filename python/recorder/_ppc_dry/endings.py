@@ -12,28 +12,30 @@ from _ppc_log import describe, telling_frames
 from _ppc_patches import wrap
 
 from _ppc_dry import hub
-from _ppc_dry.hollow import reads
-from _ppc_dry.hollow.memory import ledger
+from _ppc_dry.hollow import memory, reads
 
 _NEEDS_A_GPU = re.compile(
-    r"nvcc|libcu|nvidia|nvml|cuda_home|cuda driver|active drivers|cudaError|must be (a|on) cuda"
-    r"|is_cuda|(compiled|linked) with (support for )?cuda|aten_cuda|'cuda' backend|_cuda_\w+'",
+    r"nvcc|libcu|nvidia driver|nvml|cuda_home|cuda driver|active drivers|cudaError|is_cuda"
+    r"|must be (a|on) cuda|(compiled|linked) with (support for )?cuda|aten_cuda|'cuda' backend"
+    r"|_cuda_\w+'",
     re.IGNORECASE,
 )
 _NEEDS_A_NETWORK = re.compile(
-    r"offline|network is unreachable|name resolution|service not known|couldn't (connect|reach)",
+    r"\boffline\b|HF_HUB_OFFLINE|OfflineMode|network is unreachable|name resolution"
+    r"|service not known|couldn't (connect|reach)",
     re.IGNORECASE,
 )
 
 
 def _doubt(error: BaseException, stack: list[Any]) -> tuple[str, str]:
-    if _NEEDS_A_GPU.search(str(error)):
+    text = re.sub(r"\S*/", "", describe(error) + " " + str(error))  # A folder may have any name.
+    if _NEEDS_A_GPU.search(text):
         return (
             "this code needs a real GPU, so it can be neither skipped nor run",
             "turn it off for this run, or call it from a torch.library.custom_op that has a fake "
             "kernel",
         )
-    if _NEEDS_A_NETWORK.search(str(error)):
+    if _NEEDS_A_NETWORK.search(text):
         return "a dry run reaches no other host", "download what the job needs before the run"
     if stack and reads.led_to(stack[0][0].f_code, stack[0][1]):
         return (
@@ -69,17 +71,17 @@ def _run_process(run: Any, process: Any) -> None:
         _report(error)
         raise
     finally:
-        ledger.report()
+        memory.report()
 
 
 def _exit_at_once(leave: Any, status: int) -> None:
-    ledger.report()
+    memory.report()
     leave(status)
 
 
 def install() -> None:
-    hub.before_stop.append(ledger.report)
-    atexit.register(ledger.report)
+    hub.before_stop.append(memory.report)
+    atexit.register(memory.report)
     wrap(sys, "excepthook", _excepthook)
     wrap(os, "_exit", _exit_at_once)
     wrap(multiprocessing.process.BaseProcess, "run", _run_process)

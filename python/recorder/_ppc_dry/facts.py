@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
-from _ppc_log import telling_frames
+from _ppc_log import describe, telling_frames
 
 from _ppc_dry import hub
 
@@ -35,13 +35,16 @@ _thread = _Thread()
 
 
 @contextlib.contextmanager
-def trying_a_kernel() -> Iterator[None]:
+def trying_a_kernel(name: str) -> Iterator[None]:
     """A custom operator's Python may come to code for a GPU. Its fake kernel is next, then."""
     _thread.trials += 1
     try:
         yield
-    except Exception:
-        pass
+    except Exception as error:
+        assume(
+            f"the operator `{name}` makes no further call where it raised {describe(error)}; its "
+            "fake kernel took over"
+        )
     finally:
         _thread.trials -= 1
 

@@ -6,32 +6,27 @@ from typing import Any
 
 import torch
 from _ppc_patches import wrap
+from _ppc_steps import StepCounter
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from _ppc_dry import hub, progress
-from _ppc_dry.hollow import blocks, overflow
-from _ppc_dry.hollow.memory import ledger
+from _ppc_dry.hollow import labels, memory, overflow
 from _ppc_dry.ranks import world
 
 _LABELLED_STEPS = 3  # By then all state exists. Later only what made a new peak is looked at.
 
 
-def _label(tensor: Any, kind: str, is_weight: bool = False) -> None:
-    if isinstance(tensor, torch.Tensor) and (block := blocks.find_block(tensor)) is not None:
-        block.label(kind)
-        block.is_weight |= is_weight
-
-
 class _Steps:
     def __init__(self) -> None:
         self._last = hub.settings()["steps"]
-        self._counts: Any = weakref.WeakKeyDictionary()  # of each optimizer
+        self._counter = StepCounter()
         self._modules: Any = weakref.WeakKeyDictionary()  # the outermost: the step last labelled
         self._model: Any = None  # the first module that was trained
         self._forwards = 0
+        self._forwards_at_step = 0
         self._reported_peak = 0
 
     def call_module(self, call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +45,7 @@ class _Steps:
             return
         if self._modules.get(module, -1) < min(progress.steps_done, _LABELLED_STEPS):
             self._modules[module] = progress.steps_done
-            self._label_module(module)
+            labels.label_module(module)
         if not torch.is_grad_enabled():
             return
         if self._model is None and any(each.requires_grad for each in module.parameters()):
@@ -80,47 +75,30 @@ class _Steps:
             return run(*args, **kwargs)
         finally:
             progress.has_run_backward = True
-
-    @staticmethod
-    def _label_module(module: Any) -> None:
-        members = list(torch.nn.Module.modules(module))  # Frameworks redefine `buffers`.
-        for parameter in (
-            p for each in members for p in each._parameters.values() if p is not None
-        ):
-            _label(parameter, "parameters", is_weight=True)
-            _label(getattr(parameter, "ds_tensor", None), "parameters")  # ZeRO-3's shard
-            _label(getattr(parameter, "main_grad", parameter.grad), "gradients")
-        for buffer in (buffer for each in members for buffer in each._buffers.values()):
-            _label(buffer, "parameters", is_weight=True)
-
-    def _label_optimizer(self, optimizer: Any) -> None:
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:  # Those that no module holds are master copies.
-                _label(parameter, "optimizer state")
-                _label(parameter.grad, "gradients")
-                for state in optimizer.state.get(parameter, {}).values():
-                    _label(state, "optimizer state")
-        for module in list(self._modules):
-            self._label_module(module)
+            self._counter.note_backward()
 
     def before_step(self, *_: Any) -> None:
         progress.in_optimizer = True
 
     def after_step(self, optimizer: Any, *_: Any) -> None:
         progress.in_optimizer = False
-        count = self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
-        if count <= _LABELLED_STEPS or ledger.peak > self._reported_peak:
-            self._label_optimizer(optimizer)
+        count = self._counter.count(optimizer)
+        has_grown = memory.sum_of_peaks() > self._reported_peak
+        if count <= _LABELLED_STEPS or has_grown:
+            labels.label_optimizer(optimizer)
+            for module in list(self._modules):
+                labels.label_module(module)
         if count <= progress.steps_done:
             return
         progress.steps_done = count
         progress.steps_at_forward += self._model is None
         overflow.end_phase(has_stepped=True)
-        world.note_step(count)
-        if ledger.peak > self._reported_peak:
-            self._reported_peak = ledger.peak
-            ledger.report()
-        hub.tell("step", count=count)
+        world.recorder.note_step(count)
+        if has_grown:
+            self._reported_peak = memory.sum_of_peaks()
+            memory.report()
+        hub.tell("step", count=count, forwards=self._forwards - self._forwards_at_step)
+        self._forwards_at_step = self._forwards
         # For a model that is no module, or whose `forward` is called directly.
         if 0 < self._last < count and not (hub.settings()["overflow"] and self._model):
             self._pause()

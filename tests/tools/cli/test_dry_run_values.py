@@ -22,21 +22,37 @@ def test_a_script_sees_what_it_would_on_gpus(ppc):
     assert sorted(each.name for each in ppc.folder.iterdir()) == ["earlier.pt", "trace"]
 
 
-def test_a_rank_that_skips_its_own_overflow_leaves_the_others_waiting(ppc):
+@pytest.mark.parametrize(
+    "reaction, line", [("skip", "loss.backward()"), ("mute", "dist.recv(loss, 1)")]
+)
+def test_a_rank_that_skips_a_call_on_its_own_overflow_is_found(ppc, reaction, line):
     script = JOBS / "overflow.py"
-    report = dry_run(ppc, script, "skip", 10**6, options=("--steps", 3), status=1)
+    report = dry_run(ppc, script, reaction, options=("--steps", 1), status=1)
     (error,) = report["diagnostics"]
-    assert (error["code"], report["passes"]) == ("collective-mismatch", 2)
-    assert "loss.backward()" in source_lines(error, script)
+    assert report["passes"] == 2
+    assert line in source_lines(error, script)
     assert any("overflow" in note for note in error["notes"])
 
 
 @pytest.mark.parametrize("reaction", ["agree", "raise"])
 def test_an_overflow_that_all_skip_or_that_ends_the_job_is_no_fault(ppc, reaction):
-    report = dry_run(ppc, JOBS / "overflow.py", reaction, 10**6, options=("--steps", 3))
+    report = dry_run(ppc, JOBS / "overflow.py", reaction, options=("--steps", 3, "-o", "trace"))
     assert report["diagnostics"] == []
     assert (report["passes"], report["steps"], report["cut_short"]) == (2, 3, True)
     assert any("overflow, as seen by the test" in line for line in report["proved"])
+    gradients = [c for c in calls(ppc.folder / "trace", 0) if c["in"] == [["float32", [1049600]]]]
+    assert sum(each["op"] == "all_reduce" for each in gradients) == 3
+
+
+def test_ranks_that_forget_their_device(ppc):
+    text = """import torch, torch.distributed as dist
+dist.init_process_group("nccl")
+dist.all_reduce(torch.ones(50 << 28, device="cuda"))
+"""
+    report = dry_run(ppc, ppc.write("job.py", text), options=("--device", "h100"), status=1)
+    crash, memory = (each["message"] for each in report["diagnostics"])
+    assert "Duplicate GPU detected: ranks 0 and 1 are both on device 0 of node 0" in crash
+    assert memory.startswith("ranks 0 and 1 together put 100.00 GiB on device 0 of node 0")
 
 
 def alone(ppc, text, *options, status):
@@ -69,3 +85,25 @@ except Exception:
     assert (error["code"], error["locations"][0]["line"]) == ("undecided", 5)
     assert "`mine::fused`" in error["message"]
     assert "register_fake" in error["help"]
+
+
+def test_a_missing_file_is_the_jobs_own_fault(ppc):
+    (error,) = alone(ppc, 'open("nvidia/offline_data.json")', status=1)["diagnostics"]
+    assert error["code"] == "run-failed"
+
+
+def test_what_was_not_checked_is_said(ppc):
+    text = """@torch.library.custom_op("mine::fused", mutates_args=())
+def fused(x: torch.Tensor) -> torch.Tensor:
+    import missing_kernels
+fused.register_fake(torch.empty_like)
+model = torch.nn.Linear(4096, 4096, device="cuda")
+optimizer = torch.optim.Adam(model.parameters())
+while True:
+    model(fused(torch.ones(8, 4096, device="cuda"))).sum().backward()
+    optimizer.step()
+"""
+    report = alone(ppc, text, "--device", "h100", "--steps", 1, status=0)
+    assumed = "\n".join(report["assumed"])
+    assert "`mine::fused` makes no further call where it raised ModuleNotFoundError" in assumed
+    assert "give --steps 2" in assumed and not any("fit" in line for line in report["proved"])

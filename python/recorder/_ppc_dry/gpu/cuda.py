@@ -9,7 +9,7 @@ import torch
 from _ppc_dry import hub, progress
 from _ppc_dry.gpu import streams
 from _ppc_dry.hollow import places, randomness
-from _ppc_dry.hollow.memory import ledger
+from _ppc_dry.hollow.memory import Ledger, ledgers
 from _ppc_dry.ranks import graphs
 
 _CUDA = torch.device("cuda")
@@ -63,7 +63,12 @@ def _exchange_device(index: int) -> int:
     return earlier if index >= 0 else -1
 
 
-def _statistics(device: Any = None) -> dict[str, Any]:
+def _ledger(index: int | None) -> Ledger:
+    return ledgers[places.current if index is None else index]
+
+
+def _statistics(index: int | None = None) -> dict[str, Any]:
+    ledger = _ledger(index)
     amounts = {"current": ledger.live, "peak": ledger.recent_peak, "allocated": 0, "freed": 0}
     pools = {"all": amounts, "large_pool": amounts, "small_pool": dict.fromkeys(amounts, 0)}
     sizes = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
@@ -76,12 +81,12 @@ def _statistics(device: Any = None) -> dict[str, Any]:
     }
 
 
-def _reset_peak(device: Any = None) -> None:
-    ledger.recent_peak = ledger.live
+def _reset_peak(index: int | None = None) -> None:
+    _ledger(index).recent_peak = _ledger(index).live
 
 
-def _free_and_total(device: Any = None) -> tuple[int, int]:
-    return max(0, _capacity() - ledger.live), _capacity()
+def _free_and_total(index: int | None = None) -> tuple[int, int]:
+    return max(0, _capacity() - _ledger(index).live), _capacity()
 
 
 def _install_natives() -> None:

@@ -9,6 +9,7 @@ from _ppc_patches import wrap
 from torch import Tensor
 
 from _ppc_dry import facts, imports
+from _ppc_dry.hollow.values import SMALL
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
@@ -62,6 +63,16 @@ def _one_hot(encode: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
     return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 
+def _truncated_normal(
+    draw: Any, tensor: Tensor, mean: float, std: float, a: float, b: float, generator: Any = None
+) -> Tensor:
+    """PyTorch draws until it rejects no value, which stand-ins may never reach."""
+    if tensor.numel() <= SMALL:
+        return draw(tensor, mean, std, a, b, generator)
+    with torch.no_grad():
+        return tensor.normal_(mean, std, generator=generator)
+
+
 class _FusedAttention(torch.autograd.Function):
     """FlexAttention as its compiled kernel would run: it keeps no matrix of scores."""
 
@@ -113,6 +124,7 @@ def install() -> None:
     wrap(functional, "scaled_dot_product_attention", _attention)
     wrap(functional, "dropout", _dropout)
     wrap(functional, "one_hot", _one_hot)
+    wrap(torch.nn.init, "_no_grad_trunc_normal_", _truncated_normal)
     wrap(torch, "compile", _compile)
     after = imports.after_import
     after("torch.nn.attention.flex_attention", _pretend_flex)

@@ -8,10 +8,11 @@ import torch.utils._device
 from _ppc_patches import wrap
 from torch import Tensor
 
-from _ppc_dry.hollow import blocks, mode, places, reads
-from _ppc_dry.hollow.blocks import HOST, place_of
-from _ppc_dry.hollow.calls import MOST_MADE_UP, is_float
-from _ppc_dry.hollow.values import HOLLOW, LARGE, WRITTEN
+from _ppc_dry.hollow import blocks, mode, places, reads, values
+from _ppc_dry.hollow.blocks import place_of
+from _ppc_dry.hollow.calls import is_float
+from _ppc_dry.hollow.places import HOST
+from _ppc_dry.hollow.values import HOLLOW, LARGE, MOST_MADE_UP, TINY, WRITTEN, Value
 
 _Base = torch._C.TensorBase
 _CPU = torch.device("cpu")
@@ -90,6 +91,24 @@ def _is_pinned(tensor: Tensor, device: Any = None) -> bool:
     return block is not None and block.pinned
 
 
+def _with_bytes(data: Any, found: list[Value]) -> Any:
+    """C++ reads a list's members unseen. Adds the values of the stand-ins among them to `found`."""
+    if isinstance(data, list | tuple):
+        is_plain = len(data) > TINY and not isinstance(data[0], Tensor)
+        return data if is_plain else [_with_bytes(each, found) for each in data]
+    if isinstance(data, float) and (value := reads.value_of(data)) is not None:
+        found.append(value)
+    if (
+        not isinstance(data, Tensor)
+        or type(data).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        return data
+    if (value := blocks.read(data)).stand_in:
+        found.append(value)
+    with mode.turned_off():
+        return blocks.realize(data, value)
+
+
 def _from_data(make: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
     """torch.tensor and its kin move and pin in C++, where there is no device."""
     device, pinned = kwargs.pop("device", None), kwargs.pop("pin_memory", False)
@@ -101,7 +120,12 @@ def _from_data(make: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
         return make(data, *args, device=device, **kwargs)
     needs_gradient = kwargs.pop("requires_grad", False)
     with torch._C.DisableTorchFunction():
-        tensor = make(data, *args, **kwargs)
+        found: list[Value] = []
+        tensor = make(
+            data if isinstance(data, Tensor) else _with_bytes(data, found), *args, **kwargs
+        )
+        if found:
+            blocks.write(tensor, values.merge(found)._replace(state=WRITTEN, seed=0, fill=None))
     tensor = _pin(tensor) if pinned else tensor if device is None else tensor.to(device)
     return tensor.requires_grad_() if needs_gradient else tensor
 

@@ -11,34 +11,31 @@ from typing import Any
 import torch
 
 from _ppc_dry.hollow import values
-from _ppc_dry.hollow.memory import Allocation, ledger
+from _ppc_dry.hollow.memory import Allocation, ledgers
 from _ppc_dry.hollow.native import native
-from _ppc_dry.hollow.values import CONSTANT, HOLLOW, LARGE, TRUE, WRITTEN, Value
-
-# A place is a device's index, or one of these. PyTorch's C++ takes every tensor for one on the CPU,
-# so what it allocates is unplaced until it meets a tensor whose place is known.
-HOST = -1
-UNPLACED = -2
+from _ppc_dry.hollow.places import HOST
+from _ppc_dry.hollow.values import CONSTANT, HOLLOW, LARGE, MOST_MADE_UP, TRUE, WRITTEN, Value
 
 _HASHED_BYTES = 1 << 16
 storage_of = torch._C.TensorBase.untyped_storage
 
 
 class Block:
-    __slots__ = ("allocation", "is_weight", "pinned", "place", "size", "starts", "values")
+    __slots__ = ("allocation", "dtype", "is_weight", "pinned", "place", "size", "starts", "values")
 
     def __init__(self, size: int, place: int, value: Value) -> None:
         self.size = size
         self.place = place
         self.starts = [0]
         self.values = [value]
+        self.dtype = torch.uint8  # of its constants
         self.pinned = False
         self.is_weight = False
-        self.allocation: Allocation | None = ledger.allocate(size) if place >= 0 else None
+        self.allocation: Allocation | None = ledgers[place].allocate(size) if place >= 0 else None
 
-    def __del__(self, free: Any = ledger.free) -> None:
+    def __del__(self) -> None:
         if self.allocation is not None:
-            free(self.allocation)
+            self.allocation.ledger.free(self.allocation)
 
     def move(self, place: int) -> None:
         self.place = place
@@ -46,9 +43,9 @@ class Block:
 
     def resize(self, size: int) -> None:
         before = self.allocation
-        self.allocation = ledger.allocate(size) if self.place >= 0 else None
+        self.allocation = ledgers[self.place].allocate(size) if self.place >= 0 else None
         if before is not None:
-            ledger.free(before)
+            before.ledger.free(before)
         kept = max(1, bisect.bisect_left(self.starts, size))
         del self.starts[kept:], self.values[kept:]
         self.size = size
@@ -110,7 +107,10 @@ def read(tensor: torch.Tensor, block: Block | None = None) -> Value:
     block = block or block_of(tensor)
     if len(block.values) == 1:
         return block.values[0]
-    return values.merge(block.values[block.overlapping(*_byte_range(tensor))])
+    value = values.merge(block.values[block.overlapping(*_byte_range(tensor))])
+    if value.state == CONSTANT and value.fill is None and extent(tensor) > MOST_MADE_UP:
+        return value._replace(state=HOLLOW, stand_in=True)  # It is too large to fill in.
+    return value
 
 
 def write(tensor: torch.Tensor, value: Value) -> None:
@@ -122,6 +122,8 @@ def write(tensor: torch.Tensor, value: Value) -> None:
         value = values.merge([value, read(tensor, block)])
         if value.state == CONSTANT and value.fill is None:
             value = value._replace(state=HOLLOW, stand_in=True)
+    if value.state == CONSTANT and value.fill:
+        block.dtype = tensor.dtype
     block.assign(*_byte_range(tensor), value)
 
 
@@ -148,6 +150,14 @@ def fill_in(tensor: torch.Tensor) -> None:
             block.assign(low, high, value._replace(state=WRITTEN, seed=0, fill=None))
 
 
+def fill_in_constants(storage: Any) -> None:
+    """For whoever sees only bytes. It leaves alone a storage that is hollow anywhere, or huge."""
+    block = block_in(storage)
+    size = block.size // block.dtype.itemsize
+    if size <= MOST_MADE_UP and all(each.state != HOLLOW for each in block.values):
+        fill_in(native.empty(0, dtype=block.dtype).set_(storage, 0, (size,)))
+
+
 def _at(value: Value, offset: int) -> Value:
     return value._replace(seed=value.seed + offset) if offset else value
 
@@ -156,7 +166,7 @@ def realize(tensor: torch.Tensor, value: Value) -> torch.Tensor:
     """A tensor with bytes for the value. The original stays hollow, so reading changes no seed."""
     if value.state == WRITTEN:
         return tensor
-    if value.state == CONSTANT and value.fill is None and extent(tensor) <= LARGE:
+    if value.state == CONSTANT and value.fill is None:
         fill_in(tensor)  # Parts of it are written.
         return tensor
     offset = tensor.storage_offset() * tensor.element_size()
@@ -171,7 +181,7 @@ def bytes_of(tensor: torch.Tensor, value: Value) -> bytes:
 def put(tensor: torch.Tensor, source: torch.Tensor, value: Value) -> None:
     """Copies real bytes into a tensor, unless it is spread over too much that is unwritten."""
     if extent(tensor) > tensor.numel() and read(tensor).state != WRITTEN:
-        if extent(tensor) > LARGE:
+        if extent(tensor) > MOST_MADE_UP:
             return write(tensor, Value(HOLLOW, seed_of(source, TRUE), None, True, *value[4:]))
         fill_in(tensor)
     tensor.data.copy_(source)  # `data` leaves autograd's count of versions alone.
@@ -179,8 +189,11 @@ def put(tensor: torch.Tensor, source: torch.Tensor, value: Value) -> None:
 
 
 def settle(tensor: torch.Tensor, value: Value) -> None:
-    """Gives a tensor an unwritten value, with bytes if it is tiny."""
-    if tensor.numel() <= values.TINY:
+    """Gives a tensor an unwritten value, with bytes if it is tiny or must have them."""
+    # Between the elements of a strided slice lie others, whose true values must last.
+    is_strided = extent(tensor) > tensor.numel() and value.state == CONSTANT
+    is_kept = is_strided and tensor.numel() <= LARGE and read(tensor).state != HOLLOW
+    if is_kept or tensor.numel() <= values.TINY:
         put(tensor, values.make_up(native.empty(tensor.shape, dtype=tensor.dtype), value), value)
     else:
         write(tensor, value)

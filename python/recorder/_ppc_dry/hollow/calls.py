@@ -9,14 +9,21 @@ from torch.utils._pytree import tree_unflatten
 
 from _ppc_dry import progress
 from _ppc_dry.hollow import blocks, overflow, places, randomness, reads, signatures, values
-from _ppc_dry.hollow.blocks import HOST, UNPLACED
 from _ppc_dry.hollow.native import native
+from _ppc_dry.hollow.places import HOST, UNPLACED
 from _ppc_dry.hollow.signatures import Layout, Operator, Results, tensors_in
-from _ppc_dry.hollow.values import CONSTANT, HOLLOW, LARGE, SMALL, TINY, TRUE, WRITTEN, Value
+from _ppc_dry.hollow.values import (
+    CONSTANT,
+    HOLLOW,
+    LARGE,
+    MOST_MADE_UP,
+    SMALL,
+    TINY,
+    WRITTEN,
+    Value,
+)
 
 _CPU = torch.device("cpu")
-# The most elements that are made up for an operator which cannot be skipped.
-MOST_MADE_UP = 1 << 24
 
 
 def is_float(dtype: torch.dtype) -> bool:
@@ -129,8 +136,8 @@ class Call:
         if largest <= TINY:
             return True
         if not any(is_float(dtype) for _, dtype in made + used):
-            are_written = self.inputs and all(value.state == WRITTEN for _, value in self.inputs)
-            is_data = self.place < 0 and (are_written or self.operator.name in _ORDERS)
+            are_known = self.inputs and all(value.state != HOLLOW for _, value in self.inputs)
+            is_data = self.place < 0 and (are_known or self.operator.name in _ORDERS)
             return bool(is_data) or largest <= LARGE
         if any(not is_float(dtype) for _, dtype in made + used):
             return largest <= LARGE
@@ -233,7 +240,8 @@ class Call:
         if layout.numel <= TINY and value.state != WRITTEN:
             values.make_up(tensor, value)
             value = value._replace(state=WRITTEN, seed=0, fill=None)
-        blocks.attach(blocks.storage_of(tensor), self.place, value).pinned = self.pinned
+        block = blocks.attach(blocks.storage_of(tensor), self.place, value)
+        block.pinned, block.dtype = self.pinned, layout.dtype
         return tensor
 
 
@@ -256,7 +264,7 @@ def _as_computed(tensor: Tensor, value: Value) -> Value:
     """The script may have cleared an overflow, as with `where`."""
     if value.overflowed and (not tensor.is_floating_point() or tensor.float().isfinite().all()):
         return value._replace(overflowed=False)
-    return TRUE if value == TRUE else value
+    return value
 
 
 def is_uniform(value: Value) -> bool:

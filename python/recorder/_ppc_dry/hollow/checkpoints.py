@@ -60,7 +60,7 @@ class _Reader:
                 tensor = self._archive.get_storage_from_record(name, size, kind)
             else:
                 tensor = native.empty(size, dtype=torch.uint8)
-        blocks.attach(blocks.storage_of(tensor), blocks.HOST, value)
+        blocks.attach(blocks.storage_of(tensor), places.HOST, value)
         return tensor
 
 

@@ -5,10 +5,12 @@ import functools
 import os
 import sys
 from types import CodeType
+from typing import Any
 
 import torch
 
 from _ppc_dry import facts, hub, progress
+from _ppc_dry.hollow import places
 
 _GRAIN = 512  # PyTorch's CUDA allocator rounds every block up to this.
 _LINES_SHOWN = 5
@@ -16,9 +18,10 @@ _SMALLEST_TRACED = 1 << 16
 
 
 class Allocation:
-    __slots__ = ("born", "code", "instruction", "kind", "size")
+    __slots__ = ("born", "code", "instruction", "kind", "ledger", "size")
 
-    def __init__(self, size: int, born: int) -> None:
+    def __init__(self, ledger: "Ledger", size: int, born: int) -> None:
+        self.ledger = ledger
         self.size = size
         self.born = born
         # What it is for often shows only later, when a module or an optimizer holds it.
@@ -52,6 +55,8 @@ def _line_of(code: CodeType, instruction: int) -> int:
 
 
 class Ledger:
+    """The books of one device."""
+
     def __init__(self) -> None:
         self.live = 0
         self.peak = 0
@@ -63,11 +68,11 @@ class Ledger:
         self._peak_step = 0
         self._freed_since_peak: list[Allocation] = []
         self._at_peak: Allocation | None = None
-        self._pid = 0  # of the process that allocated; a loader's worker inherits the books
+        self.pid = 0  # of the process that allocated; a loader's worker inherits the books
 
     def allocate(self, size: int) -> Allocation:
         self._clock += 1
-        allocation = Allocation(-(-size // _GRAIN) * _GRAIN, self._clock)
+        allocation = Allocation(self, -(-size // _GRAIN) * _GRAIN, self._clock)
         self._alive.add(allocation)
         self.live += allocation.size
         if self.live > self.recent_peak:
@@ -86,7 +91,7 @@ class Ledger:
                 self._at_peak = allocation
             self._peak_step = progress.steps_done
             self._freed_since_peak.clear()
-            self._pid = os.getpid()
+            self.pid = os.getpid()
         return allocation
 
     def free(self, allocation: Allocation) -> None:
@@ -95,9 +100,7 @@ class Ledger:
         if allocation.born <= self._peak_clock:
             self._freed_since_peak.append(allocation)
 
-    def report(self) -> None:
-        if self._pid != os.getpid():
-            return
+    def describe_peak(self) -> dict[str, Any]:
         parts: collections.Counter[str] = collections.Counter()
         lines: collections.Counter[tuple[str, int]] = collections.Counter()
         for each in {*self._alive, *self._freed_since_peak}:
@@ -106,17 +109,28 @@ class Ledger:
                 if place := each.place():
                     lines[place] += each.size
         place = self._at_peak.place() if self._at_peak else None
-        hub.tell(
-            "memory",
-            peak=self.peak,
-            step=self._peak_step,
-            frames=[{"file": place[0], "line": place[1], "function": ""}] if place else [],
-            parts=dict(parts.most_common()),
-            lines=[
+        return {
+            "peak": self.peak,
+            "step": self._peak_step,
+            "frames": [{"file": place[0], "line": place[1], "function": ""}] if place else [],
+            "parts": dict(parts.most_common()),
+            "lines": [
                 {"file": file, "line": line, "bytes": size}
                 for (file, line), size in lines.most_common(_LINES_SHOWN)
             ],
-        )
+        }
 
 
-ledger = Ledger()
+ledgers: dict[int, Ledger] = collections.defaultdict(Ledger)  # by the device's index
+
+
+def sum_of_peaks() -> int:
+    return sum(each.peak for each in list(ledgers.values()))
+
+
+def report() -> None:
+    used = {index: each for index, each in list(ledgers.items()) if each.pid == os.getpid()}
+    if used:
+        fullest = max(used.values(), key=lambda each: each.peak)
+        devices = {places.name_of(index): each.peak for index, each in used.items()}
+        hub.tell("memory", **fullest.describe_peak(), devices=devices)

@@ -64,6 +64,14 @@ def _resize(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
+def _reinterpret(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The bytes of a constant mean another number in another dtype."""
+    if (block := blocks.find_block(args[0])) and any(each.fill for each in block.values):
+        with turned_off():
+            blocks.fill_in_constants(blocks.storage_of(args[0]))
+    return overload(*args, **kwargs)
+
+
 def _look_inside(overload: Any, args: Any, kwargs: dict[str, Any], key: Any = _KEYS.CPU) -> Any:
     """Runs a kernel that is made of other operators, which may communicate."""
     with _turned_on():
@@ -82,6 +90,8 @@ def _route_of_arithmetic(overload: Any) -> Route:
     operator = Operator(overload)
     handle = special.handler_for(operator) if overload.namespace == "aten" else Call.perform
     definition = torch._library.custom_ops.OPDEFS.get(overload._schema.name)
+    if definition is not None:
+        handle = special.skip_by_fake_kernel
 
     def route(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
@@ -89,7 +99,7 @@ def _route_of_arithmetic(overload: Any) -> Route:
             return overload(*args, **kwargs)
         if definition is not None:
             key = _KEYS.CUDA if "cuda" in definition._backend_fns else _KEYS.CPU
-            with facts.trying_a_kernel():
+            with facts.trying_a_kernel(overload._schema.name):
                 return _look_inside(overload, args, kwargs, key)
         with torch._C.DisableTorchFunction():
             return handle(Call(operator, args, kwargs, tensors))
@@ -119,6 +129,8 @@ def _choose_route(overload: Any) -> Route:
     name = overload._schema.name.partition("::")[2]
     if name in ("resize_", "resize_as_"):
         return _resize
+    if overload is torch.ops.aten.view.dtype:
+        return _reinterpret
     if overload.namespace in _COMPOSED_SPACES:
         return _route_of_composition
     if overload.namespace in _UNTOUCHED_SPACES or name.startswith(_UNTOUCHED):

@@ -16,6 +16,7 @@ _phases = list(_SETTING["phases"]) if _SETTING else []
 _told: set[tuple[str, tuple[tuple[CodeType, int], ...]]] = set()
 _has_struck = False
 _was_seen = False
+_forwards = 0  # that have ended since it struck
 
 
 def strikes() -> bool:
@@ -44,8 +45,12 @@ def note_test(overflowed: bool) -> None:
 
 
 def end_phase(has_stepped: bool) -> None:
-    """An overflow lasts until a test has seen it, so that a loop which tries again gets on."""
-    global _has_struck, _was_seen
-    if _was_seen or (_has_struck and has_stepped):
+    """An overflow lasts for a whole step, of which only the last microbatch may communicate.
+
+    It ends after as many forwards too, so that a loop which tries the step again gets on.
+    """
+    global _has_struck, _was_seen, _forwards
+    _forwards += _has_struck and not has_stepped
+    if _has_struck and (has_stepped or (_was_seen and _forwards >= _SETTING["step_forwards"])):
         del _phases[0]
-        _has_struck = _was_seen = False
+        _has_struck, _was_seen, _forwards = False, False, 0

@@ -7,10 +7,15 @@ import torch
 from _ppc_log import module_of
 
 from _ppc_dry import hub, progress
-from _ppc_dry.hollow.blocks import HOST, UNPLACED
+
+# A place is a device's index, or one of these. PyTorch's C++ takes every tensor for one on the CPU,
+# so what it allocates is unplaced until it meets a tensor whose place is known.
+HOST = -1
+UNPLACED = -2
 
 _DEFAULT_DEVICES = 8
 current = 0
+latest = 0  # where the script last put a tensor, which needs no set_device
 
 
 def _on_the_node() -> int:
@@ -27,8 +32,15 @@ def visible() -> list[str]:
     return [name for each in listed.split(",") if (name := each.strip()) not in ("", "-1")]
 
 
+def name_of(index: int) -> str:
+    """The same for every process that uses this device."""
+    names = visible()
+    node = os.environ.get("PPC_DRY_NODE", "0")
+    return f"device {names[index] if index < len(names) else index} of node {node}"
+
+
 def checked(index: int) -> int:
-    if index != current and index >= len(visible()):
+    if index not in (current, latest) and index >= len(visible()):
         raise RuntimeError(
             f"CUDA error: invalid device ordinal {index}; this node has {len(visible())} devices"
         )
@@ -36,16 +48,18 @@ def checked(index: int) -> int:
 
 
 def of_device(device: torch.device) -> int:
+    global latest
     if device.type != "cuda":
         return HOST
-    return current if device.index is None else checked(device.index)
+    latest = current if device.index is None else checked(device.index)
+    return latest
 
 
 def of_cpp_allocation() -> int:
     """C++ asks for "the CPU" where it means the place of some tensor that it has."""
     if progress.in_backward():
-        return current
+        return latest
     frame = sys._getframe(1)
     while frame.f_back is not None and module_of(frame).startswith("_ppc"):
         frame = frame.f_back
-    return current if module_of(frame) == "torch.nn.parallel.distributed" else UNPLACED
+    return latest if module_of(frame) == "torch.nn.parallel.distributed" else UNPLACED

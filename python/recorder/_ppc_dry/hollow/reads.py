@@ -1,5 +1,6 @@
 """Lists the lines that read a stand-in on the host, where it can steer the script."""
 
+import collections
 import dis
 import functools
 import math
@@ -12,7 +13,7 @@ from _ppc_patches import wrap
 
 from _ppc_dry import facts, hub
 from _ppc_dry.hollow import overflow
-from _ppc_dry.hollow.values import Value
+from _ppc_dry.hollow.values import WRITTEN, Value
 
 _WORDS_OF_A_TEST = {"isnan", "isinf", "isfinite", "inf", "nan"}
 _LINES_OF_A_TEST = 8  # How far after a read its test, or the error that it causes, may stand.
@@ -21,7 +22,7 @@ _LIBRARIES = ("torch.", "_ppc", "numpy.")
 _told: set[tuple[tuple[CodeType, int], ...]] = set()
 # Of the latest read: the line that each function was at.
 _latest: dict[CodeType, int] = {}
-_numbers_read: set[float] = set()
+_numbers_read: collections.deque[float] = collections.deque(maxlen=64)
 
 
 @functools.cache
@@ -68,9 +69,17 @@ def hand_out(number: Any, value: Value) -> Any:
         return number
     if not (-math.inf < number < math.inf or value.overflowed):
         number = 1.0
-    _numbers_read.clear()
-    _numbers_read.add(number)
+    if number != number or not number.is_integer():  # Any script has a 1.0 of its own.
+        _numbers_read.append(number)
     return number
+
+
+def value_of(number: float) -> Value | None:
+    """If this number seems to be a stand-in that was read lately."""
+    overflowed = overflow.is_second_pass and number != number
+    if _numbers_read and (overflowed or number in _numbers_read):
+        return Value(WRITTEN, stand_in=True, from_model=True, overflowed=overflowed)
+    return None
 
 
 def led_to(code: CodeType, line: int) -> bool:
@@ -81,12 +90,10 @@ def led_to(code: CodeType, line: int) -> bool:
 def _test_of_a_number(test: Any, number: Any) -> Any:
     """Finds the tests that stand far from the read, as in a helper."""
     number = float(number) if hasattr(number, "is_sparse") else number
-    is_candidate = _numbers_read and isinstance(number, float)
-    if is_candidate and not module_of(sys._getframe(2)).startswith(_LIBRARIES):
-        overflowed = overflow.is_second_pass and number != number
-        if overflowed or number in _numbers_read:
-            overflow.note_test(overflowed)
-        if overflowed:  # It stands for an infinity too.
+    value = value_of(number) if isinstance(number, float) else None
+    if value is not None and not module_of(sys._getframe(2)).startswith(_LIBRARIES):
+        overflow.note_test(value.overflowed)
+        if value.overflowed:  # It stands for an infinity too.
             return test.__name__ != "isfinite"
     return test(number)
 

@@ -15,12 +15,13 @@ import torch
 from _ppc_patches import wrap
 
 from _ppc_dry import imports
-from _ppc_dry.hollow import blocks, mode
+from _ppc_dry.hollow import blocks, mode, places
 from _ppc_dry.hollow.calls import is_float
 from _ppc_dry.hollow.native import native
-from _ppc_dry.hollow.values import HOLLOW, SMALL, TRUE, WRITTEN, Value
+from _ppc_dry.hollow.values import HOLLOW, SMALL, WRITTEN, Value
 
 _LENGTH = struct.Struct("<Q")
+_MARK = b"\n"  # The library pads a header with spaces, so this tells a dry run's own files.
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
@@ -31,8 +32,13 @@ _DTYPES = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
+def _is_skipped(dtype: torch.dtype, size: int) -> bool:
+    """Quantized weights are bytes."""
+    return size > SMALL and (is_float(dtype) or dtype.itemsize == 1)
+
+
 def _save(tensors: dict[str, torch.Tensor], filename: Any, metadata: Any = None) -> None:
-    """Leaves a hole in the file for each large tensor that is hollow."""
+    """Leaves a hole in the file for each large tensor of weights."""
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     order, end = sorted(tensors, key=lambda name: -tensors[name].element_size()), 0
     for name in order:
@@ -41,13 +47,13 @@ def _save(tensors: dict[str, torch.Tensor], filename: Any, metadata: Any = None)
             raise ValueError(f"the tensor `{name}` is not contiguous, which safetensors requires")
         span = [end, end := end + tensor.nbytes]
         header[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    text = json.dumps(header).encode() + _MARK
+    text += _MARK * (-len(text) % 8)
     with open(filename, "wb") as file, mode.turned_off():
         start = file.write(_LENGTH.pack(len(text)) + text)
         for name in order:
             tensor, value = tensors[name], blocks.read(tensors[name])
-            if value.state == WRITTEN or tensor.numel() <= SMALL:
+            if not _is_skipped(tensor.dtype, tensor.numel()):
                 file.seek(start + header[name]["data_offsets"][0])
                 file.write(blocks.bytes_of(tensor, value))
         file.truncate(start + end)
@@ -57,7 +63,8 @@ class _File:
     def __init__(self, path: str, device: Any) -> None:
         self._path, self.device = path, device
         with open(path, "rb") as file:
-            self.entries = json.loads(file.read(*_LENGTH.unpack(file.read(_LENGTH.size))))
+            header = file.read(*_LENGTH.unpack(file.read(_LENGTH.size)))
+            self.entries, self._is_own = json.loads(header), header.endswith(_MARK)
             self._start = file.tell()
         self._metadata = self.entries.pop("__metadata__", None)
 
@@ -80,8 +87,7 @@ class _File:
         entry = self.entries[name]
         dtype, (start, stop) = _DTYPES[entry["dtype"]], entry["data_offsets"]
         size = math.prod(entry["shape"])
-        # Quantized weights are bytes.
-        is_hollow = size > SMALL and (is_float(dtype) or dtype.itemsize == 1)
+        is_hollow = _is_skipped(dtype, size)
         with mode.turned_off():
             tensor = native.empty(entry["shape"], dtype=dtype)
             if size and not is_hollow:
@@ -89,8 +95,10 @@ class _File:
                     file.seek(self._start + start)
                     data = native.frombuffer(bytearray(file.read(stop - start)), dtype=dtype)
                 tensor.copy_(data.view(tensor.shape))
-        value = Value(HOLLOW, zlib.crc32(name.encode()), stand_in=True) if is_hollow else TRUE
-        blocks.attach(blocks.storage_of(tensor), blocks.HOST, value)
+        value = Value(WRITTEN, stand_in=self._is_own and is_float(dtype))
+        if is_hollow:
+            value = Value(HOLLOW, zlib.crc32(name.encode()), stand_in=True)
+        blocks.attach(blocks.storage_of(tensor), places.HOST, value)
         return tensor
 
     def get_tensor(self, name: str) -> torch.Tensor:

@@ -10,7 +10,17 @@ from _ppc_dry.hollow import blocks, overflow, reads, signatures, values
 from _ppc_dry.hollow.calls import Call, is_float, is_unbounded, is_uniform
 from _ppc_dry.hollow.native import native
 from _ppc_dry.hollow.signatures import Layout, Operator, Results
-from _ppc_dry.hollow.values import HOLLOW, LARGE, SMALL, TINY, TRUE, UNSET, WRITTEN, Value
+from _ppc_dry.hollow.values import (
+    HOLLOW,
+    LARGE,
+    MOST_MADE_UP,
+    SMALL,
+    TINY,
+    TRUE,
+    UNSET,
+    WRITTEN,
+    Value,
+)
 
 aten = torch.ops.aten
 Handler = Callable[[Call], Any]
@@ -37,6 +47,10 @@ def _handles(names: str) -> Callable[[Handler], Handler]:
 def _results(call: Call) -> Results:
     results: Results = call.results() or signatures.give_up(call.operator, "it has no fake kernel")
     return results
+
+
+def skip_by_fake_kernel(call: Call) -> Any:
+    return call.skip(_results(call), call.stand_in(_results(call)))
 
 
 # Making and copying
@@ -111,7 +125,7 @@ def _check(call: Call) -> Any:
 def _join_tests(call: Call) -> Any:
     if any(value.state != HOLLOW for _, value in call.inputs):
         return _fold(call)
-    return call.skip(_results(call), call.stand_in(_results(call)))
+    return skip_by_fake_kernel(call)
 
 
 @_handles("amax amin")
@@ -189,7 +203,10 @@ def _equal(call: Call) -> Any:
     reads.note(f"the result of `{call.operator.name}`", call.heritage())
     if (alike := _are_alike(call)) is not None:
         return alike
-    return call.args[0].numel() <= LARGE and call.run()
+    (x, of_x), (y, of_y) = call.inputs
+    if is_uniform(of_x) and is_uniform(of_y):
+        return x.shape == y.shape and of_x.fill == of_y.fill
+    return (x.numel() <= MOST_MADE_UP or of_x.state == of_y.state == WRITTEN) and call.run()
 
 
 @_handles("_assert_async _assert_tensor_metadata _linalg_check_errors")

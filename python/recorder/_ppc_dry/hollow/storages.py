@@ -16,6 +16,9 @@ Storage = torch.UntypedStorage
 def hollow_value(storage: Any) -> Value | None:
     """The value of a storage whose bytes are not worth keeping."""
     block = blocks.block_in(storage)
+    if len(set(block.values)) > 1:
+        with mode.turned_off():
+            blocks.fill_in_constants(storage)
     if all(each.state == WRITTEN for each in block.values):
         return None
     value = values.merge(block.values)

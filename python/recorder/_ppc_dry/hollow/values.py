@@ -18,6 +18,7 @@ from _ppc_dry.hollow.native import native
 TINY = 1 << 10
 SMALL = 1 << 16
 LARGE = 1 << 21
+MOST_MADE_UP = 1 << 24  # where there is no way around it
 
 WRITTEN, CONSTANT, HOLLOW = range(3)
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from _ppc_dry import facts, progress
-from _ppc_dry.hollow import blocks, mode
+from _ppc_dry.hollow import blocks, mode, places
 from _ppc_dry.hollow.native import native
 from _ppc_dry.hollow.values import HOLLOW, Value
 
@@ -22,7 +22,7 @@ def likeness(arguments: Any) -> Any:
 
     def imitate(tensor: torch.Tensor) -> torch.Tensor:
         copy = native.empty(tensor.shape, dtype=tensor.dtype)
-        blocks.attach(blocks.storage_of(copy), blocks.UNPLACED, Value(HOLLOW, stand_in=True))
+        blocks.attach(blocks.storage_of(copy), places.UNPLACED, Value(HOLLOW, stand_in=True))
         return copy
 
     with mode.turned_off():

@@ -13,11 +13,13 @@ from _ppc_hooks import Group, Recorder, hook_process
 from _ppc_patches import wrap
 
 from _ppc_dry import facts, hub, progress, start
-from _ppc_dry.hollow import blocks, mode
+from _ppc_dry.hollow import blocks, mode, places
+from _ppc_dry.hollow.values import TRUE
 from _ppc_dry.ranks import graphs
 from _ppc_dry.ranks import work as works
-from _ppc_dry.ranks.collectives import Member, Share
+from _ppc_dry.ranks.collectives import Gifts, Member, Share
 from _ppc_dry.ranks.graphs import Graph
+from _ppc_dry.ranks.parcels import Parcel
 from _ppc_dry.ranks.work import Work
 
 _c10d = torch.distributed.distributed_c10d
@@ -32,10 +34,29 @@ def _check_for_nccl(name: str, tensors: list[torch.Tensor]) -> None:
     if name == "recv_any_source_":
         raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
     for tensor in tensors:
-        if blocks.place_of(tensor) == blocks.HOST:
+        if blocks.place_of(tensor) == places.HOST:
             raise RuntimeError("No backend type associated with device type cpu")
         if name in ("send", "recv_") and blocks.extent(tensor) != tensor.numel():
             raise ValueError("Tensors for P2P must be non-overlapping and dense")
+
+
+def _with_check_of_devices(share: Share, tensor: torch.Tensor, group: Group) -> Share:
+    """NCCL refuses two members on one device, as when a script forgets set_device."""
+    name = places.name_of(place) if (place := blocks.place_of(tensor)) >= 0 else ""
+
+    def take(gifts: Gifts) -> None:
+        users: dict[bytes | None, int] = {}
+        for rank, gift in zip(group.ranks, gifts, strict=True):
+            used = gift.pop().data
+            if used and users.setdefault(used, rank) != rank:
+                raise torch.distributed.DistBackendError(
+                    f"Duplicate GPU detected: ranks {users[used]} and {rank} are both on "
+                    f"{used.decode()}; call torch.cuda.set_device(local_rank) first"
+                )
+        if share.take is not None:
+            share.take(gifts)
+
+    return Share([*share.gift, Parcel(TRUE, name.encode())], take, share.signature)
 
 
 class DryRecorder(Recorder):
@@ -46,6 +67,7 @@ class DryRecorder(Recorder):
 
     def _reset(self) -> None:
         super()._reset()
+        self._connected: set[int] = set()  # the groups that have had a collective
         self._meetings: Any = collections.defaultdict(itertools.count)  # by group
 
     # Groups
@@ -103,6 +125,10 @@ class DryRecorder(Recorder):
             if _is_nccl(group):
                 _check_for_nccl(name, [*member.inputs, *member.outputs])
             share = member.share(fields.get("reduce", ""))
+        is_first = _is_nccl(group) and group.number not in self._connected
+        if is_first and member.inputs + member.outputs and fields["op"] not in ("send", "recv"):
+            self._connected.add(group.number)
+            share = _with_check_of_devices(share, (member.inputs + member.outputs)[0], group)
         work = self._work(post := self._post(fields, group.number), group)
         if name == "recv_any_source_":
             self._any_source.add(post)
@@ -118,7 +144,7 @@ class DryRecorder(Recorder):
     @staticmethod
     def _device_of(name: str, tensor: torch.Tensor) -> str:
         place = blocks.place_of(tensor)
-        is_host = place == blocks.HOST or (place == blocks.UNPLACED and "barrier" in name)
+        is_host = place == places.HOST or (place == places.UNPLACED and "barrier" in name)
         return "cpu" if is_host else "cuda"
 
     def _work(self, post: int, group: Group) -> Work:
@@ -204,7 +230,6 @@ def _name_of(name: str, ranks: tuple[int, ...]) -> str:
 
 
 recorder = DryRecorder()
-note_step = recorder.note_step
 
 
 def install() -> None:

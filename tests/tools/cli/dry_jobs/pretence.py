@@ -83,17 +83,36 @@ def true_values():
     assert everyones(b"x" * (3 << 20) + bytes([rank]))[1][-2:] == b"x\1"
 
 
+def true_values_in_parts():
+    labels, weights = torch.ones(8, 2048, dtype=torch.long), torch.ones(8, 2048, device=device)
+    labels[:, :512], weights[:, 1500:] = -100, 0
+    assert ((labels != -100).sum().item(), weights.sum().item()) == (8 * 1536, 8 * 1500)
+    sparse = torch.zeros(2048, 2048, dtype=torch.bool)
+    sparse[0, :5] = True
+    assert len(sparse.nonzero()) == 5
+    padded = torch.zeros(2000, dtype=torch.long)
+    padded[3] = 7
+    assert [each.sum().item() for each in everyones(padded)] == [7, 7]
+    counts = torch.ones(3_000_000, dtype=torch.long).cumsum(0)
+    assert torch.equal(counts, torch.arange(1, 3_000_001))
+    assert torch.ones(4096).view(torch.int32)[0].item() == 0x3F800000
+    save_file({"ones": torch.ones(100_000, dtype=torch.long)}, f"ones-{rank}")
+    assert load_file(f"ones-{rank}")["ones"].sum().item() == 100_000
+
+
 def stand_ins():
     torch.manual_seed(0)
     model = nn.Linear(4096, 4096, device=device)
     loss = model(torch.ones(64, 4096, device=device)).mean()
     assert len(set(everyones(loss.item()))) == 2  # read: although the data is the same
+    assert torch.tensor([loss.detach(), 64])[0].item() > 0  # read
     loss.backward()
     flat = torch.cat([model.weight.grad.flatten()] * 2)
     for part, distinct in zip(flat.chunk(2), (2, 1), strict=True):
         dist.all_reduce(part)
         assert len(set(everyones(flat.norm().item()))) == distinct  # read
-    nn.init.trunc_normal_(model.weight)  # read: it samples until no value is rejected
+    nn.init.trunc_normal_(model.weight)
+    assert not ((model.weight < -2) | (model.weight > 2)).any()  # read
 
 
 def large_files():
@@ -132,5 +151,5 @@ def custom_operators():
 
 for check in (devices, errors_of_a_gpu, generators, autocast, true_values, stand_ins):
     check()
-for check in (large_files, graphs, custom_operators):
+for check in (true_values_in_parts, large_files, graphs, custom_operators):
     check()
