@@ -175,7 +175,8 @@ class Watch {
 
   void CheckMemory() {
     const int64_t available = AvailableMemory();
-    if (available >= kMemoryReserve) return;
+    // A job can take much between two looks.
+    if (available >= std::max(kMemoryReserve, memory_before_ / 32)) return;
     const std::string who = facts_.ranks == 0
                                 ? "the job"
                                 : fmt::format("with {} of its {} started, the job", facts_.joined,

@@ -40,6 +40,7 @@ def test_an_overflow_that_all_skip_or_that_ends_the_job_is_no_fault(ppc, reactio
     assert report["diagnostics"] == []
     assert (report["passes"], report["steps"], report["cut_short"]) == (2, 3, True)
     assert any("overflow, as seen by the test" in line for line in report["proved"])
+    assert report["peak"]["parts"].get("activations", 0) < 1 << 20  # DDP's buckets are none.
     gradients = [c for c in calls(ppc.folder / "trace", 0) if c["in"] == [["float32", [1049600]]]]
     assert sum(each["op"] == "all_reduce" for each in gradients) == 3
 

@@ -125,6 +125,8 @@ def install() -> None:
     wrap(functional, "dropout", _dropout)
     wrap(functional, "one_hot", _one_hot)
     wrap(torch.nn.init, "_no_grad_trunc_normal_", _truncated_normal)
+    torch.backends.cudnn.is_acceptable = lambda tensor: False
+    torch.backends.mha.set_fastpath_enabled(False)  # It would make nested tensors.
     wrap(torch, "compile", _compile)
     after = imports.after_import
     after("torch.nn.attention.flex_attention", _pretend_flex)

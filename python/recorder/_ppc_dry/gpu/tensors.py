@@ -96,8 +96,8 @@ def _with_bytes(data: Any, found: list[Value]) -> Any:
     if isinstance(data, list | tuple):
         is_plain = len(data) > TINY and not isinstance(data[0], Tensor)
         return data if is_plain else [_with_bytes(each, found) for each in data]
-    if isinstance(data, float) and (value := reads.value_of(data)) is not None:
-        found.append(value)
+    if isinstance(data, float) and (lately_read := reads.value_of(data)) is not None:
+        found.append(lately_read)
     if (
         not isinstance(data, Tensor)
         or type(data).__torch_dispatch__ is not Tensor.__torch_dispatch__

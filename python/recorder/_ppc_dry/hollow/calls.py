@@ -99,6 +99,9 @@ class Call:
             return
         for tensor, block in zip(self.tensors, self.blocks, strict=True):
             if block.place == HOST and tensor.dim() > 0 and tensor.numel() > 0:
+                # PyTorch's C++ may have meant to move it, and seen no need.
+                if not self.operator.is_heavy and places.caller().startswith("torch.nn.functional"):
+                    return
                 raise RuntimeError(
                     "Expected all tensors to be on the same device, but found at least two "
                     f"devices, cuda:{self.place} and cpu! (in {self.operator.name})"
@@ -184,8 +187,8 @@ class Call:
             self._note_growth(tensor)
             blocks.write(tensor, _as_computed(tensor, value))
         for tensor in tensors_in((result,)):
-            if tensor.layout is not torch.strided:
-                signatures.give_up(self.operator, "its result is sparse")
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                signatures.refuse_layout(self.operator)
             if "_ppc_block" not in (storage := blocks.storage_of(tensor)).__dict__:
                 blocks.attach(storage, self.place, _as_computed(tensor, value)).pinned = self.pinned
         return result

@@ -11,7 +11,7 @@ from _ppc_patches import wrap
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from _ppc_dry import facts
-from _ppc_dry.hollow import blocks, special
+from _ppc_dry.hollow import blocks, signatures, special
 from _ppc_dry.hollow.calls import Call
 from _ppc_dry.hollow.signatures import Operator, tensors_in
 
@@ -28,7 +28,6 @@ _UNTOUCHED = (
     "_has_compatible",
     "sym_",
     "_fused_sdp_choice",
-    "_nested_",
 )
 _OWN_KERNELS = (_KEYS.CPU, _KEYS.CompositeExplicitAutograd)
 _COMPOSED_SPACES = ("_c10d_functional", "_dtensor")
@@ -97,6 +96,8 @@ def _route_of_arithmetic(overload: Any) -> Route:
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         if _is_abstract(tensors, kwargs):
             return overload(*args, **kwargs)
+        if True in [each.layout is not torch.strided or each.is_nested for each in tensors]:
+            signatures.refuse_layout(operator)
         if definition is not None:
             key = _KEYS.CUDA if "cuda" in definition._backend_fns else _KEYS.CPU
             with facts.trying_a_kernel(overload._schema.name):
@@ -131,7 +132,7 @@ def _choose_route(overload: Any) -> Route:
         return _resize
     if overload is torch.ops.aten.view.dtype:
         return _reinterpret
-    if overload.namespace in _COMPOSED_SPACES:
+    if overload.namespace in _COMPOSED_SPACES or name == "_pack_padded_sequence":
         return _route_of_composition
     if overload.namespace in _UNTOUCHED_SPACES or name.startswith(_UNTOUCHED):
         return _pass_on

@@ -13,6 +13,7 @@ from _ppc_dry import hub, progress
 HOST = -1
 UNPLACED = -2
 
+DDP = "torch.nn.parallel.distributed"
 _DEFAULT_DEVICES = 8
 current = 0
 latest = 0  # where the script last put a tensor, which needs no set_device
@@ -55,11 +56,14 @@ def of_device(device: torch.device) -> int:
     return latest
 
 
+def caller() -> str:
+    """The module that called into PyTorch's C++."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and module_of(frame).startswith(("_ppc", "torch._ops")):
+        frame = frame.f_back
+    return module_of(frame)
+
+
 def of_cpp_allocation() -> int:
     """C++ asks for "the CPU" where it means the place of some tensor that it has."""
-    if progress.in_backward():
-        return latest
-    frame = sys._getframe(1)
-    while frame.f_back is not None and module_of(frame).startswith("_ppc"):
-        frame = frame.f_back
-    return latest if module_of(frame) == "torch.nn.parallel.distributed" else UNPLACED
+    return latest if progress.in_backward() or caller() == DDP else UNPLACED

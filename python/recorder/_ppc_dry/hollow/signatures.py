@@ -130,7 +130,8 @@ def results_of(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Results
             _known[key] = _work_out(operator, args, kwargs)
         except RuntimeError as error:
             lacks_kernel = isinstance(error, NotImplementedError) or any(
-                words in str(error).lower() for words in ("meta tensor", "fake impl", "output_size")
+                words in str(error).lower()
+                for words in ("meta tensor", " meta ", "fake impl", "output_size")
             )
             if not lacks_kernel:
                 raise
@@ -141,3 +142,11 @@ def results_of(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Results
 def give_up(operator: Operator, why: str) -> Any:
     name = operator.overload._schema.name
     facts.give_up(f"the operator `{name}` can be neither skipped nor run: {why}", FAKE_KERNEL)
+
+
+def refuse_layout(operator: Operator) -> None:
+    facts.give_up(
+        f"the operator `{operator.overload._schema.name}` has a sparse or nested tensor, which a "
+        "dry run cannot follow",
+        "use dense tensors for this run",
+    )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _ppc_dry.hollow import blocks, overflow, reads, signatures, values
+from _ppc_dry.hollow import blocks, overflow, places, reads, signatures, values
 from _ppc_dry.hollow.calls import Call, is_float, is_unbounded, is_uniform
 from _ppc_dry.hollow.native import native
 from _ppc_dry.hollow.signatures import Layout, Operator, Results
@@ -65,6 +65,8 @@ def _empty(call: Call) -> Any:
     is_small = tensor.numel() <= (TINY if is_float(tensor.dtype) else SMALL)
     block = blocks.attach(blocks.storage_of(tensor), call.place, TRUE if is_small else UNSET)
     block.pinned = call.pinned
+    if not is_small and places.caller() == places.DDP:
+        block.label("gradients")  # a bucket
     return tensor
 
 

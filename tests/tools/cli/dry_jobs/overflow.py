@@ -16,12 +16,16 @@ optimizer = torch.optim.SGD([{"params": [each]} for each in model.parameters()])
 groups = optimizer.param_groups
 
 
+def is_finite(number):
+    return math.isfinite(number)
+
+
 def microbatch():
     loss = model(torch.randn(8, 1024, device="cuda")).mean()
     checked = loss.detach().clone()
     if REACTION == "agree":
         dist.all_reduce(checked)
-    is_fine = math.isfinite(checked.item())
+    is_fine = not checked.item() > 100 if REACTION == "mute" else is_finite(checked.item())
     if not is_fine and REACTION == "raise":
         raise FloatingPointError
     if is_fine or REACTION == "mute":

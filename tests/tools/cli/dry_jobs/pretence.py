@@ -131,6 +131,18 @@ def large_files():
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1 << 20
 
 
+def stock_layers():
+    x, lengths = torch.randn(8, 64, 512, device=device), torch.arange(64, 56, -1)
+    packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True)
+    assert nn.LSTM(512, 256).cuda()(packed)[0].data.shape == (lengths.sum(), 256)
+    layer = nn.TransformerEncoderLayer(512, 8, batch_first=True)
+    padding = (torch.arange(64) >= lengths[:, None]).cuda()
+    with torch.no_grad():
+        encoded = nn.TransformerEncoder(layer, 1).cuda().eval()(x, src_key_padding_mask=padding)
+    targets = torch.ones(8, 20, dtype=torch.long, device=device)
+    assert F.ctc_loss(encoded.transpose(0, 1), targets, lengths, torch.full((8,), 20)).is_cuda
+
+
 def graphs():
     x, graph = torch.ones(12345, device=device), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -151,5 +163,5 @@ def custom_operators():
 
 for check in (devices, errors_of_a_gpu, generators, autocast, true_values, stand_ins):
     check()
-for check in (true_values_in_parts, large_files, graphs, custom_operators):
+for check in (true_values_in_parts, large_files, stock_layers, graphs, custom_operators):
     check()
