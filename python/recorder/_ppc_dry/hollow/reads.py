@@ -28,7 +28,7 @@ _numbers_read: collections.deque[float] = collections.deque(maxlen=64)
 
 @functools.cache
 def _tests_in(code: CodeType) -> list[tuple[int, str]]:
-    """A Python float cannot be followed, so look for `isnan(x)`, `x == inf`, `x != x` or `x > 9`."""
+    """A float cannot be followed, so look for `isnan(x)`, `x == inf`, `x != x` or `x > 9`."""
     steps = list(dis.get_instructions(code))
     tests = []
     for index, step in enumerate(steps):

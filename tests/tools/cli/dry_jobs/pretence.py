@@ -140,7 +140,8 @@ def stock_layers():
     with torch.no_grad():
         encoded = nn.TransformerEncoder(layer, 1).cuda().eval()(x, src_key_padding_mask=padding)
     targets = torch.ones(8, 20, dtype=torch.long, device=device)
-    assert F.ctc_loss(encoded.transpose(0, 1), targets, lengths, torch.full((8,), 20)).is_cuda
+    loss = F.ctc_loss(encoded.transpose(0, 1), targets, lengths, torch.full((8,), 20))  # read
+    assert loss.is_cuda
 
 
 def graphs():
