@@ -74,6 +74,7 @@ class Recorder:
         self._log: Log | None = None
         self.patches = Patches(self._torch)
         self._thread = _ThreadState()
+        self._is_hooked = False
         self._reset()
 
     def _reset(self) -> None:
@@ -137,14 +138,17 @@ class Recorder:
     def _start(self, rank: int, world: int) -> None:
         self.end()
         self._reset()
-        is_first = self._log is None
         self._log = Log(self._folder, rank, world, str(self._torch.__version__))
         wrap(sys, "excepthook", self._excepthook)
-        if is_first:
-            self._hook_operators()
-            self._hook_waits()
+        self.hook_calls()
         for failure in self.patches.failures:
             self._log.write("gap", why=failure)
+
+    def hook_calls(self) -> None:
+        if not self._is_hooked:
+            self._is_hooked = True
+            self._hook_operators()
+            self._hook_waits()
 
     def _add_group(self, name: str, ranks: list[int], backend: str, eager: bool = False) -> Group:
         assert self._log is not None

@@ -11,6 +11,6 @@ install_frameworks() {
   echo "import site; site.addsitedir('$("$prefix/bin/python" -c "$packages")')" \
     >"$("$frameworks/bin/python" -c "$packages")/project.pth"
   DS_ACCELERATOR=cpu quietly "install tests/frameworks/requirements.txt" \
-    "$frameworks/bin/python" -m pip install --no-compile --requirement "$requirements"
+    "$frameworks/bin/python" -m pip install --requirement "$requirements"
   touch "$frameworks/.complete"
 }

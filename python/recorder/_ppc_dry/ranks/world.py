@@ -234,5 +234,6 @@ recorder = DryRecorder()
 
 def install() -> None:
     hook_process(recorder, _c10d)
+    recorder.hook_calls()  # before the ranks are forked, which then share it
     for name in ("init_process_group", "batch_isend_irecv"):
         setattr(torch.distributed, name, getattr(_c10d, name))
