@@ -23,6 +23,8 @@ class _Steps:
     def __init__(self) -> None:
         self._last = hub.settings()["steps"]
         self._counter = StepCounter()
+        self._has_run_backward = False  # ever
+        self._primed: Any = weakref.WeakSet()  # the optimizers whose first step trained nothing
         self._modules: Any = weakref.WeakKeyDictionary()  # the outermost: the step last labelled
         self._model: Any = None  # the first module that was trained
         self._forwards = 0
@@ -74,7 +76,7 @@ class _Steps:
         try:
             return run(*args, **kwargs)
         finally:
-            progress.has_run_backward = True
+            progress.has_run_backward = self._has_run_backward = True
             self._counter.note_backward()
 
     def before_step(self, *_: Any) -> None:
@@ -82,7 +84,9 @@ class _Steps:
 
     def after_step(self, optimizer: Any, *_: Any) -> None:
         progress.in_optimizer = False
-        count = self._counter.count(optimizer)
+        if not self._has_run_backward:  # DeepSpeed and checkpoint loaders step to make its state.
+            self._primed.add(optimizer)
+        count = self._counter.count(optimizer) - (optimizer in self._primed)
         has_grown = memory.sum_of_peaks() > self._reported_peak
         if count <= _LABELLED_STEPS or has_grown:
             labels.label_optimizer(optimizer)

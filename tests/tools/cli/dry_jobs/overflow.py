@@ -14,6 +14,7 @@ dist.init_process_group("nccl")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1024, 1024).cuda())
 optimizer = torch.optim.SGD([{"params": [each]} for each in model.parameters()])
 groups = optimizer.param_groups
+optimizer.step()  # as DeepSpeed does, to make the optimizer's state
 
 
 def is_finite(number):
