@@ -26,7 +26,7 @@ HEADERS = {
         "limits": "base",
         "model_sizes": "model",
     },
-    "verifier": {"options": "core", "explanations": "core"},
+    "verifier": {"options": "core", "explanations": "core", "trace_wording": "trace"},
     "compiler": {"options": "search"},
     "executor": {"run_error": "launch", "transport": "transport"},
 }
