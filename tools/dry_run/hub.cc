@@ -33,7 +33,7 @@ Diagnostic ReadVerdict(const std::string& op, const Header& message, std::option
 }  // namespace
 
 Hub::Hub(const std::filesystem::path& socket, Rules rules, Facts& facts)
-    : rules_(rules), facts_(facts), server_(socket, *this) {}
+    : rules_(std::move(rules)), facts_(facts), server_(socket, *this) {}
 
 void Hub::OnFrame(ClientId client, const Header& header, std::string_view payload) {
   try {
