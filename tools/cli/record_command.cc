@@ -9,6 +9,7 @@
 
 #include "cli/shell_word.h"
 #include "common/paths.h"
+#include "common/trace_folder.h"
 #include "ppc/schemas/file_io.h"
 #include "ppc/schemas/text.h"
 #include "ppc/schemas/trace.h"
@@ -20,8 +21,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// It is inside the trace, so that a launcher which passes PYTHONPATH to other nodes finds it there.
-constexpr std::string_view kRecorderFolder = ".recorder";
 // An earlier trace stays in place until there is something to replace it with, whatever becomes of
 // this process. Its files are listed here. The first rank to start a log renames the list while it
 // moves them aside, and then removes it.
@@ -30,15 +29,6 @@ constexpr std::string_view kListBeingReplaced = ".recorder/replacing";
 constexpr std::string_view kSetAsideFolder = ".recorder/earlier";
 // For a run without communication, which gives way to an earlier trace that has some.
 constexpr std::string_view kEmptyRunFolder = ".recorder/empty";
-
-std::vector<fs::path> TraceFilesIn(const fs::path& folder) {
-  std::vector<fs::path> files;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    if (IsRankFileName(name) || name == kTraceOutcomeFile) files.push_back(entry.path());
-  }
-  return files;
-}
 
 int64_t CountLogs(const fs::path& folder) {
   return std::ranges::count(TraceFilesIn(folder), ".jsonl", &fs::path::extension);
@@ -78,11 +68,7 @@ void PrepareFolder(const fs::path& folder) {
         fmt::format("the path of `{}` has a `:`, which PYTHONPATH cannot hold", folder.string()),
         "name another folder with -o");
   }
-  if (fs::exists(folder) && !(fs::is_directory(folder) &&
-                              (fs::is_empty(folder) || fs::exists(folder / kRecorderFolder)))) {
-    throw Error(Code::kBadInput, fmt::format("`{}` exists, and is not a trace", folder.string()),
-                "name a new or empty folder with -o");
-  }
+  if (fs::exists(folder)) RequireEmptyOrTrace(folder);
   fs::create_directories(folder / kRecorderFolder);
   for (const RecorderFile& file : RecorderFiles())
     WriteFile(folder / kRecorderFolder / file.name, file.text);
@@ -190,10 +176,7 @@ void RecordCommand(const RecordArguments& arguments, Report& report) {
     const CommandEnd end = Supervise(arguments.command, arguments.timeout_seconds);
     ReportEnd(end, Conclude(folder, end, arguments.command), arguments, report);
   } catch (const fs::filesystem_error& error) {
-    throw Error(
-        Code::kBadInput,
-        fmt::format("cannot write the trace `{}`: {}", folder.string(), error.code().message()),
-        "name a writable folder with -o");
+    ThrowUnwritableTrace(folder, error);
   }
 }
 

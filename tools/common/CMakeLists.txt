@@ -1,4 +1,4 @@
-add_library(ppc_tools_common STATIC ci_formats.cc explanations.cc paths.cc report.cc)
+add_library(ppc_tools_common STATIC ci_formats.cc explanations.cc paths.cc report.cc trace_folder.cc)
 target_include_directories(ppc_tools_common PUBLIC ${PROJECT_SOURCE_DIR}/tools)
 target_compile_definitions(ppc_tools_common PUBLIC PPC_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ppc_tools_common PUBLIC ppc::verifier nlohmann_json::nlohmann_json CLI11::CLI11)

@@ -1,12 +1,10 @@
 #include "dry_run/logs.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <fstream>
 
 #include "common/paths.h"
-#include "ppc/schemas/diagnostic.h"
+#include "common/trace_folder.h"
 #include "ppc/schemas/file_io.h"
 #include "ppc/schemas/limits.h"
 
@@ -16,24 +14,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kShortestLine = 50;
-// `ppc record` knows a trace by this folder.
-constexpr std::string_view kRecorderFolder = ".recorder";
-
-std::vector<fs::path> TraceFilesIn(const fs::path& folder) {
-  std::vector<fs::path> files;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    if (IsRankFileName(name) || name == kTraceOutcomeFile) files.push_back(entry.path());
-  }
-  return files;
-}
-
-[[noreturn]] void ThrowUnwritable(const fs::path& folder, const fs::filesystem_error& error) {
-  throw Error(
-      Code::kBadInput,
-      fmt::format("cannot write the trace `{}`: {}", folder.string(), error.code().message()),
-      "name a writable folder with -o");
-}
 
 }  // namespace
 
@@ -99,15 +79,11 @@ void RequireTraceFolder(const fs::path& folder, const std::vector<std::string>& 
     fs::remove(outermost);
     return;
   }
-  if (!fs::is_directory(folder) ||
-      !(fs::is_empty(folder) || fs::exists(folder / kRecorderFolder))) {
-    throw Error(Code::kBadInput, fmt::format("`{}` exists, and is not a trace", folder.string()),
-                "name a new or empty folder with -o");
-  }
+  RequireEmptyOrTrace(folder);
   for (const fs::path& file : TraceFilesIn(folder)) RefuseToOverwrite(command, file, "-o");
   RequireWritable(folder / kTraceOutcomeFile);
 } catch (const fs::filesystem_error& error) {
-  ThrowUnwritable(folder, error);
+  ThrowUnwritableTrace(folder, error);
 }
 
 void KeepTrace(const Logs& logs, const std::string& outcome, const fs::path& folder) try {
@@ -123,7 +99,7 @@ void KeepTrace(const Logs& logs, const std::string& outcome, const fs::path& fol
   for (const fs::path& file : TraceFilesIn(incoming)) fs::rename(file, folder / file.filename());
   fs::remove(incoming);
 } catch (const fs::filesystem_error& error) {
-  ThrowUnwritable(folder, error);
+  ThrowUnwritableTrace(folder, error);
 }
 
 }  // namespace ppc::tools

@@ -125,7 +125,7 @@ def _from_data(make: Any, data: Any, *args: Any, **kwargs: Any) -> Tensor:
             data if isinstance(data, Tensor) else _with_bytes(data, found), *args, **kwargs
         )
         if found:
-            blocks.write(tensor, values.merge(found)._replace(state=WRITTEN, seed=0, fill=None))
+            blocks.write(tensor, values.merge(found).as_written())
     tensor = _pin(tensor) if pinned else tensor if device is None else tensor.to(device)
     return tensor.requires_grad_() if needs_gradient else tensor
 
@@ -166,7 +166,7 @@ def _to_numpy(tensor: Tensor, *, force: bool = False) -> Any:
         if value.state != HOLLOW or blocks.extent(tensor) <= MOST_MADE_UP:
             with mode.turned_off():
                 if value.fill == 0 and value.state != WRITTEN and blocks.extent(tensor) > LARGE:
-                    blocks.write(tensor, value._replace(state=WRITTEN, seed=0, fill=None))
+                    blocks.write(tensor, value.as_written())
                 blocks.fill_in(tensor)
     return _Base.numpy(tensor)
 

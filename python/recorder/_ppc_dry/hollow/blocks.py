@@ -90,6 +90,13 @@ def block_of(tensor: torch.Tensor) -> Block:
     return block_in(storage_of(tensor))
 
 
+def note_size(tensor: torch.Tensor) -> None:
+    """After an operator that may have resized its storage."""
+    storage = storage_of(tensor)
+    if (block := block_in(storage)).size != storage.nbytes():
+        block.resize(storage.nbytes())
+
+
 def extent(tensor: torch.Tensor) -> int:
     """The elements from a tensor's first to its last."""
     if tensor.is_contiguous():
@@ -147,7 +154,7 @@ def fill_in(tensor: torch.Tensor) -> None:
             part = native.empty(0, dtype=tensor.dtype)
             part.set_(storage_of(tensor), low // width, ((high - low) // width,))
             values.make_up(part, _at(value, low))
-            block.assign(low, high, value._replace(state=WRITTEN, seed=0, fill=None))
+            block.assign(low, high, value.as_written())
 
 
 def fill_in_constants(storage: Any) -> None:
@@ -185,7 +192,7 @@ def put(tensor: torch.Tensor, source: torch.Tensor, value: Value) -> None:
             return write(tensor, Value(HOLLOW, seed_of(source, TRUE), None, True, *value[4:]))
         fill_in(tensor)
     tensor.data.copy_(source)  # `data` leaves autograd's count of versions alone.
-    write(tensor, value._replace(state=WRITTEN, seed=0, fill=None))
+    write(tensor, value.as_written())
 
 
 def settle(tensor: torch.Tensor, value: Value) -> None:

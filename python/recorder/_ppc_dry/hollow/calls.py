@@ -184,7 +184,7 @@ class Call:
             result = self.operator.overload(*args, **kwargs)
         value = self.heritage()
         for tensor in self.mutated:
-            self._note_growth(tensor)
+            blocks.note_size(tensor)
             blocks.write(tensor, _as_computed(tensor, value))
         for tensor in tensors_in((result,)):
             if tensor.layout is not torch.strided or tensor.is_nested:
@@ -192,12 +192,6 @@ class Call:
             if "_ppc_block" not in (storage := blocks.storage_of(tensor)).__dict__:
                 blocks.attach(storage, self.place, _as_computed(tensor, value)).pinned = self.pinned
         return result
-
-    @staticmethod
-    def _note_growth(tensor: Tensor) -> None:
-        storage = blocks.storage_of(tensor)
-        if (block := blocks.block_in(storage)).size != storage.nbytes():
-            block.resize(storage.nbytes())
 
     # Skipping
 
@@ -232,7 +226,7 @@ class Call:
             else:
                 made.append(tensor := self.tensors[leaf.operand])
                 if tensor.shape != leaf.shape:  # an `out` of another size
-                    self._note_growth(tensor.resize_(leaf.shape))
+                    blocks.note_size(tensor.resize_(leaf.shape))
         for tensor in self.mutated:
             blocks.settle(tensor, _for(tensor.dtype, value))
         return made[0] if results.structure is None else tree_unflatten(made, results.structure)
@@ -242,7 +236,7 @@ class Call:
         value = _for(layout.dtype, value)
         if layout.numel <= TINY and value.state != WRITTEN:
             values.make_up(tensor, value)
-            value = value._replace(state=WRITTEN, seed=0, fill=None)
+            value = value.as_written()
         block = blocks.attach(blocks.storage_of(tensor), self.place, value)
         block.pinned, block.dtype = self.pinned, layout.dtype
         return tensor

@@ -57,9 +57,8 @@ def _pass_on(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _resize(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = overload(*args, **kwargs)
-    storage = blocks.storage_of(result)
-    if not result.is_meta and (block := blocks.block_in(storage)).size != storage.nbytes():
-        block.resize(storage.nbytes())
+    if not result.is_meta:
+        blocks.note_size(result)
     return result
 
 

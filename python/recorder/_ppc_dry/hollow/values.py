@@ -31,6 +31,9 @@ class Value(NamedTuple):
     from_model: bool = False  # it depends on weights or on other ranks, and is not just data
     overflowed: bool = False
 
+    def as_written(self) -> "Value":
+        return self._replace(state=WRITTEN, seed=0, fill=None)
+
 
 TRUE = Value(WRITTEN)
 UNSET = Value(CONSTANT, fill=0)

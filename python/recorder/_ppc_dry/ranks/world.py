@@ -99,12 +99,13 @@ class DryRecorder(Recorder):
 
     def _call(self, name: str, operator: Any, *args: Any, **kwargs: Any) -> Any:
         schema = operator._schema
-        if tensors_in(args)[0].is_meta:
+        first = tensors_in(args)[0]
+        if first.is_meta:
             return self.patches.call_device_kernel(operator, args, kwargs)
         if name not in OPERATORS:
             facts.give_up(f"the dry run does not know `{schema.name}`", "use PyTorch 2.13")
         arguments = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-        group = self._group(arguments["process_group"], self._device_of(name, tensors_in(args)[0]))
+        group = self._group(arguments["process_group"], self._device_of(name, first))
         if Graph.capturing is not None and _is_nccl(group):
             post = functools.partial(self._issue, name, graphs.likeness(arguments), group)
             work = Work.without_a_call(Graph.capturing.hold(post))
