@@ -6,7 +6,8 @@ import sys
 import torch
 from _ppc_log import module_of
 
-from _ppc_dry import hub, progress
+from _ppc_dry import progress
+from _ppc_dry.launch import cluster
 
 # A place is a device's index, or one of these. PyTorch's C++ takes every tensor for one on the CPU,
 # so what it allocates is unplaced until it meets a tensor whose place is known.
@@ -14,19 +15,13 @@ HOST = -1
 UNPLACED = -2
 
 DDP = "torch.nn.parallel.distributed"
-_DEFAULT_DEVICES = 8
 current = 0
 latest = 0  # where the script last put a tensor, which needs no set_device
 
 
-def _on_the_node() -> int:
-    given = os.environ.get("PPC_DRY_DEVICES") or hub.settings()["devices_per_node"]
-    return int(given or _DEFAULT_DEVICES)
-
-
 def visible() -> list[str]:
     """The node's devices that this process sees, in its own order."""
-    present = [str(index) for index in range(_on_the_node())]
+    present = [str(index) for index in range(cluster.devices())]
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return present
