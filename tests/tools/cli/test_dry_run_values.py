@@ -108,3 +108,13 @@ while True:
     assumed = "\n".join(report["assumed"])
     assert "`mine::fused` makes no further call where it raised ModuleNotFoundError" in assumed
     assert "give --steps 2" in assumed and not any("fit" in line for line in report["proved"])
+
+
+def test_ranks_that_disagree_on_their_port(ppc):
+    text = """import os, torch.distributed as dist
+os.environ["MASTER_PORT"] = str(29500 + int(os.environ["RANK"]))
+dist.init_process_group("nccl")
+"""
+    (error,) = dry_run(ppc, ppc.write("job.py", text), status=1)["diagnostics"]
+    assert (error["code"], error["locations"][0]["line"]) == ("collective-mismatch", 3)
+    assert "port 29500" in error["message"] and "port 29501" in error["message"]

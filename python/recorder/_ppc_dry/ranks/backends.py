@@ -21,6 +21,7 @@ _c10d = dist.distributed_c10d
 # PyTorch's C++ keeps neither the Python side of a store nor that of a backend alive.
 _kept: list[Any] = []
 _nccl_backends: set[int] = set()
+ports: list[int] = []  # of each rendezvous so far
 
 
 class _Kind(type):
@@ -57,8 +58,8 @@ class ProcessGroupNCCL(metaclass=_Kind):
 
 def _create_store(host: str, port: int, *args: Any, **kwargs: Any) -> Store:
     """Each job, and each init_process_group within it, starts with an empty store."""
-    count = sum(isinstance(each, Store) for each in _kept)
-    _kept.append(Store(f"{os.environ.get('PPC_DRY_JOB', '')} {count}"))
+    ports.append(port)
+    _kept.append(Store(f"{os.environ.get('PPC_DRY_JOB', '')} {len(ports)}"))
     return _kept[-1]  # type: ignore[no-any-return]
 
 

@@ -15,7 +15,7 @@ from _ppc_patches import wrap
 from _ppc_dry import facts, hub, progress, start
 from _ppc_dry.hollow import blocks, mode, places
 from _ppc_dry.hollow.values import TRUE
-from _ppc_dry.ranks import graphs
+from _ppc_dry.ranks import backends, graphs
 from _ppc_dry.ranks import work as works
 from _ppc_dry.ranks.collectives import Gifts, Member, Share
 from _ppc_dry.ranks.graphs import Graph
@@ -93,7 +93,9 @@ class DryRecorder(Recorder):
             task=int(os.environ["PPC_DRY_TASK"]) if start.task_pid == os.getpid() else None,
             node=int(os.environ.get("PPC_DRY_NODE", 0)),
         )
-        self._meet(self._work(0, group), group, Share([], None, "")).wait()
+        # All ranks reach the hub, but in the real job only those with one port would meet.
+        where = "".join(f" on port {port}" for port in backends.ports[-1:])
+        self._meet(self._work(0, group), group, Share([], None, "a rendezvous" + where)).wait()
 
     # Posts
 
