@@ -215,8 +215,9 @@ void Hub::AddPost(ProcessId id, const std::string& op, const Header& message,
     for (const ClientId client : std::exchange(result->waiting, {})) Answer(client, result->reply);
   }
   if (!posted.mismatch) return;
-  facts_.mismatch = std::move(posted.mismatch);
-  Halt(Stop::kMismatch);
+  if (!facts_.mismatch) facts_.mismatch = std::move(posted.mismatch);
+  // A larger meeting just never ends, so the report does not depend on which members came first.
+  if (message.value("members", 2) == 2) Halt(Stop::kMismatch);
 }
 
 void Hub::Wait(ClientId client, const Header& message) {

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import re
 import sys
 from pathlib import Path
 
@@ -62,8 +61,7 @@ def test_a_broadcast_that_fails_on_two_nodes(ppc):
     script = SAMPLES / "eval_broadcast.py"
     error = only_error(ppc, script, nodes=2)
     assert error["code"] == "collective-mismatch"
-    # The run stops at the first two ranks that disagree.
-    assert re.search(r"rank [01] has i64\[257\] where rank [23] has i64\[256\]", error["message"])
+    assert "rank 0 has i64[257] where rank 2 has i64[256]" in error["message"]
     assert source_lines(error, script) == ["dist.broadcast(slot, src=0)"] * 2
     assert error["witness"]["step"] == 4
 
