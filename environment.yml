@@ -26,6 +26,8 @@ dependencies:
   # Python tests, samples and tools
   - transformers=5.17.0
   - safetensors=0.8.0
+  - peft=0.18.1
+  - timm=1.0.27
   - numpy=2.5
   - protobuf=7.35.1
   - pytest=9.1

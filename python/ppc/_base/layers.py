@@ -3,7 +3,7 @@
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -33,24 +33,56 @@ def split_metrics(result: Any) -> tuple[Any, dict[Any, Any]]:
     return result, {}
 
 
+class Shell(nn.Module):
+    """A module's own parameters and buffers, without its children, which other layers hold."""
+
+    owner: nn.Module
+
+    def __init__(self, owner: nn.Module) -> None:
+        super().__init__()
+        vars(self)["owner"] = owner
+        _share_tensors(self, owner)
+
+
+def _share_tensors(module: nn.Module, source: nn.Module) -> None:
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(module)[table] = vars(source)[table]
+
+
+def unshelled(module: nn.Module) -> nn.Module:
+    return module.owner if isinstance(module, Shell) else module
+
+
 def attach(root: nn.Module, path: str, member: nn.Module | nn.Parameter) -> None:
     """Registers a module or parameter under a dotted name, with empty modules on the way."""
-    *parents, last = path.split(".")
-    for name in parents:
+    names = path.split(".") if path else []
+    last = "" if isinstance(member, Shell) else names.pop()
+    for name in names:
         root = root._modules.setdefault(name, nn.Module())
-    (root._modules if isinstance(member, nn.Module) else root._parameters)[last] = member
+    if isinstance(member, Shell):
+        _share_tensors(root, member)
+    else:
+        (root._modules if isinstance(member, nn.Module) else root._parameters)[last] = member
 
 
 class Piece(nn.Module):
-    """A layer that `ppc.split` cut from a whole model. Its members keep their names there."""
+    """A layer that `ppc.split` cut from the model `whole`. Its members keep their names there.
 
-    def __init__(self, name: str, whole: nn.Module, *paths: str) -> None:
+    Two pieces with the same `likeness` run the same code around their members.
+    """
+
+    whole: nn.Module
+
+    def __init__(self, name: str, whole: nn.Module, members: dict[str, nn.Module]) -> None:
         super().__init__()
+        vars(self)["whole"] = whole  # No submodule, or its parameters would be this layer's.
         self.name = name
-        self.paths = paths
+        self.members = members
+        self.likeness: Hashable = None
+        self.recompute = False  # The model had gradient checkpointing on here.
         self.training = whole.training
-        for path in paths:
-            attach(self, path, whole.get_submodule(path))
+        for path, member in members.items():
+            attach(self, path, member)
 
     def initialize(self, module: nn.Module) -> None:
         """Gives values to the tensors of one submodule that was on the meta device."""
@@ -69,7 +101,7 @@ class Layer:
     def members(self) -> dict[str, nn.Module]:
         """By their names in the unsplit model."""
         if isinstance(self.module, Piece):
-            members = {path: self.module.get_submodule(path) for path in self.module.paths}
+            members = dict(self.module.members)
         else:
             members = {self.name: self.module}
         if isinstance(self.loss_fn, nn.Module):
@@ -89,7 +121,8 @@ class Layer:
         return list(dict.fromkeys(parameter for _, parameter in self.named_parameters()))
 
     def buffers(self) -> list[torch.Tensor]:
-        return [each for module in self.modules() for each in module.buffers(recurse=False)]
+        found = (each for module in self.modules() for each in module.buffers(recurse=False))
+        return list(dict.fromkeys(found))
 
     @property
     def title(self) -> str:
@@ -154,7 +187,7 @@ def read_layers(layers: Layers, loss_fn: LossFunction) -> list[Layer]:
     else:
         raise bad_input(
             f"a {type(layers).__name__} is not a list of layers",
-            "pass a list of nn.Module or an nn.Sequential; ppc.split cuts up a GPT-2 or Llama",
+            "pass a list of nn.Module or an nn.Sequential; ppc.parallelize takes a whole model",
         )
     if not named or not callable(loss_fn) or isinstance(loss_fn, type):
         raise bad_input(
@@ -190,33 +223,3 @@ def shared_parameters(layers: list[Layer]) -> list[tuple[nn.Parameter, tuple[int
         for parameter, indices in holders.items()
         if len(indices) > 1 and (parameter.requires_grad or parameter.dtype in DTYPE_NAMES)
     ]
-
-
-def fingerprint(layer: Layer) -> Any:
-    """Equal for two layers that differ only in their tensors' values, and so behave alike."""
-    # In the models that ppc.split knows, a block's number only picks its entry in a cache.
-    ignored = ("name", "paths", "layer_idx") if isinstance(layer.module, Piece) else ()
-    seen: dict[int, int] = {}
-
-    def of(value: Any) -> Any:
-        if isinstance(value, type(None) | bool | int | float | str):
-            return type(value), value
-        if isinstance(value, tuple | list):
-            return tuple(map(of, value))
-        if isinstance(value, dict):
-            return tuple((of(key), of(member)) for key, member in value.items())
-        if isinstance(value, set):
-            return frozenset(map(of, value))
-        if not isinstance(value, torch.Tensor | nn.Module):
-            return "object", id(value)
-        if id(value) in seen:
-            return "again", seen[id(value)]
-        seen[id(value)] = len(seen)
-        if isinstance(value, torch.Tensor):
-            return type(value), value.shape, value.stride(), value.dtype, value.requires_grad
-        state = {name: each for name, each in vars(value).items() if name not in ignored}
-        if isinstance(value, Piece):
-            state["_modules"] = [value.get_submodule(path) for path in value.paths]
-        return type(value), of(state)
-
-    return of(layer.module), id(layer.loss_fn)

@@ -11,14 +11,8 @@ from ppc._base.capturing import capturing
 from ppc._base.capturing import is_capturing as is_capturing
 from ppc._base.errors import Error, bad_input, fault
 from ppc._base.expressions import ROWS, to_text
-from ppc._base.layers import (
-    Layer,
-    Layers,
-    LossFunction,
-    fingerprint,
-    read_layers,
-    shared_parameters,
-)
+from ppc._base.fingerprints import fingerprint
+from ppc._base.layers import Layer, Layers, LossFunction, read_layers, shared_parameters
 from ppc._base.values import NOTHING, TENSOR, TensorType, Values, check_sendable
 from ppc._capture import evaluation, side_channels
 from ppc._capture.profile import measure

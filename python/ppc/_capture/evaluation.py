@@ -7,7 +7,7 @@ import sympy
 
 from ppc._base.errors import Diagnostic, Error, fault
 from ppc._base.expressions import Domain
-from ppc._base.layers import fingerprint
+from ppc._base.fingerprints import fingerprint
 from ppc._base.modes import with_modes
 from ppc._base.values import Values
 from ppc._capture import side_channels

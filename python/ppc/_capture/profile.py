@@ -9,7 +9,7 @@ import torch
 from ppc import _native
 from ppc._base.errors import bad_input
 from ppc._base.expressions import Domain, Point
-from ppc._base.layers import fingerprint
+from ppc._base.fingerprints import fingerprint
 from ppc._base.values import Values, flatten
 from ppc._cluster import distributed
 from ppc._costs.costs import MeasuredCost, Times

@@ -22,7 +22,7 @@ import torch
 
 from ppc._base.errors import bad_input
 from ppc._base.expressions import Point
-from ppc._base.layers import fingerprint
+from ppc._base.fingerprints import fingerprint
 from ppc._capture.layer_runs import USUAL, Outcome, Scene, SideEffect, run_amid
 from ppc._fakes.fake_run import Call, is_check, needs_data
 from ppc._fakes.guesses import Heard

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ppc._base.errors import bad_input
-from ppc._base.layers import Layer
+from ppc._base.layers import Layer, unshelled
 from ppc._cluster import absent
 from ppc._cluster.team import Team
 from ppc._model.plan import Plan
@@ -50,6 +50,7 @@ class Holding:
                     if member is layer.loss_fn and not has_parameters(member):
                         continue
                     for name, module in member.named_modules(prefix=path):
+                        module = unshelled(module)
                         if module._parameters or module._buffers or _has_extra_state(module):
                             names.setdefault(module, name)
                             first = stage.rank * plan.data

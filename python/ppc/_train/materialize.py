@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ppc._base.errors import bad_input
-from ppc._base.layers import Layer, Piece
+from ppc._base.layers import Layer, Piece, unshelled
 from ppc._cluster import absent
 from ppc._cluster.distributed import own_random_state
 from ppc._train.unset import Watch, clear, follows_from_clear, follows_from_mark, mark, note
@@ -110,8 +110,8 @@ def _initialize(
 
 def _fill(layer: Layer, module: nn.Module, init: Initializer | None) -> None:
     if init is not None:
-        init(module)
+        init(unshelled(module))
     elif isinstance(layer.module, Piece):
-        layer.module.initialize(module)
+        layer.module.initialize(unshelled(module))
     elif reset := _reset_method(module):
         reset()

@@ -12,13 +12,12 @@ from torch import nn
 
 from ppc._base import modes
 from ppc._base.errors import bad_input
-from ppc._base.layers import Layer, attach
+from ppc._base.layers import Layer, Shell, attach
 from ppc._cluster import absent
 from ppc._cluster.distributed import Rendezvous
 from ppc._cluster.team import Meeting, Team
 from ppc._model.plan import Plan
-from ppc._split import split
-from ppc._train import buffers, materialize
+from ppc._train import buffers, materialize, saving_guard
 from ppc._train.holding import Holding, has_parameters
 from ppc._train.loader import Positions
 from ppc._train.unset import Watch, refuse_any
@@ -65,8 +64,8 @@ class Part(nn.Module):
         self._trained = {each: name for i in own for name, each in layers[i].named_parameters()}
         self._tables = [module._parameters for i in own for module in layers[i].modules()]
         self._in_eval_mode = self.plan._in_eval_mode(layers, own)
-        self._paths = [f"{path}." for layer in layers for path in layer.members]
-        self._own_paths = tuple(f"{path}." for index in own for path in layers[index].members)
+        self._paths = [path for layer in layers for path in _prefixes(layer)]
+        self._own_paths = tuple(path for index in own for path in _prefixes(layers[index]))
         self._placeholder = [] if held else [nn.Parameter(torch.empty(0, device=self.device))]
         loss = layers[-1].loss_fn
         self._loss_learns = isinstance(loss, nn.Module) and has_parameters(loss)
@@ -85,7 +84,7 @@ class Part(nn.Module):
         del self._shared_buffers, self._unset
         self._holding.claim(self._team)
         if self.plan.pipeline > 1:
-            split.guard_saving(layers[0].module)
+            saving_guard.guard_saving(layers[0].module)
 
     def _before_training(self) -> None:
         self._check()
@@ -186,8 +185,15 @@ class Part(nn.Module):
         return whole  # type: ignore[no-any-return]
 
 
+def _prefixes(layer: Layer) -> Iterator[str]:
+    """How the names of its tensors start."""
+    for path, member in layer.members.items():
+        prefix = f"{path}." if path else ""
+        yield from member.state_dict(prefix=prefix, keep_vars=True) if isinstance(member, Shell) else [prefix]
+
+
 def _position(name: str, order: Mapping[str, int]) -> int:
-    starts = (name[: index + 1] for index, letter in enumerate(name) if letter == ".")
+    starts = (name, *(name[: index + 1] for index, letter in enumerate(name) if letter == "."))
     return next((order[each] for each in starts if each in order), len(order))
 
 
