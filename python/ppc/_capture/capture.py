@@ -13,6 +13,7 @@ from ppc._base.errors import Error, bad_input, fault
 from ppc._base.expressions import ROWS, to_text
 from ppc._base.fingerprints import fingerprint
 from ppc._base.layers import Layer, Layers, LossFunction, read_layers, shared_parameters
+from ppc._base.progress import progress
 from ppc._base.values import NOTHING, TENSOR, TensorType, Values, check_sendable
 from ppc._capture import evaluation, side_channels
 from ppc._capture.profile import measure
@@ -62,8 +63,10 @@ def capture(
 
     reader = _Reader(given, data, where, autocast, max_rows)
     with capturing():
-        for layer in given:
-            reader.read(layer)
+        with progress("capturing layers", len(given)) as report:
+            for done, layer in enumerate(given):
+                report(done, layer.title)
+                reader.read(layer)
         side_channels.check(reader.surveys)
         captured = reader.declare()
         _check_trainable(captured, given[-1])

@@ -142,6 +142,9 @@ def _flops(operation: Any, arguments: Any, keywords: Any, result: Any) -> Expr |
     if operation.__name__.startswith("_scaled_dot_product_"):
         query, key, value = (tuple(map(size_expression, each.shape)) for each in arguments[:3])
         return 2 * product(query[:-1]) * key[-2] * (query[-1] + value[-1])
+    if operation.__name__ == "_grouped_mm":  # Offsets only divide a factor among the groups.
+        first, second = (tuple(map(size_expression, each.shape)) for each in arguments[:2])
+        return 2 * product(first if len(second) == 3 else first[-2:]) * second[-1]
     formula = flop_counter.flop_registry.get(operation)
     return formula and size_expression(formula(*arguments, **keywords, out_val=result))
 

@@ -117,7 +117,8 @@ def _summed_axes(kernel: Kernel) -> Iterable[int]:
 
 def _product(kernel: Kernel) -> int:
     """A factor needs rows or columns that are dense. The CPU sums bfloat16 in 32 bits."""
-    factors, result = kernel.inputs[-2:], kernel.results[0]
+    factors = kernel.inputs[:2] if kernel.name == "_grouped_mm" else kernel.inputs[-2:]
+    result = kernel.results[0]
     copies = sum(
         each.bytes for each in factors if 1 not in each.strides[-2:] or 0 in each.strides[-2:]
     )
@@ -151,7 +152,7 @@ _KEEP_ALL_LOSSES = {"mse_loss", "smooth_l1_loss", "binary_cross_entropy", "soft_
 _FORMULAS: dict[str, Callable[[Kernel], int]] = {
     "promoting": _promoting,
     **dict.fromkeys(("sum", "mean", "cumsum", "linalg_vector_norm"), _reduction),
-    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _product),
+    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"), _product),
     **dict.fromkeys(
         ("convolution", "convolution_backward_input", "convolution_backward_weight"), _convolution
     ),

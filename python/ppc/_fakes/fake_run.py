@@ -17,13 +17,14 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 
 from ppc._base.errors import Error, bad_input, fault
-from ppc._base.expressions import Expr, Point, evaluate, is_expressible, product, symbol
+from ppc._base.expressions import Expr, Point, equal, evaluate, is_expressible, product, symbol
 from ppc._base.layers import Layer, own_frame, split_metrics
 from ppc._base.values import TensorType, Values, check_sendable, flatten
 from ppc._costs.costs import Meter, Usage, size_expression
 from ppc._fakes import isolation
 from ppc._fakes.fake_ops import LikeReal
 from ppc._fakes.guesses import Guesser, Heard, Way
+from ppc._fakes.kernel_gaps import FakeMode
 from ppc._fakes.stand_ins import StandIns, Store, standing_in
 from ppc._fakes.ways import Ways
 from ppc._state import generators
@@ -201,14 +202,14 @@ class FakeRun:
         self._point = point
         self._guesser = Guesser()
         self._shapes = self._guesser.shape_environment()
-        self._mode = fake_tensor.FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        self._mode = FakeMode(shape_env=self._shapes, allow_non_fake_inputs=True)
         self._sizes: dict[str, Any] = dict(point)
         self._ours: dict[Expr, Expr] = {}  # by PyTorch's symbols
         self._conditions: list[Expr] = []
         for name, value in point.items():
             # PyTorch takes every symbolic size to be at least 2.
             if not symbolic or value < 2:
-                self._conditions.append(sympy.Eq(symbol(name), value))
+                self._conditions.append(equal(symbol(name), value))
                 continue
             theirs = self._shapes.create_symbol(value, ConstantSource(name), DimDynamic.DYNAMIC)
             self._sizes[name] = self._shapes.create_symintnode(theirs, hint=value)

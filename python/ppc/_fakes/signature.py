@@ -18,6 +18,7 @@ from ppc._base.expressions import (
     Point,
     Select,
     describe,
+    equal,
     evaluate,
     is_expressible,
     symbol,
@@ -186,7 +187,7 @@ def _merge_size(cases: list[tuple[Path, Expr]], given: list[Expr], domain: Domai
             return guess
     merged = cases[0][1]
     for path, size in cases[1:]:
-        if not domain.implies(sympy.Eq(cases[0][1], size), path.condition):
+        if not domain.implies(equal(cases[0][1], size), path.condition):
             merged = Select(path.condition, size, merged)
     return merged
 
@@ -195,7 +196,7 @@ def _fits(guess: Expr, cases: list[tuple[Path, Expr]], domain: Domain) -> bool:
     try:
         return all(
             evaluate(guess, path.point) == evaluate(size, path.point) for path, size in cases
-        ) and all(domain.implies(sympy.Eq(guess, size), path.condition) for path, size in cases)
+        ) and all(domain.implies(equal(guess, size), path.condition) for path, size in cases)
     except (Error, ZeroDivisionError):  # The solver gave up, or the guess is undefined.
         return False
 
