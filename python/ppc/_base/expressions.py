@@ -17,7 +17,16 @@ Point: TypeAlias = Mapping[str, int]
 
 
 def symbol(name: str) -> Expr:
+    """SymPy takes it to be positive. Where a size may be 0, compare it with `equal`."""
     return sympy.Symbol(name, integer=True, positive=True)
+
+
+def equal(x: Expr, y: Expr) -> Expr:
+    """As `sympy.Eq`, which would rule out that a size is 0."""
+    sides = [sympy.sympify(each) for each in (x, y)]
+    sizes = {each for side in sides for each in side.free_symbols} - {ROWS}
+    from_zero = {each: sympy.Symbol(each.name, integer=True, nonnegative=True) for each in sizes}
+    return sympy.Eq(*(side.xreplace(from_zero) for side in sides))
 
 
 ROWS = symbol("b")
@@ -137,7 +146,7 @@ class Domain:
 
     def only_value(self, name: str, *given: Expr) -> int | None:
         point = self.find(*given)
-        if point is None or not self.implies(sympy.Eq(symbol(name), point[name]), *given):
+        if point is None or not self.implies(equal(symbol(name), point[name]), *given):
             return None
         return point[name]
 
