@@ -11,13 +11,13 @@ from ppc._base.capturing import capturing
 from ppc._base.capturing import is_capturing as is_capturing
 from ppc._base.errors import Error, bad_input, fault
 from ppc._base.expressions import ROWS, to_text
-from ppc._base.fingerprints import fingerprint
 from ppc._base.layers import Layer, Layers, LossFunction, read_layers, shared_parameters
 from ppc._base.progress import progress
 from ppc._base.values import NOTHING, TENSOR, TensorType, Values, check_sendable
 from ppc._capture import evaluation, side_channels
 from ppc._capture.profile import measure
 from ppc._capture.side_channels import Survey
+from ppc._capture.twins import Twins
 from ppc._cluster.distributed import choose_device
 from ppc._fakes.fake_run import Call
 from ppc._fakes.signature import Signature, first_point, read_signature
@@ -74,7 +74,7 @@ def capture(
             reader.surveys, reader.signatures, data, reader.domain, max_rows
         )
     if profile:
-        costs = measure(reader.calls, data, reader.domain)
+        costs = measure(reader.calls, reader.signatures, data, reader.domain)
         captured = [replace(each, costs=cost) for each, cost in zip(captured, costs, strict=True)]
     return Model(
         name=name,
@@ -117,7 +117,7 @@ class _Reader:
         self._max_rows = max_rows
         self.signatures: list[Signature] = []
         self.surveys: list[Survey] = []
-        self._known: dict[Any, tuple[Signature, Survey]] = {}
+        self._known: Twins[tuple[Signature, Survey]] = Twins()
 
     def read(self, layer: Layer) -> None:
         inputs = self.signatures[-1].outputs if self.signatures else self._data.x
@@ -138,11 +138,16 @@ class _Reader:
         self.domain = self.domain.where(signature.accepts)
 
     def _examine(self, call: Call) -> tuple[Signature, Survey]:
-        key = fingerprint(call.layer), call.inputs, self.domain
-        signature, survey = self._known.get(key, (None, None))
-        # A layer that looks like another leaves its results in containers of its own.
-        if signature and survey and not survey.side_effects:
-            return signature, replace(survey, call=replace(call, unpack=signature.unpack))
+        setting = call.inputs, self.domain
+        if known := self._known.find(call.layer, setting):
+            signature, survey = known
+            # A layer that looks like another leaves its results in containers of its own.
+            if not survey.side_effects:
+                return signature, replace(survey, call=replace(call, unpack=signature.unpack))
+            return self._trace(call, signature)
+        return self._known.trace(call.layer, setting, lambda: self._trace(call, None))
+
+    def _trace(self, call: Call, signature: Signature | None) -> tuple[Signature, Survey]:
         typical = self._data.typical_point()
         survey = side_channels.survey(call, first_point(self.domain, typical) or typical)
         try:
@@ -150,8 +155,7 @@ class _Reader:
         except Error:
             side_channels.explain_failure(survey, self.surveys)
             raise
-        self._known[key] = signature, side_channels.complete(survey, signature)
-        return self._known[key]
+        return signature, side_channels.complete(survey, signature)
 
     def declare(self) -> list[CapturedLayer]:
         return [self._describe(index) for index in range(len(self.calls))]

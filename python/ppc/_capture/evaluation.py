@@ -1,17 +1,18 @@
 """Checks that the layers return in eval mode what they return in training: a plan has one type."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import sympy
 
 from ppc._base.errors import Diagnostic, Error, fault
 from ppc._base.expressions import Domain
-from ppc._base.fingerprints import fingerprint
 from ppc._base.modes import with_modes
+from ppc._base.progress import progress
 from ppc._base.values import Values
 from ppc._capture import side_channels
 from ppc._capture.side_channels import Survey
+from ppc._capture.twins import Twins
 from ppc._fakes.fake_run import Call, same_structure
 from ppc._fakes.signature import Signature, first_point, read_signature
 from ppc._model.data import Data
@@ -24,20 +25,28 @@ def find_fault(
     layers = [each.call.layer for each in surveys]
     if not any(module.training for layer in layers for module in layer.modules()):
         return None
-    known: dict[Any, tuple[Signature, Survey]] = {}
+
+    def trace(index: int, signature: Signature | None = None) -> tuple[Signature, Survey]:
+        call = surveys[index].call
+        point = first_point(domain, data.typical_point()) or surveys[index].points[0]
+        survey = side_channels.survey(call, point)
+        signature = signature or _read(call, signatures[index], data, domain, max_rows)
+        return signature, side_channels.complete(survey, signature)
+
+    known: Twins[tuple[Signature, Survey]] = Twins()
     evaluated = []
     try:
         with with_modes(layers, lambda module: False):
-            for trained, expected in zip(surveys, signatures, strict=True):
-                call = trained.call
-                key = fingerprint(call.layer), call.inputs
-                if key not in known or known[key][1].side_effects:
-                    signature = known[key][0] if key in known else None
-                    point = first_point(domain, data.typical_point()) or trained.points[0]
-                    survey = side_channels.survey(call, point)
-                    signature = signature or _read(call, expected, data, domain, max_rows)
-                    known[key] = signature, side_channels.complete(survey, signature)
-                evaluated.append(replace(known[key][1], call=call))
+            with progress("capturing layers in eval mode", len(layers)) as report:
+                for index, call in enumerate(each.call for each in surveys):
+                    report(index, call.layer.title)
+                    setting = call.inputs, call.unpack, signatures[index].outputs
+                    found = known.find(call.layer, setting)
+                    if found is None:
+                        found = known.trace(call.layer, setting, partial(trace, index))
+                    elif found[1].side_effects:
+                        found = trace(index, found[0])
+                    evaluated.append(replace(found[1], call=call))
             side_channels.check(evaluated, surveys)
     except Error as error:
         cause = error.diagnostics[0]

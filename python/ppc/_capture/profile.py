@@ -2,18 +2,18 @@
 
 import statistics
 import time
-from typing import Any
 
 import torch
 
 from ppc import _native
 from ppc._base.errors import bad_input
 from ppc._base.expressions import Domain, Point
-from ppc._base.fingerprints import fingerprint
+from ppc._base.progress import progress
 from ppc._base.values import Values, flatten
 from ppc._cluster import distributed
 from ppc._costs.costs import MeasuredCost, Times
 from ppc._fakes.fake_run import Call, concrete_shapes
+from ppc._fakes.signature import Signature
 from ppc._fakes.stand_ins import standing_in
 from ppc._model.data import Data, resized
 
@@ -24,14 +24,14 @@ _ENOUGH_SECONDS = 0.1
 Tensors = list[torch.Tensor]
 
 
-def measure(calls: list[Call], data: Data, domain: Domain) -> list[MeasuredCost]:
+def measure(calls: list[Call], signatures: list[Signature], data: Data, domain: Domain) -> list[MeasuredCost]:
     """The micro size is not known yet, so this takes each power of two up to the example's rows."""
     device = calls[0].device
     tables: list[dict[int, Times]] = [{} for _ in calls]
     with distributed.own_random_state(device), torch.enable_grad():
         for point in _points(data, domain):
             try:
-                costs = _measure_all(calls, data, point)
+                costs = _measure_all(calls, signatures, data, point)
             except torch.OutOfMemoryError:
                 if not tables[0]:
                     raise
@@ -61,20 +61,22 @@ def _points(data: Data, domain: Domain) -> list[Point]:
     return allowed or [{**largest, **(domain.find() or {})}]
 
 
-def _measure_all(calls: list[Call], data: Data, point: Point) -> list[Times]:
+def _measure_all(calls: list[Call], signatures: list[Signature], data: Data, point: Point) -> list[Times]:
     def make(values: Values) -> Tensors:
         shapes = zip(values.types, concrete_shapes(values, point), strict=True)
         return [resized(data.tensors[each.name], shape, calls[0].device) for each, shape in shapes]
 
     values, costs = make(data.x), []
-    known: dict[Any, Times] = {}
-    for index, call in enumerate(calls):
-        key = fingerprint(call.layer), call.inputs
-        passes_through = index + 1 < len(calls) and calls[index + 1].inputs == call.inputs
-        if key not in known or not passes_through:
-            cost, values = _measure_layer(call, values, make(call.target))
-            known.setdefault(key, cost)
-        costs.append(known[key])
+    known: dict[int, Times] = {}
+    with progress(f"timing layers on {point['b']} rows", len(calls)) as report:
+        for index, call in enumerate(calls):
+            report(index, call.layer.title)
+            key = id(signatures[index])  # Layers that behave alike have the same one.
+            passes_through = index + 1 < len(calls) and calls[index + 1].inputs == call.inputs
+            if key not in known or not passes_through:
+                cost, values = _measure_layer(call, values, make(call.target))
+                known.setdefault(key, cost)
+            costs.append(known[key])
     return costs
 
 

@@ -22,8 +22,9 @@ import torch
 
 from ppc._base.errors import bad_input
 from ppc._base.expressions import Point
-from ppc._base.fingerprints import fingerprint
+from ppc._base.progress import progress
 from ppc._capture.layer_runs import USUAL, Outcome, Scene, SideEffect, run_amid
+from ppc._capture.twins import Twins
 from ppc._fakes.fake_run import Call, is_check, needs_data
 from ppc._fakes.guesses import Heard
 from ppc._fakes.labels import Mark, Probe, storage_of
@@ -161,22 +162,23 @@ def _in_later_steps(now: Survey, numbers: list[SideEffect]) -> Survey:
 def _check_all(
     surveys: Sequence[Survey], earlier: Sequence[Survey], looks_ahead: bool = False
 ) -> None:
-    checked = set()
+    checked: Twins[None] = Twins()
     attributes: list[SideEffect] = []
-    for index, reader in enumerate(surveys):
-        # In the order in which they write, between two runs of the reader.
-        writers = [*earlier[index + 1 :], *earlier[:index], *surveys[index + 1 :], *surveys[:index]]
-        foreign = _within_reach(reader.call, _side_effects_of(writers)) + attributes
-        if looks_ahead:  # A made-up answer may keep the reader from renewing a shared table.
-            own = {each.slot for each in reader.side_effects}
-            foreign = [each for each in foreign if each.has_data or each.slot not in own]
-        if foreign:
+    with progress("checking what layers share", len(surveys)) as report:
+        for index, reader in enumerate(surveys):
             call = reader.call
-            key = fingerprint(call.layer), call.inputs, frozenset(each.slot for each in foreign)
-            if key not in checked:
-                checked.add(key)
-                _check_reader(reader, foreign)
-        attributes = _attributes_after(reader, attributes)
+            report(index, call.layer.title)
+            # In the order in which they write, between two runs of the reader.
+            writers = [x for run in (earlier, surveys) for x in (*run[index + 1 :], *run[:index])]
+            foreign = _within_reach(call, _side_effects_of(writers)) + attributes
+            if looks_ahead:  # A made-up answer may keep the reader from renewing a shared table.
+                own = {each.slot for each in reader.side_effects}
+                foreign = [each for each in foreign if each.has_data or each.slot not in own]
+            points = tuple(tuple(each.items()) for each in reader.points)
+            setting = call.inputs, points, frozenset(each.slot for each in foreign)
+            if foreign and not checked.has(call.layer, setting):
+                checked.trace(call.layer, setting, partial(_check_reader, reader, foreign))
+            attributes = _attributes_after(reader, attributes)
 
 
 def explain_failure(reader: Survey, earlier: Sequence[Survey]) -> None:
