@@ -34,10 +34,10 @@ HEADERS = {
 PACKAGES = [
     ("_base",),
     ("_cluster", "_state", "_costs"),
-    ("_fakes", "_split"),
-    ("_model", "_loss"),
+    ("_fakes", "_pretrained"),
+    ("_model", "_loss", "_split"),
     ("_capture", "_train"),
-    ("_checkpoint",),
+    ("_checkpoint", "_whole"),
 ]
 
 

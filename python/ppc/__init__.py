@@ -28,6 +28,7 @@ from ppc._split.split import split  # noqa: E402
 from ppc._train.loader import Loader  # noqa: E402
 from ppc._train.pipeline import Pipeline  # noqa: E402
 from ppc._train.scaler import GradScaler  # noqa: E402
+from ppc._whole.parallelize import parallelize  # noqa: E402
 
 __version__ = ppc_launcher.VERSION
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "is_capturing",
     "load_checkpoint",
     "load_plan",
+    "parallelize",
     "save_checkpoint",
     "split",
 ]

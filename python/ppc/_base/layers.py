@@ -5,13 +5,13 @@ import os
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import nn
 
 from ppc._base.errors import PACKAGE_FOLDER, Location, bad_input
-from ppc._base.values import DTYPE_NAMES, Layout
+from ppc._base.values import DTYPE_NAMES, Layout, Values
 
 Layers: TypeAlias = Iterable[nn.Module]
 LossFunction: TypeAlias = Callable[[Any, Any], Any]
@@ -84,8 +84,35 @@ class Piece(nn.Module):
         for path, member in members.items():
             attach(self, path, member)
 
+    def train(self, mode: bool = True) -> Self:
+        """The code around its members asks the whole model for the mode."""
+        self.whole.train(mode)
+        return super().train(mode)
+
     def initialize(self, module: nn.Module) -> None:
         """Gives values to the tensors of one submodule that was on the meta device."""
+        raise NotImplementedError
+
+
+class OwnLoss(nn.Module):
+    """The `loss_fn` that `ppc.parallelize` cuts from the end of a model.
+
+    An auxiliary loss, such as a router's, may be no mean over anything. With `keeps_sides_apart`, a
+    call returns the main loss alone, to be read, and the whole as its attribute `with_sides`.
+    """
+
+    def __init__(self, loss_fn: LossFunction | None) -> None:
+        super().__init__()
+        self.loss_fn: Any
+        self.has_sides = self.keeps_sides_apart = False
+        self.outputs: Values | None = None  # what the last layer gives it, if that is known
+        vars(self)["loss_fn"] = loss_fn
+        if isinstance(loss_fn, nn.Module):  # Its tensors keep their names.
+            _share_tensors(self, loss_fn)
+            vars(self)["_modules"] = loss_fn._modules
+
+    def model_output(self, output: Any, target: Any) -> Any:
+        """What the unsplit model would have returned, less what other stages keep."""
         raise NotImplementedError
 
 
@@ -111,6 +138,13 @@ class Layer:
     def modules(self) -> list[nn.Module]:
         roots = [self.module, *self.members.values()]
         return list(dict.fromkeys(module for root in roots for module in root.modules()))
+
+    @property
+    def around(self) -> list[nn.Module]:
+        """The modules whose code it runs, though it holds no more than a part of them."""
+        found = [self.module.whole] if isinstance(self.module, Piece) else []
+        found += [self.loss_fn.loss_fn] if isinstance(self.loss_fn, OwnLoss) else []
+        return [each for each in found if isinstance(each, nn.Module)]
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """A parameter comes once for each of its names."""
@@ -174,6 +208,14 @@ def require_plain(whole: nn.Module, kind: Any, remedy: str) -> None:
         )
 
 
+def refuse_lazy(module: nn.Module, title: str) -> None:
+    if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        raise bad_input(
+            f"{title} is lazy, and its sizes are not known yet",
+            "run the model once on a batch, or give the sizes",
+        )
+
+
 def read_layers(layers: Layers, loss_fn: LossFunction) -> list[Layer]:
     if isinstance(layers, nn.Sequential | nn.ModuleList):
         require_plain(
@@ -197,11 +239,7 @@ def read_layers(layers: Layers, loss_fn: LossFunction) -> list[Layer]:
     for name, module in named:
         if not isinstance(module, nn.Module):
             raise bad_input(f"layer {name} is a {type(module).__name__}", "make it an nn.Module")
-        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-            raise bad_input(
-                f"layer {name} is lazy, and its sizes are not known yet",
-                "run the model once on a batch, or give the sizes",
-            )
+        refuse_lazy(module, f"layer {name}")
     return [
         Layer(
             module.name if isinstance(module, Piece) else name,

@@ -5,6 +5,7 @@ Capture has then seen neither the memory nor the side channels of its code for t
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -91,7 +92,9 @@ def refuse_training(modules: Mapping[nn.Module, str]) -> None:
 @contextmanager
 def with_modes(layers: list[Layer], trains: Callable[[nn.Module], bool]) -> Iterator[None]:
     """Not by `train()` or `eval()`, which some modules override to change their weights."""
-    modes = {module: module.training for layer in layers for module in layer.modules()}
+    roots = {root for layer in layers for root in layer.around}
+    modules = chain(*(layer.modules() for layer in layers), *(root.modules() for root in roots))
+    modes = {module: module.training for module in modules}
     try:
         for module in modes:
             module.training = trains(module)

@@ -9,9 +9,9 @@ import torch
 
 from ppc._base.capturing import capturing
 from ppc._base.capturing import is_capturing as is_capturing
-from ppc._base.errors import Error, bad_input, fault
-from ppc._base.expressions import ROWS, to_text
-from ppc._base.layers import Layer, Layers, LossFunction, read_layers, shared_parameters
+from ppc._base.errors import Diagnostic, Error, bad_input, fault
+from ppc._base.expressions import ROWS, Expr, to_text
+from ppc._base.layers import Layer, Layers, LossFunction, Piece, read_layers, shared_parameters
 from ppc._base.progress import progress
 from ppc._base.values import NOTHING, TENSOR, TensorType, Values, check_sendable
 from ppc._capture import evaluation, side_channels
@@ -56,11 +56,7 @@ def capture(
     given = read_layers(layers, loss_fn)
     data = Data(example, dynamic or {})
     where = choose_device(device, given)
-    if autocast is None and torch.is_autocast_enabled(where.type):
-        autocast = torch.get_autocast_dtype(where.type)
-    if autocast not in (None, torch.float16, torch.bfloat16):
-        raise bad_input(f"autocast is {autocast!r}", "give torch.bfloat16 or torch.float16")
-
+    autocast = choose_autocast(autocast, where)
     reader = _Reader(given, data, where, autocast, max_rows)
     with capturing():
         with progress("capturing layers", len(given)) as report:
@@ -69,25 +65,44 @@ def capture(
                 reader.read(layer)
         side_channels.check(reader.surveys)
         captured = reader.declare()
-        _check_trainable(captured, given[-1])
         eval_fault = evaluation.find_fault(
             reader.surveys, reader.signatures, data, reader.domain, max_rows
         )
     if profile:
         costs = measure(reader.calls, reader.signatures, data, reader.domain)
         captured = [replace(each, costs=cost) for each, cost in zip(captured, costs, strict=True)]
+    return assemble(name, reader.calls, captured, data, reader.assumptions, eval_fault)
+
+
+def choose_autocast(autocast: torch.dtype | None, device: torch.device) -> torch.dtype | None:
+    if autocast is None and torch.is_autocast_enabled(device.type):
+        autocast = torch.get_autocast_dtype(device.type)
+    if autocast not in (None, torch.float16, torch.bfloat16):
+        raise bad_input(f"autocast is {autocast!r}", "give torch.bfloat16 or torch.float16")
+    return autocast
+
+
+def assemble(
+    name: str,
+    calls: list[Call],
+    captured: list[CapturedLayer],
+    data: Data,
+    assumptions: list[Expr],
+    eval_fault: Diagnostic | None,
+) -> Model:
+    _check_trainable(captured, calls[-1].layer)
     return Model(
         name=name,
         x=data.x,
         y=data.y,
         example_rows=data.rows,
         dims=tuple(data.dims.values()),
-        assumptions=tuple(map(to_text, reader.assumptions)),
+        assumptions=tuple(map(to_text, assumptions)),
         layers=tuple(captured),
-        ties=tuple(_read_ties(given)),
-        autocast=autocast,
+        ties=tuple(_read_ties([each.layer for each in calls])),
+        autocast=calls[0].autocast,
         eval_fault=eval_fault,
-        device_type=where.type,
+        device_type=calls[0].device.type,
     )
 
 
@@ -158,29 +173,30 @@ class _Reader:
         return signature, side_channels.complete(survey, signature)
 
     def declare(self) -> list[CapturedLayer]:
-        return [self._describe(index) for index in range(len(self.calls))]
+        return list(map(describe_layer, self.calls, self.signatures, range(len(self.calls))))
 
-    def _describe(self, index: int) -> CapturedLayer:
-        call, signature = self.calls[index], self.signatures[index]
-        reads = (*(call.inputs.types if index == 0 else ()), *call.target.types)
-        parameters = call.layer.parameters()
-        return CapturedLayer(
-            name=call.layer.name,
-            inputs=call.inputs.types if index > 0 else (),
-            outputs=signature.outputs.types,
-            reads=tuple(each.name for each in reads),
-            trainable_bytes=_count_bytes([each for each in parameters if each.requires_grad]),
-            weight_bytes=_count_bytes(parameters + call.layer.buffers()),
-            layout=call.inputs.layout,
-            unpack=call.unpack,
-            accepts=signature.accepts,
-            refusals=signature.refusals,
-            row_limit=signature.row_limit,
-            costs=signature.cost,
-            counted=signature.cost,
-            weights=Weights.of(call.layer),
-            writes_input=signature.writes_input,
-        )
+
+def describe_layer(call: Call, signature: Signature, index: int) -> CapturedLayer:
+    reads = (*(call.inputs.types if index == 0 else ()), *call.target.types)
+    parameters = call.layer.parameters()
+    return CapturedLayer(
+        name=call.layer.name,
+        inputs=call.inputs.types if index > 0 else (),
+        outputs=signature.outputs.types,
+        reads=tuple(each.name for each in reads),
+        trainable_bytes=_count_bytes([each for each in parameters if each.requires_grad]),
+        weight_bytes=_count_bytes(parameters + call.layer.buffers()),
+        layout=call.inputs.layout,
+        unpack=call.unpack,
+        accepts=signature.accepts,
+        refusals=signature.refusals,
+        row_limit=signature.row_limit,
+        costs=signature.cost,
+        counted=signature.cost,
+        weights=Weights.of(call.layer),
+        writes_input=signature.writes_input,
+        recompute=isinstance(call.layer.module, Piece) and call.layer.module.recompute,
+    )
 
 
 def _count_bytes(tensors: list[torch.Tensor]) -> int:

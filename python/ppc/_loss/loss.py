@@ -15,7 +15,7 @@ import torch
 
 from ppc._base.errors import bad_input
 from ppc._base.expressions import ROWS, Point
-from ppc._base.layers import split_metrics
+from ppc._base.layers import OwnLoss, split_metrics
 from ppc._loss import refusals
 from ppc._loss.calls import Calls, call_loss, constants_agree, scaled, tensors_passed
 from ppc._loss.fakes import Setting
@@ -44,7 +44,7 @@ class Loss:
     """Every rank has one, to read a step's result. Only that of the last stage runs `loss_fn`."""
 
     def __init__(self, setting: Setting, stated: StatedMean) -> None:
-        self._recipe = recipe = read_recipe(setting)
+        self._recipe = recipe = _read(setting)
         self._setting = replace(setting, layers=setting.layers[-1:], unpack=setting.unpack[-1:])
         self._stated, self._dtype = stated, setting.loss_dtype
         self._scales = Scales(recipe)
@@ -184,8 +184,8 @@ class Loss:
         assert loss_fn
         if self._is_plain:
             if self._is_checked({}):
-                return loss_fn(output, target)
-            return self._call(output, target, None, {})[0]
+                return _with_sides(loss_fn(output, target))
+            return _with_sides(self._call(output, target, None, {})[0])
         if index >= len(self._microbatches):
             raise refusals.lacks_data()
         if self._data and not self._scales.are_as_counted(
@@ -306,6 +306,7 @@ class Loss:
         self, returned: Any, calls: Calls, counted: _Counted, adjusted: Adjusted, replay: bool
     ) -> Any:
         loss, metrics = split_metrics(returned)
+        loss = _with_sides(loss)
         if _names(returned) != self._recipe.metrics:
             raise refusals.changed()
         if not isinstance(loss, torch.Tensor) or loss.dim():
@@ -390,6 +391,28 @@ class Loss:
         return torch.tensor(
             value, dtype=torch.promote_types(self._dtype, torch.float32), device="cpu"
         )
+
+
+def _read(setting: Setting) -> Recipe:
+    """Auxiliary losses that are no means of their own are weighed as the main loss is."""
+    own = setting.layers[-1].loss_fn
+    if not isinstance(own, OwnLoss):
+        return read_recipe(setting)
+    own.keeps_sides_apart = False
+    if own.has_sides:
+        whole = read_recipe(setting, own.outputs, looks_into_layers=False)
+        if whole.obstacle is None:
+            return whole
+        own.keeps_sides_apart = True
+        main = read_recipe(setting, own.outputs)
+        if not any(each.results[0].tail for each in main.branches):
+            return main
+        own.keeps_sides_apart = False
+    return read_recipe(setting, own.outputs)
+
+
+def _with_sides(loss: Any) -> Any:
+    return getattr(loss, "with_sides", loss)
 
 
 def _ratio(whole: float, adjusted: Adjusted, scale: Scale) -> float:

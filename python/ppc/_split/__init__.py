@@ -1,1 +1,1 @@
-"""Cuts a whole model into layers."""
+"""Cuts a whole model into layers, each of which runs the model's own `forward`."""

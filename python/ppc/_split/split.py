@@ -1,169 +1,153 @@
-"""Cuts a Hugging Face model into layers, without changing or tracing it.
+"""Cuts a whole model into layers, with no code for any one family."""
 
-The pieces call the model's own modules, and pass a dict from one to the next. Each block builds
-its causal mask from the padding mask in it, which is far smaller to send.
-"""
-
-import functools
-import weakref
-from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from ppc._base.errors import bad_input
-from ppc._base.layers import Piece, require_plain
-from ppc._cluster.absent import WHOLE_MODEL, is_absent
+from ppc._base.errors import Diagnostic, Error, bad_input
+from ppc._base.layers import Layer, Piece, refuse_lazy
+from ppc._base.modes import with_modes
+from ppc._split import hugging_face
+from ppc._split.blocks import Blocks, named_blocks
+from ppc._split.ownership import find_members
+from ppc._split.pieces import FirstPiece, ModelPiece, Shared
+from ppc._split.program import Program
+from ppc._split.routes import Route, Router
+from ppc._split.study import Findings, Study, likeness
+from ppc._split.tracing import Value
 
-Passed = dict[str, Any]
 
-# Beside the pieces, so that they neither keep their model alive nor take it into a copy.
-_WHOLES: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
+@dataclass
+class Split:
+    pieces: list[Piece]
+    shared: Shared
+    study: Study
+    changes_state: bool  # The model leaves something behind in Python objects.
+    has_metrics: bool
+    touched: set[Any]  # the fields that it looks at
 
 
-def split(model: nn.Module) -> list[nn.Module]:
-    """The embeddings, each block, and the head of a GPT-2 or Llama. They share its parameters.
+def split(
+    model: nn.Module, example: Any = None, *, blocks: Blocks | None = None
+) -> list[nn.Module]:
+    """A model as layers for `ppc.capture`: its embeddings, each block, and its head.
 
-    The first layer takes token ids, or `(input_ids, attention_mask)`, or a dict as a tokenizer
-    returns it. The last returns the logits, or for a model with no head its hidden states.
+    They share its parameters, under the same names. The first takes what the model takes. The last
+    returns what the model returns; for a transformers model, its logits or hidden states.
+
+    Args:
+        model: Any module with repeated blocks. It may be on the meta device.
+        example: What it is called with: a dict of keywords, a tuple, or one tensor. A model of
+            transformers that takes only text needs none.
+        blocks: Where to cut: the name of a list of modules, a class, or the modules themselves.
     """
-    kinds: dict[str, Any] = {each.__name__: each for each in type(model).__mro__}
-    name = next((each for each in kinds if each in _FAMILIES), None)
-    if name is None or not kinds[name].__module__.startswith("transformers."):
+    check_model(model)
+    example = hugging_face.default_example(model) if example is None else example
+    if example is None:
         raise bad_input(
-            f"ppc.split does not know how to cut a {type(model).__name__}",
-            f"it takes {', '.join(_FAMILIES)}; give ppc.capture other models as a list of layers",
+            f"ppc.split must run a {type(model).__name__} to cut it",
+            "pass example=, with what the model is called with",
         )
-    (embeddings, block, blocks, norm), base, head = _FAMILIES[name]
-    remedy = f"split a plain {name}, and add your own layers to the list"
-    require_plain(model, kinds[name], remedy)
-    inner = model.get_submodule(base.rstrip("."))
-    require_plain(inner, type(inner), remedy)
-    if getattr(model, "is_gradient_checkpointing", False):
+    program = Program(model)
+    program.fit_to(example)
+    devices = (each.device for each in model.parameters() if not each.is_meta)
+    device = next(devices, torch.device("cpu"))
+    autocast = (
+        torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    )
+    return list(cut(Study(program, (example, None), device, autocast), blocks).pieces)
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise bad_input(f"a {type(model).__name__} is not a model", "pass an nn.Module")
+    if hasattr(model, "_orig_mod") or model._compiled_call_impl is not None:
         raise bad_input(
-            "the model has gradient checkpointing on, which the plan would not know of",
-            "turn it off, and pass recompute=True to ppc.compile",
+            "the model is compiled as a whole, so it cannot be cut",
+            "compile its blocks instead, as in `for block in model.model.layers: block.compile()`",
         )
-    count = len(model.get_submodule(base + blocks))
-    return [
-        embeddings(model, base),
-        *(block(f"block{index}", model, f"{base}{blocks}.{index}") for index in range(count)),
-        Head("head", model, base + norm, *head),
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        raise bad_input(
+            f"the model is wrapped in {type(model).__name__}",
+            "pass model.module; ranks beyond pipeline= become data replicas",
+        )
+    refuse_lazy(model, "the model")
+
+
+def cut(study: Study, blocks: Blocks | None) -> Split:
+    """The layers have one type for both modes, which the model's present one decides."""
+    model = study.program.model
+    usual, found = study.trace(None if blocks is None else named_blocks(model, blocks))
+    study.plan(usual)
+    studied = [usual]
+    routes: dict[bool, list[Route] | Diagnostic] = {model.training: usual.routes}
+    is_training = not model.training
+    try:
+        with with_modes([Layer("", model, study.program.loss_fn)], lambda _: is_training):
+            other = study.trace(found)[0]
+            _align(other.router, usual.router)
+            study.plan(other)
+        routes[is_training] = other.routes
+        studied.append(other)
+    except Error as error:  # The job may never need that mode.
+        routes[is_training] = _in_mode(error.diagnostics[0], is_training)
+    writes_data = any(each.writes_data for each in studied)
+    shared = Shared(study.program, routes, study.large_fields, writes_data)
+    members = find_members(model, [each.router for each in studied])
+    pieces = [
+        _piece(index, name, members[index], shared, studied)
+        for index, name in enumerate(usual.router.cuts.names)
     ]
+    changes_state = any(each.changes_state for each in studied)
+    return Split(
+        pieces, shared, study, changes_state, usual.has_metrics, usual.router.tracer.touched
+    )
 
 
-class _TransformersPiece(Piece):
-    def __init__(self, name: str, whole: nn.Module, *paths: str) -> None:
-        super().__init__(name, whole, {path: whole.get_submodule(path) for path in paths})
-        self.paths = paths
-        self.config = whole.config
-        self.model_class = type(whole)
-        _WHOLES[self] = weakref.ref(whole)
-
-    def member(self, index: int) -> nn.Module:
-        return self.get_submodule(self.paths[index])
-
-    def initialize(self, module: nn.Module) -> None:
-        # A model with only its configuration: the real one would keep all ranks' layers alive.
-        skeleton = nn.Module.__new__(self.model_class)
-        nn.Module.__init__(skeleton)
-        skeleton.config = self.config
-        skeleton._init_weights(module)
-
-    def causal_mask(self, passed: Passed) -> torch.Tensor | None:
-        from transformers.masking_utils import create_causal_mask
-
-        padding, positions = passed.get("attention_mask"), passed.get("position_ids")
-        return create_causal_mask(
-            config=self.config,
-            inputs_embeds=passed["hidden_states"],
-            attention_mask=padding,
-            past_key_values=None,
-            position_ids=positions,
-            # To see whether a mask could be skipped, each block would have to wait for the device.
-            allow_is_causal_skip=padding is None,
-        )
+def _piece(
+    index: int, name: str, members: dict[str, nn.Module], shared: Shared, studied: list[Findings]
+) -> Piece:
+    piece = (ModelPiece if index else FirstPiece)(name, members, shared, index)
+    spans = [(each.router, each.router.spans[index], each.routes[index]) for each in studied]
+    piece.likeness = tuple(likeness(*each) for each in spans)
+    calls = (call for router, span, _ in spans for call in router.own_calls(span))
+    piece.recompute = any(each.is_checkpointed for each in calls)
+    return piece
 
 
-def _positions(input_ids: torch.Tensor, given: torch.Tensor | None) -> torch.Tensor:
-    if given is not None:
-        return given
-    return torch.arange(input_ids.shape[1], device=input_ids.device).unsqueeze(0)
+def _in_mode(cause: Diagnostic, is_training: bool) -> Diagnostic:
+    if is_training:
+        remedy = "call model.train() before you split it"
+        return replace(cause, message=f"in training mode, {cause.message}", help=remedy)
+    return replace(cause, message=f"in eval mode, {cause.message}")
 
 
-def _passed(hidden_states: torch.Tensor, padding: torch.Tensor | None, **rest: Any) -> Passed:
-    mask = padding.bool() if padding is not None and padding.dim() == 2 else padding
-    passed = {"hidden_states": hidden_states, "attention_mask": mask, **rest}
-    return {name: value for name, value in passed.items() if value is not None}
+def _align(other: Router, usual: Router) -> None:
+    """Puts what crosses each cut in the places that it has in the usual mode."""
+    blocks = [[cut.mark for cut in each.cuts.between if cut.is_before] for each in (other, usual)]
+    if other.cuts.names != usual.cuts.names or blocks[0] != blocks[1]:
+        raise bad_input("the model runs other blocks", "run the same blocks in both modes")
+    for index, (span, given) in enumerate(zip(other.spans[:-1], usual.spans, strict=False)):
+        left = list(span.outputs)
+        placed: list[Value | None] = []
+        for wanted in given.outputs:
+            found = next((each for each in left if _type_of(each) == _type_of(wanted)), None)
+            placed.append(found)
+            if found:
+                left.remove(found)
+            elif wanted and wanted.tensor.dim():
+                left.append(wanted)  # Only a scalar, such as a side loss, can be made up.
+                break
+        if left:
+            raise bad_input(
+                f"the model passes other tensors on from `{usual.cuts.names[index]}`",
+                "compute the same tensors in both modes",
+            )
+        span.outputs = other.spans[index + 1].inputs = placed
+        span.zeros = [each.tensor.dtype for each in given.outputs if each]
 
 
-class Gpt2Embeddings(_TransformersPiece):
-    def __init__(self, whole: nn.Module, base: str) -> None:
-        super().__init__("embeddings", whole, base + "wte", base + "wpe", base + "drop")
-
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        attention_mask: torch.Tensor | None = None,
-        position_ids: torch.Tensor | None = None,
-        token_type_ids: torch.Tensor | None = None,
-    ) -> Passed:
-        tokens, places, dropout = map(self.member, range(3))
-        hidden = tokens(input_ids) + places(_positions(input_ids, position_ids))
-        if token_type_ids is not None:
-            hidden = hidden + tokens(token_type_ids)
-        return _passed(dropout(hidden), attention_mask, position_ids=position_ids)
-
-
-class Gpt2Block(_TransformersPiece):
-    def forward(self, passed: Passed) -> Passed:
-        hidden = self.member(0)(
-            passed["hidden_states"],
-            attention_mask=self.causal_mask(passed),
-            position_ids=passed.get("position_ids"),
-        )
-        return {**passed, "hidden_states": hidden}
-
-
-class LlamaEmbeddings(_TransformersPiece):
-    def __init__(self, whole: nn.Module, base: str) -> None:
-        super().__init__("embeddings", whole, base + "embed_tokens", base + "rotary_emb")
-
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        attention_mask: torch.Tensor | None = None,
-        position_ids: torch.Tensor | None = None,
-    ) -> Passed:
-        hidden = self.member(0)(input_ids)
-        cos, sin = self.member(1)(hidden, _positions(input_ids, position_ids))
-        return _passed(hidden, attention_mask, position_ids=position_ids, cos=cos, sin=sin)
-
-
-class LlamaBlock(_TransformersPiece):
-    def forward(self, passed: Passed) -> Passed:
-        hidden = self.member(0)(
-            passed["hidden_states"],
-            attention_mask=self.causal_mask(passed),
-            position_ids=passed.get("position_ids"),
-            position_embeddings=(passed["cos"], passed["sin"]),
-        )
-        return {**passed, "hidden_states": hidden}
-
-
-class Head(_TransformersPiece):
-    def forward(self, passed: Passed) -> torch.Tensor:
-        members = map(self.member, range(len(self.paths)))
-        return functools.reduce(lambda x, member: member(x), members, passed["hidden_states"])
-
-
-_GPT2 = (Gpt2Embeddings, Gpt2Block, "h", "ln_f")
-_LLAMA = (LlamaEmbeddings, LlamaBlock, "layers", "norm")
-# The family, the path to the model without its head, and the head.
-_FAMILIES: dict[str, tuple[tuple[Any, Any, str, str], str, tuple[str, ...]]] = {
-    "GPT2LMHeadModel": (_GPT2, "transformer.", ("lm_head",)),
-    "GPT2Model": (_GPT2, "", ()),
-    "LlamaForCausalLM": (_LLAMA, "model.", ("lm_head",)),
-    "LlamaModel": (_LLAMA, "", ()),
-}
+def _type_of(value: Value | None) -> Any:
+    return value and (value.tensor.shape, value.tensor.dtype)

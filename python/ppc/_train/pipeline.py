@@ -44,6 +44,8 @@ class Pipeline(Part):
         device: Default: the GPU that the layers are on, or else this rank's GPU if there is one.
         init: Fills the own tensors of a module that was on the meta device. Default: its
             `reset_parameters`.
+        pretrained: A folder of safetensors, or a name on the Hugging Face hub, from which this
+            rank loads its own layers; see `load_pretrained`.
         timeout: Seconds that a call may go without progress.
         startup_timeout: The same for this constructor.
         trace: Record a timeline for `write_trace`.
@@ -60,6 +62,7 @@ class Pipeline(Part):
         autocast: torch.dtype | None = None,
         device: torch.device | str | None = None,
         init: materialize.Initializer | None = None,
+        pretrained: str | os.PathLike[str] | None = None,
         timeout: float = 600,
         startup_timeout: float = 600,
         trace: bool = False,
@@ -75,6 +78,8 @@ class Pipeline(Part):
             )
         given = read_layers(layers, loss_fn)
         self.plan = plan
+        # The code around the blocks of a split model belongs to no stage, and has a mode too.
+        self._around = list(dict.fromkeys(root for layer in given for root in layer.around))
         self.device = distributed.choose_device(device, given)
         self._autocast = autocast or plan.autocast
         self._loss_scale = 1.0  # by which the present gradients are multiplied
@@ -107,7 +112,7 @@ class Pipeline(Part):
                 own = {
                     i: given[i] for each in plan.stages if each.rank == rank for i in each.layers
                 }
-                self._place(given, sorted(own), where, init)
+                self._place(given, sorted(own), where, init, pretrained)
                 for i, layer in own.items():
                     runners[i] = Runner(plan, layer, i, interfaces, ties, loss, streams)
             return runners[index]
@@ -167,6 +172,7 @@ class Pipeline(Part):
                 p.grad is not None for p in self.parameters()
             ):
                 self._rescale(loss_scale)
+            x, y = self._given(x, y, training=True)
             microbatches = self._batcher.prepare(self._executor, x, y, training=True)
             is_listed = self._batcher.is_listed(x, y)
             self._loss.check_parts(len(microbatches) if is_listed else 1)
@@ -190,26 +196,38 @@ class Pipeline(Part):
         last layer's: joined for a batch, and a list for a list. On other ranks they are None.
         """
         if not return_outputs or self._last_runner is None:
-            loss = self.evaluate([(x, y)])
+            loss = self._evaluate([(x, y)])
             return (loss, None) if return_outputs else loss
         outputs: list[Any] = []
         self._last_runner.outputs = outputs
         try:
-            loss = self.evaluate([(x, y)])
+            loss = self._evaluate([(x, y)])
         finally:
             self._last_runner.outputs = None
-        return loss, outputs if self._batcher.is_listed(x, y) or not outputs else concatenate(
-            outputs
-        )
+        return loss, outputs if self._is_listed(x, y) or not outputs else concatenate(outputs)
 
-    def evaluate(self, batches: Iterable[tuple[Any, Any]]) -> Any:
+    def evaluate(self, batches: Iterable[Any]) -> Any:
         """What `loss_fn` gives over a whole pass. Replicas may differ in their batch counts."""
+        return self._evaluate(map(self._as_pair, batches))
+
+    def _as_pair(self, batch: Any) -> Any:
+        return batch
+
+    def _given(self, x: Any, y: Any, training: bool) -> tuple[Any, Any]:
+        """In the form of the plan's data."""
+        return x, y
+
+    def _is_listed(self, x: Any, y: Any) -> bool:
+        return self._batcher.is_listed(x, y)
+
+    def _evaluate(self, batches: Iterable[tuple[Any, Any]]) -> Any:
         if self.plan.model and self.plan.model.eval_fault:
             raise Error([self.plan.model.eval_fault])
         size = self.plan.accumulation
         with self._stopping_all_on_error(), self._eval_mode():
             self._before_evaluation()
-            for number, (x, y) in enumerate(batches):
+            for number, batch in enumerate(batches):
+                x, y = self._given(*batch, training=False)
                 microbatches = self._batcher.prepare(self._executor, x, y, training=False)
                 is_listed = self._batcher.is_listed(x, y)
                 self._loss.check_parts(number + (len(microbatches) if is_listed else 1))
@@ -239,6 +257,11 @@ class Pipeline(Part):
     def close(self) -> None:
         """Frees the connections and buffers. That also happens on deletion, and at exit."""
         self._close()
+
+    def train(self, mode: bool = True) -> Self:
+        for each in self._around:
+            each.train(mode)
+        return super().train(mode)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         raise bad_input("a pipeline has no forward of its own", "call train_step or eval_step")
@@ -287,7 +310,8 @@ class Pipeline(Part):
 
     @contextmanager
     def _eval_mode(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self.modules()]
+        roots = (self, *self._around)
+        modes = [(module, module.training) for root in roots for module in root.modules()]
         self.eval()
         # This fused path keeps whole score matrices, which the memory proof does not count.
         fast_path = torch.backends.mha.get_fastpath_enabled()

@@ -8,7 +8,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ppc._base.errors import bad_input, fault
-from ppc._base.layers import Layer, shared_parameters
+from ppc._base.layers import Layer, OwnLoss, shared_parameters
 from ppc._base.values import TENSOR, Layout, flatten, layout_from_names
 from ppc._fakes.isolation import cached_fake
 from ppc._loss.loss import Loss
@@ -142,7 +142,11 @@ class Runner:
                     _check_no_totals(output, rows)
                 output, target = (_without_padding(x, rows, real_rows) for x in (output, target))
             if self.outputs is not None:
-                self.outputs.append(_copy_of(output))
+                loss_fn = self._layer.loss_fn
+                is_own = isinstance(loss_fn, OwnLoss)
+                self.outputs.append(
+                    _copy_of(loss_fn.model_output(output, target) if is_own else output)
+                )
             output = self._loss(output, target, index, replay)
         if self._returns is TENSOR and isinstance(output, torch.Tensor):
             return [output]

@@ -1,0 +1,105 @@
+"""Chooses the moments of a traced run at which one layer ends and the next begins."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ppc._split.interception import Key
+from ppc._split.structures import Path
+from ppc._split.tracing import Event, Tracer, Value
+
+
+class Mark(NamedTuple):
+    """A moment, as every run of the model can recognize it."""
+
+    key: Key
+    is_before: bool
+
+
+@dataclass(frozen=True)
+class Cut:
+    event: Event
+    is_before: bool
+
+    @property
+    def time(self) -> int:
+        return self.event.start if self.is_before else self.event.end + 1
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(self.event.key, self.is_before)
+
+
+@dataclass(frozen=True)
+class Cuts:
+    names: list[str]  # of the layers. Any part after them is the loss.
+    between: list[Cut]
+    main_loss: tuple[Event, Path] | None  # what the loss adds its auxiliary terms to
+
+
+def choose_cuts(tracer: Tracer, block_calls: list[Event], loss: Value | None) -> Cuts:
+    """`block_calls` is as `starts_of` gives it."""
+    *starts, last = block_calls
+    uses = [each for each in tracer.operations if each.uses]
+    head = _last_use_before(loss, tracer) if loss else None
+    loss_cut = _cut_before_loss(head, tracer) if head else None
+    end = loss_cut.time if loss_cut else tracer.time + 1
+    named = [(f"block{index}", Cut(each, True)) for index, each in enumerate(starts)]
+    named = [each for each in named if each[1].time < end]
+    if any(last.end < each.start < end for each in uses):
+        named.append(("head", Cut(last, False)))
+    has_embeddings = not named or uses[0].start < named[0][1].time
+    names = ["embeddings"] * has_embeddings + [name for name, _ in named]
+    between = [cut for _, cut in named[not has_embeddings :]]
+    if loss and head and loss_cut:
+        return Cuts(names, [*between, loss_cut], _main_term(loss, _following(head, tracer)))
+    return Cuts(names, between, None)
+
+
+def _is_scalar(event: Event) -> bool:
+    return bool(event.outputs) and not any(each.tensor.dim() for each in event.outputs.values())
+
+
+def _last_use_before(loss: Value, tracer: Tracer) -> Event | None:
+    """The last operation on the way to the loss that applies a weight to the batch."""
+    needed = {loss.versions[-1].event}
+    for event in reversed(tracer.operations):
+        if event in needed:
+            is_of_batch = any(each.fields for each in event.outputs.values()) or event.inputs
+            if event.uses and event.key and is_of_batch and not _is_scalar(event):
+                return event
+            needed.update(event.sources)
+            needed.update(
+                each for source in event.sources for each in source.sources * (not source.key)
+            )
+    return next((each for each in reversed(tracer.operations) if each.uses and each.key), None)
+
+
+def _following(head: Event, tracer: Tracer) -> set[Event]:
+    found = {head}
+    for event in tracer.operations:
+        # A source without a key was made out of sight, and may not be listed.
+        sources = (x for each in event.sources for x in (each, *each.sources * (not each.key)))
+        if event.start > head.start and not found.isdisjoint(sources):
+            found.add(event)
+    return found
+
+
+def _cut_before_loss(head: Event, tracer: Tracer) -> Cut:
+    """After the largest call around the head that does not reduce its rows yet."""
+    totals = [each.start for each in _following(head, tracer) if _is_scalar(each)]
+    first = min(totals, default=tracer.time + 1)
+    around = [each for each in head.ancestors() if each.module and each.end < first]
+    return Cut((around or [head])[-1], False)
+
+
+def _main_term(loss: Value, following: set[Event]) -> tuple[Event, Path] | None:
+    """None if nothing is added to what follows from the head."""
+    event, has_sides = loss.versions[-1].event, False
+    while event and len(mains := [each for each in event.sources if each in following]) == 1:
+        if event.key and event.key[1][0].strip("_") not in ("add", "iadd", "radd"):
+            break
+        has_sides |= len(event.sources) == 2
+        event = mains[0]
+    if not (has_sides and event and event.key):
+        return None
+    return event, next(iter(event.outputs), ("target",))

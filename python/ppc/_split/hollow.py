@@ -1,0 +1,184 @@
+"""Runs a model with real data and no weights, so that masks and offsets steer it as they would.
+
+What is computed from the weights is a fake tensor. Where the code needs the values of one, as a
+router does, it gets made-up ones. Integers are always really computed, so they stay consistent.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from ppc._base.capturing import capturing
+from ppc._cluster.absent import is_absent
+from ppc._cluster.distributed import own_random_state
+from ppc._fakes.fake_run import faking
+from ppc._fakes.kernel_gaps import FakeMode
+from ppc._fakes.labels import by_name, reads_only_the_type, written_by
+from ppc._fakes.stand_ins import StandIns, standing_in
+from ppc._split.structures import operands_in
+from ppc._state.containers import Container
+
+SMALL = 1 << 22  # elements
+_AFFORDABLE = 1 << 25
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+@functools.cache
+def _fake_mode() -> FakeMode:
+    return FakeMode(allow_non_fake_inputs=True)
+
+
+def fake(shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Of the run on fake tensors that is under way, if there is one."""
+    if active_fake_mode():
+        return torch.empty(shape, dtype=dtype, device=device)
+    with torch._C._DisableTorchDispatch():
+        meta = torch.empty(shape, dtype=dtype, device="meta")
+    return FakeTensor(_fake_mode(), meta, device)
+
+
+def active_fake_mode() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
+def is_continuous(tensor: torch.Tensor) -> bool:
+    return bool(tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+
+
+def with_values(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy, or ones in place of a tensor that has no values."""
+    if tensor.is_meta or is_absent(tensor) or isinstance(tensor, FakeTensor):
+        return torch.ones(tensor.shape, dtype=tensor.dtype, device=device)
+    return tensor.detach().to(device, copy=True)
+
+
+def stand_in_for(tensor: torch.Tensor, buffers: set[int], device: torch.device) -> torch.Tensor:
+    is_weight = isinstance(tensor, nn.Parameter) or tensor.requires_grad or id(tensor) in buffers
+    if active_fake_mode() or (is_continuous(tensor) and (is_weight or tensor.is_meta)):
+        return fake(tensor.shape, tensor.dtype, device)
+    if isinstance(tensor, nn.Parameter):  # It is quantized, and may be large.
+        return fake(tensor.shape, tensor.dtype, device)
+    return with_values(tensor, device if is_weight or tensor.is_meta else tensor.device)
+
+
+class MadeUpValues(TorchDispatchMode):
+    """It counts the operations that drew random numbers, and those that needed values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws = 0
+        self.looks = 0
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        if operation.namespace == "prim":
+            return operation(*arguments, **keywords)
+        operands = operands_in((*arguments, *keywords.values()))
+        looks = _needs_values(operation, operands)
+        self.looks += looks
+        if torch.Tag.nondeterministic_seeded in operation.tags:
+            self.draws += 1
+            torch.default_generator.manual_seed(0)  # So that all runs take the same branches.
+        if not any(isinstance(each, FakeTensor) for each in operands):
+            result = operation(*arguments, **keywords)
+            return _cleared(operation, result)
+        written = []
+        if operation._schema.is_mutable:
+            written = written_by(operation, by_name(operation, arguments, keywords))
+        if real := [each for each in written if not isinstance(each, FakeTensor)]:
+            if len(written) == 1 and is_continuous(real[0]):
+                return real[0]
+            return _really(operation, arguments, keywords)
+        if looks:
+            return _really(operation, arguments, keywords)
+        try:
+            with _fake_mode():
+                result = operation(*arguments, **keywords)
+        except Exception:  # The real kernel has the last word.
+            if operation.is_view or sum(each.numel() for each in operands) > _AFFORDABLE:
+                raise
+            return _really(operation, arguments, keywords)
+        outputs = operands_in([result])
+        if operation.is_view or written or any(each.numel() > _AFFORDABLE for each in outputs):
+            return result
+        if reads_only_the_type(operation) and all(each.numel() <= SMALL for each in outputs):
+            return _cleared(operation, _really(operation, arguments, keywords, keep=True))
+        if outputs and not is_continuous(outputs[0]) or operation.overloadpacket in _RANKING:
+            return _really(operation, arguments, keywords)
+        return result
+
+
+_RANKING = {getattr(torch.ops.aten, each) for each in ("topk", "sort", "max", "min", "kthvalue")}
+
+
+def _needs_values(operation: Any, operands: list[torch.Tensor]) -> bool:
+    if operation is torch.ops.aten.index.Tensor:
+        return any(each.dtype in (torch.bool, torch.uint8) for each in operands[1:])
+    return not _NEEDS_VALUES.isdisjoint(operation.tags)
+
+
+def _cleared(operation: Any, result: Any) -> Any:
+    return result.zero_() if "empty" in operation.__name__ and result.numel() <= SMALL else result
+
+
+def _really(operation: Any, arguments: Any, keywords: Any, keep: bool = False) -> Any:
+    given = {id(each): each for each in operands_in((*arguments, *keywords.values()))}
+    made = {key: _made_up(each) for key, each in given.items() if isinstance(each, FakeTensor)}
+    given |= {id(each): given[key] for key, each in made.items()}
+    real = tree_map_only(FakeTensor, lambda each: made[id(each)], (arguments, keywords))
+
+    def returned(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in given:
+            return given[id(tensor)]
+        if keep or not is_continuous(tensor):
+            return tensor
+        return fake(tensor.shape, tensor.dtype, tensor.device)
+
+    return tree_map_only(torch.Tensor, returned, operation(*real[0], **real[1]))
+
+
+def _made_up(tensor: torch.Tensor) -> torch.Tensor:
+    """Between 0 and 1, which suits probabilities too."""
+    shape = tensor.shape if tensor.numel() <= _AFFORDABLE else tensor.shape[-1:]
+    values = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return values.to(tensor.device, tensor.dtype).expand(tensor.shape)
+
+
+@contextmanager
+def without_weights(
+    containers: Sequence[Container], modules: Sequence[nn.Module], device: torch.device
+) -> Iterator[StandIns]:
+    """Whatever the modules store meanwhile is undone."""
+    buffers = {id(each) for module in modules for each in module._buffers.values()}
+    make = functools.partial(stand_in_for, buffers=buffers, device=device)
+    with capturing(), standing_in(containers, make) as stand_ins:
+        yield stand_ins
+
+
+@contextmanager
+def made_up_values(device: torch.device) -> Iterator[MadeUpValues]:
+    with own_random_state(device), MadeUpValues() as values:
+        yield values
+
+
+@contextmanager
+def hollow_run(device: torch.device, autocast: torch.dtype | None) -> Iterator[MadeUpValues]:
+    precision = torch.autocast(device.type, autocast, autocast is not None, cache_enabled=False)
+    with faking(), precision, made_up_values(device) as values:
+        yield values
+
+
+@contextmanager
+def all_fake() -> Iterator[None]:
+    """For code that expects every new tensor to be fake."""
+    with _fake_mode():
+        yield

@@ -1,0 +1,243 @@
+"""Splits, captures, compiles and starts a model in one call."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ppc._base.errors import Error, bad_input, unknown_name
+from ppc._base.layers import Layer, LossFunction, read_layers
+from ppc._base.values import flatten
+from ppc._capture.capture import capture, choose_autocast
+from ppc._cluster import distributed
+from ppc._cluster.team import Team
+from ppc._model.data import Data, Dim, Dynamic
+from ppc._model.model import Model
+from ppc._model.plan import compile
+from ppc._model.settings import Settings, checked
+from ppc._split import hugging_face
+from ppc._split.blocks import Blocks
+from ppc._split.pieces import ModelLoss
+from ppc._split.program import Program
+from ppc._split.split import Split, check_model, cut
+from ppc._split.structures import Path, mapped
+from ppc._split.study import Study, is_large
+from ppc._train.pipeline import Pipeline
+from ppc._whole.batches import Form, is_number, plain
+from ppc._whole.pipeline import ModelPipeline
+from ppc._whole.rehearsal import LayerFailedError, rehearse
+from ppc._whole.sampled import capture_sampled
+from ppc._whole.sizes import Explorer, Sizes, Tensors
+
+_FAR_LIMIT = 1 << 20  # of a size for which nobody states one
+_LIMITS = {"memory_bytes", "activation_limit_bytes"}
+_CLUSTER = {"world_size", "nodes", "devices_per_node", "pipeline", "data"}
+_CALLS = itertools.count()
+
+
+def _keywords_of(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+
+
+def parallelize(
+    model: nn.Module,
+    example: Any,
+    *,
+    loss_fn: LossFunction | None = None,
+    metrics: Callable[[Any, Any], Mapping[Any, Any]] | None = None,
+    blocks: Blocks | None = None,
+    **options: Any,
+) -> Pipeline:
+    """A pipeline that trains the model as it is. Every rank makes this call.
+
+    Args:
+        model: Any module with repeated blocks. It may be on the meta device.
+        example: A batch, as the model is called with it; rank 0's counts. With `loss_fn`, `(x, y)`.
+        loss_fn: Takes the model's output and `y`. Default: the loss that the model returns.
+        metrics: Takes the model's output and the batch, or `y`, and returns sums or means by name.
+        blocks: Where to cut: the name of a list of modules, a class, or the modules themselves.
+        options: The keywords of `ppc.capture`, `ppc.compile` and `ppc.Pipeline`.
+    """
+    check_model(model)
+    groups = _keywords_of(capture), list(Settings.__annotations__), _keywords_of(Pipeline)
+    for name in options.keys() - set().union(*groups):
+        raise unknown_name("keyword", name, sorted({"loss_fn", "metrics", "blocks"}.union(*groups)))
+    capturing, settings, starting = (
+        {name: options[name] for name in group if options.get(name) is not None} for group in groups
+    )
+    settings = checked(settings)  # type: ignore[arg-type]
+    device = distributed.choose_device(options.get("device"), [Layer("", model)])
+    capturing["device"] = starting["device"] = device
+    autocast = choose_autocast(options.get("autocast"), device)
+    given = _read_example(example, loss_fn)
+    x, y, numbers = _first_ranks(given, device, starting.get("startup_timeout", 600))
+
+    program = Program(model, True, loss_fn, metrics, numbers)
+    program.fit_to(x)
+    # Until the trials have shown which fields have rows, any optional one may be left empty.
+    program.omitted_if_empty = _optional(program, x)
+    split = cut(Study(program, (x, y), device, autocast), blocks)
+    loss = ModelLoss(split.shared, split.has_metrics)
+    layers = read_layers(split.pieces, loss)
+    main = _main_field(program, x)
+    _add_batch_sizes(settings, len(_tensors(x, "x")[main]))
+    sizes = _explore(split, layers, x, y, main, settings.get("micro", 1))
+    captured = _capture(split, layers, (x, y), sizes, capturing, bool(_LIMITS & settings.keys()))
+    if distributed.world_size() is None and not _CLUSTER & settings.keys():
+        settings["world_size"] = 1
+    form = Form(x, main, sizes.without_rows, sizes.by_row)
+    return ModelPipeline(compile(captured, **settings), split, loss, form, **starting)
+
+
+def _read_example(example: Any, loss_fn: Any) -> tuple[Any, Any, frozenset[str]]:
+    if loss_fn is not None and not (isinstance(example, tuple | list) and len(example) == 2):
+        raise bad_input(
+            "there is a loss_fn, but the example is not a pair",
+            "pass example=(x, y), where x is what the model takes and y what loss_fn compares with",
+        )
+    if loss_fn is not None and (not callable(loss_fn) or isinstance(loss_fn, type)):
+        raise bad_input("loss_fn is not a function", "pass loss_fn(output, y)")
+    x, y = example if loss_fn is not None else (example, None)
+    numbers = (
+        (name for name, each in x.items() if is_number(each)) if isinstance(x, Mapping) else ()
+    )
+    layout, tensors = flatten((plain(x), y), "the example")
+    return *layout.build(tensors), frozenset(numbers)  # type: ignore[return-value]
+
+
+def _first_ranks(given: Any, device: torch.device, seconds: float) -> Any:
+    """Replicas have batches of their own, from which they would make different plans."""
+
+    def to_send(path: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        return leaf.detach().to("meta" if is_large(leaf) or leaf.is_meta else "cpu", copy=True)
+
+    where = distributed.rendezvous(1, device, seconds)
+    name = f"parallelize{next(_CALLS)}"
+    team = Team(name, where.rank, where.world, where.store_host, seconds)
+    with team.meeting("ppc.parallelize") as meeting:
+        own = mapped(given, to_send) if where.rank == 0 else None
+        x, y, numbers = meeting.decide(own, lambda all_: all_[:1] * len(all_))
+    return x, x if y is None and given[1] is None else y, numbers
+
+
+def _tensors(value: Any, root: str) -> Tensors:
+    layout, tensors = flatten(value, f"`{root}`")
+    return dict(zip(layout.names(root), tensors, strict=True))
+
+
+def _optional(program: Program, x: Any) -> frozenset[str]:
+    fields = x.items() if isinstance(x, dict) else ()
+    names = (name for name, each in fields if isinstance(each, torch.Tensor) and each.dim())
+    return frozenset(filter(program.is_optional, names)) - program.numbers
+
+
+def _main_field(program: Program, x: Any) -> str:
+    """The one whose first axis is the rows."""
+    tensors = {name: each for name, each in _tensors(x, "x").items() if each.dim() and each.numel()}
+    if not tensors:
+        raise bad_input("the example has no rows", "give a batch of tensors, with at least one row")
+    if (name := f"x.{hugging_face.main_input(program.model) or 'input_ids'}") in tensors:
+        return name
+    order = [f"x.{each}" for each in program.parameter_names]
+    listed = sorted(tensors, key=lambda name: order.index(name) if name in order else len(order))
+    return next((name for name in listed if tensors[name].dim() > 1), listed[0])
+
+
+def _add_batch_sizes(settings: dict[str, Any], rows: int) -> None:
+    """What is left open follows from the example, taken as one replica's batch."""
+    if "global_batch" not in settings:
+        if "micro" not in settings:
+            settings["micro"] = -(-rows // settings.get("accumulation", rows))
+        settings.setdefault("accumulation", -(-rows // settings["micro"]))
+
+
+def _explore(split: Split, layers: list[Layer], x: Any, y: Any, main: str, micro: int) -> Sizes:
+    program = split.shared.program
+    layouts = {"x": flatten(x, "x")[0]} | (
+        {} if program.has_own_loss else {"y": flatten(y, "y")[0]}
+    )
+
+    def run(tensors: Tensors, counts: bool = False) -> Any:
+        values = [each.build(map(tensors.get, each.names(root))) for root, each in layouts.items()]
+        return rehearse(split.study, layers, values[0], values[-1], counts)
+
+    example = _tensors(x, "x") | ({} if program.has_own_loss else _tensors(y, "y"))
+    try:
+        seen = run(example, counts=True)
+    except LayerFailedError as error:
+        raise error.__cause__ or error from None
+    names = {f"x.{each}" for each in x} if isinstance(x, dict) and not program.takes_one else set()
+    optional, numbers, touched = (
+        {f"x.{each}" for each in group}
+        for group in (program.omitted_if_empty, program.numbers, split.touched)
+    )
+    ignored = (names & example.keys()) - touched - numbers
+    sizes = Explorer(example, main, run, optional, ignored, numbers).explore(seen, micro)
+    program.omitted_if_empty &= {each.removeprefix("x.") for each in sizes.without_rows}
+    return sizes
+
+
+def _capture(
+    split: Split,
+    layers: list[Layer],
+    example: tuple[Any, Any],
+    sizes: Sizes,
+    options: dict[str, Any],
+    proves_memory: bool,
+) -> Model:
+    loss, has_own_loss = layers[-1].loss_fn, split.shared.program.has_own_loss
+    assert loss
+    options.setdefault("name", type(hugging_face.unwrapped(split.shared.program.model)).__name__)
+    stated = options.pop("dynamic", None)
+    if stated is not None or proves_memory or options.get("profile"):
+        dynamic = (
+            _dimensions(sizes, is_open=False) if stated is None else _with_roots(stated, example)
+        )
+        try:
+            return capture(
+                split.pieces, loss, example, dynamic=_mirrored(dynamic, has_own_loss), **options
+            )
+        except Error as error:
+            if error.code != "undecided" or proves_memory or options.get("profile"):
+                raise
+    data = Data(example, _mirrored(_dimensions(sizes, is_open=True), has_own_loss))
+    return capture_sampled(split, layers, data, sizes, options["name"])
+
+
+def _dimensions(sizes: Sizes, is_open: bool) -> Dynamic:
+    """Where they are not open, the example is the largest batch."""
+    point = sizes.point(sizes.samples[0][0])
+    dynamic: dict[str, dict[int, Dim]] = {}
+    for (field, axis), name in sizes.symbols.items():
+        least, size = int(field not in sizes.without_rows), point[name]
+        if is_open:
+            dim = Dim(name, least, max(_FAR_LIMIT, 16 * size), typical=size)
+        elif field in sizes.without_rows and axis:
+            continue
+        else:
+            dim = Dim(name, 2 * least, max(size, 1))
+        dynamic.setdefault(field, {})[axis] = dim
+    return dynamic
+
+
+def _with_roots(dynamic: Dynamic, example: tuple[Any, Any]) -> Dynamic:
+    """A field of the batch may be named without "x."."""
+    keys = example[0] if isinstance(example[0], dict) and isinstance(dynamic, Mapping) else ()
+    return (
+        {f"x.{name}" if name in keys else name: dynamic[name] for name in dynamic}
+        if keys
+        else dynamic
+    )
+
+
+def _mirrored(dynamic: Dynamic, has_own_loss: bool) -> Dynamic:
+    if not has_own_loss or not isinstance(dynamic, Mapping):
+        return dynamic
+    of_x = {name: axes for name, axes in dynamic.items() if name[:1] != "y"}
+    return of_x | {f"y{name[1:]}": axes for name, axes in of_x.items()}

@@ -1,0 +1,107 @@
+"""Captures the layers of a split from a few runs on the example's own data.
+
+`ppc.capture` proves types for all sizes, but it has no data, and needs each dimension's range. Here
+the types are fitted, the plan says so, and the executor checks them before anything is sent.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import sympy
+
+from ppc._base.capturing import capturing
+from ppc._base.errors import Diagnostic, Error, bad_input
+from ppc._base.expressions import ROWS, Expr
+from ppc._base.layers import Layer, OwnLoss
+from ppc._base.values import NOTHING, TensorType, Values
+from ppc._capture import side_channels
+from ppc._capture.capture import assemble, describe_layer
+from ppc._costs.costs import EstimatedCost, MeasuredCost
+from ppc._fakes.fake_run import Call
+from ppc._fakes.signature import Refusal, Signature
+from ppc._model.data import Data
+from ppc._model.model import CapturedLayer, Model
+from ppc._split.split import Split
+from ppc._state.reach import find_containers
+from ppc._whole.rehearsal import Returned
+from ppc._whole.sizes import Sizes
+
+
+def capture_sampled(
+    split: Split, layers: list[Layer], data: Data, sizes: Sizes, name: str
+) -> Model:
+    study, seen = split.study, sizes.samples[0][1]
+    names = [layer.name for layer in layers] + ["the loss"]
+    types = [_values(*each) for each in zip(names, seen, sizes.expressions(), strict=True)]
+    loss_fn = layers[-1].loss_fn
+    assert isinstance(loss_fn, OwnLoss)
+    loss_fn.outputs = types.pop(-2)
+    types[-1] = Values(types[-1].layout, (replace(types[-1].types[0], name="loss"),))
+    calls = [
+        Call(
+            layer,
+            types[index - 1] if index else data.x,
+            data.y if layer.loss_fn else NOTHING,
+            False,
+            study.device,
+            study.autocast,
+            functools.cache(functools.partial(find_containers, layer)),
+            {},
+        )
+        for index, layer in enumerate(layers)
+    ]
+    if split.changes_state:
+        with capturing():
+            point = data.typical_point()
+            side_channels.check([side_channels.survey(call, point) for call in calls])
+    costs: dict[int, EstimatedCost] = {}  # Layers that are alike share theirs.
+    captured = []
+    for index, (call, returned) in enumerate(zip(calls, seen, strict=False)):
+        assert returned.usage
+        cost = EstimatedCost(((sympy.true, returned.usage),), study.device)
+        cost = costs.setdefault(id(returned.usage), cost)
+        accepts, refusals = _limits(call.layer, sizes)
+        signature = Signature(
+            False, types[index], accepts, refusals, None, cost, returned.writes_input, ()
+        )
+        captured.append(_as_sampled(describe_layer(call, signature, index), data.rows))
+    fault = split.shared.routes[False]
+    eval_fault = fault if isinstance(fault, Diagnostic) else None
+    return assemble(name, calls, captured, data, data.assumptions, eval_fault)
+
+
+def _as_sampled(layer: CapturedLayer, rows: int) -> CapturedLayer:
+    """Both modes were traced, and no memory is proved that would depend on the mode."""
+    return replace(
+        layer,
+        sampled=True,
+        costs=MeasuredCost({0: layer.counted.at({})._make((0, 0, 0)), rows: layer.counted.at({})}),
+        weights=replace(layer.weights, in_eval_mode=()),
+    )
+
+
+def _values(name: str, returned: Returned, shapes: list[tuple[Expr | None, ...]]) -> Values:
+    if any(None in each for each in shapes):
+        raise bad_input(
+            f"a size of what `{name}` passes on does not follow from the sizes of the batch, so "
+            "the next rank cannot know it",
+            "pad it to a fixed size; or name larger blocks with blocks=",
+        )
+    members = zip(returned.layout.names("output"), returned.tensors, shapes, strict=True)
+    types = (TensorType(path, x.dtype, shape, x.requires_grad) for path, x, shape in members)
+    return Values(returned.layout, tuple(types))
+
+
+def _limits(layer: Layer, sizes: Sizes) -> tuple[Expr, tuple[Refusal, ...]]:
+    refusals = tuple(
+        Refusal(sympy.Eq(ROWS, rows), _reason(rows, x.__cause__), layer.location_of(x.__cause__))
+        for rows, x in sizes.bad_rows.items()
+        if x.layer is layer
+    )
+    return sympy.And(*(sympy.Not(each.condition) for each in refusals)), refusals
+
+
+def _reason(rows: int, error: Any) -> str:
+    text = error.diagnostics[0].message if isinstance(error, Error) else str(error)
+    return f"at b = {rows} it raises {type(error).__name__}: " + text.strip().partition("\n")[0]
