@@ -38,6 +38,7 @@ from ppc._checkpoint.optimizers import (
 )
 from ppc._checkpoint.rank_state import Inheritance, Seat
 from ppc._cluster import absent, distributed
+from ppc._cluster.background import Saving, finish_saving
 from ppc._cluster.team import Team
 from ppc._train.part import LOSS, Part, undone_on_error
 
@@ -50,7 +51,9 @@ def save_checkpoint(
     model: nn.Module,
     optimizer: Optimizers = None,
     extra: Mapping[str, Any] | None = None,
-) -> None:
+    *,
+    background: bool = False,
+) -> Saving | None:
     """Every rank calls this. It also saves each rank's generators, and the place of `pipe.loader`.
 
     Args:
@@ -59,9 +62,13 @@ def save_checkpoint(
         model: A `Pipeline`, or the unsplit model.
         optimizer: One, or a list of them.
         extra: This rank's other state, such as the step and a scheduler's state dict.
+        background: Copy the state to the host, and write it while training goes on. The result has
+            `wait()`, which the next save or load also calls.
     """
     part = _part_of(model)
-    with (part._team if part else _whole_job()).meeting("ppc.save_checkpoint") as meeting:
+    call = "ppc.save_checkpoint" + (" in the background" if background else "")
+    with (part._team if part else _whole_job()).meeting(call) as meeting:
+        finish_saving()
         seat = _seat_of(part)
         if part:
             part._check()
@@ -83,7 +90,17 @@ def save_checkpoint(
         )
         if layout:
             entries["layout",] = layout
-        files.write(Path(folder), entries, meeting)
+        team = meeting.side_team() if background else None
+        write = files.prepare(Path(folder), entries, meeting, copy=background)
+        if team is None:
+            write(meeting)
+            return None
+
+    def write_aside() -> None:
+        with team.meeting(call) as meeting:
+            write(meeting)
+
+    return Saving(write_aside)
 
 
 def load_checkpoint(
@@ -106,6 +123,7 @@ def load_checkpoint(
     """
     part = _part_of(model)
     with (part._team if part else Team()).meeting("ppc.load_checkpoint") as meeting:
+        finish_saving()
         if part:
             part._holding.check()
         without = [without] if isinstance(without, str) else without

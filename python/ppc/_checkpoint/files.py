@@ -7,7 +7,7 @@ to end within the pipeline's deadline.
 import dataclasses
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from ppc._cluster.team import Meeting, loads
 Key = tuple[Any, ...]  # the path to a value in the nested dict that the checkpoint stands for
 
 _METADATA = ".metadata"  # It is written last, so a checkpoint that has it is whole.
+_MAKE_ROOM = "check that the folder can be written to, and has room"
 
 
 def _flat(key: Key) -> str:
@@ -38,13 +39,22 @@ def _reporting(folder: Path, rank: int, remedy: str) -> Iterator[None]:
         raise Error(refusal.diagnostics, rank) from error
 
 
-def write(folder: Path, entries: Mapping[Key, Any], meeting: Meeting) -> None:
-    """An entry that several ranks have is written by one of them."""
+def prepare(
+    folder: Path, entries: Mapping[Key, Any], meeting: Meeting, copy: bool
+) -> Callable[[Meeting], None]:
+    """Gives what writes the entries. One that several ranks have is written by one of them.
+
+    With `copy`, this rank's share is copied to the host now, and may change afterwards.
+    """
     import torch.distributed.checkpoint as dcp  # slow to import
 
     class Planner(dcp.DefaultSavePlanner):
+        meeting: Meeting
+
         def resolve_data(self, write_item: Any) -> Any:
-            meeting.progress()
+            self.meeting.progress()
+            if write_item.index in copies:
+                return copies.pop(write_item.index)
             return super().resolve_data(write_item)
 
     def plan_all(offers: list[Any]) -> list[Any]:
@@ -54,24 +64,41 @@ def write(folder: Path, entries: Mapping[Key, Any], meeting: Meeting) -> None:
         return list(writer.prepare_global_plan(plans))
 
     def finish(results: list[Any]) -> list[None]:
-        _check_visible(folder, results)
+        _check_visible(Path(writer.path), results)
         writer.finish(planner.metadata, [written for written, _ in results])
         return [None] * len(results)
 
+    def write(meeting: Meeting) -> None:
+        planner.meeting = meeting
+        try:
+            with _reporting(folder, meeting.rank, _MAKE_ROOM):
+                written = writer.write_data(plan, planner).wait()
+                meeting.decide((written, os.fspath(writer.path)), finish)
+        finally:
+            copies.clear()
+
+    copies: dict[Any, Any] = {}
     if (folder / _METADATA).exists():
         raise bad_input(
             f"`{folder}` already holds a checkpoint", "save each to a folder of its own"
         )
-    with _reporting(folder, meeting.rank, "check that the folder can be written to, and has room"):
+    with _reporting(folder, meeting.rank, _MAKE_ROOM):
         planner = Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        writer = dcp.FileSystemWriter(folder)
+        writer = dcp.FileSystemWriter(folder.absolute())  # The trainer may change directory.
         flat = {_flat(key): value for key, value in entries.items()}
         planner.set_up_planner(flat, writer.storage_meta(), meeting.rank == 0)
         writer.set_up_storage_writer(meeting.rank == 0, rank=meeting.rank)
         offer = writer.prepare_local_plan(planner.create_local_plan())
         plan = planner.finish_plan(meeting.decide((offer, list(entries)), plan_all))
-        written = writer.write_data(plan, planner).wait()
-        meeting.decide((written, os.path.abspath(folder)), finish)
+        if copy:
+            planner.meeting = meeting
+            for item in plan.items:
+                data = planner.resolve_data(item)  # a tensor, or what anything else pickles to
+                is_tensor = isinstance(data, torch.Tensor)
+                copies[item.index] = data.detach().to("cpu", copy=True) if is_tensor else data
+            flat.clear()
+            meeting.decide()
+    return write
 
 
 def _check_visible(folder: Path, results: list[Any]) -> None:

@@ -11,6 +11,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -28,10 +29,13 @@ _DESCRIBING = re.compile(
 )
 _CONVERTING = ("bfloat16", "cpu", "cuda", "double", "float", "half", "to")
 
-WHOLE_MODEL = (
+STATE_DICT = (
     "call `state = pipe.full_state_dict()` on every rank; on rank 0, pass that to torch.save, "
     "`model.save_pretrained(folder, state_dict=state)` or `model.load_state_dict(state)`"
 )
+WHOLE_MODEL = f"call `pipe.save_pretrained(folder)` on every rank; or {STATE_DICT}"
+
+_ONLY_FOR_NAMES = ContextVar("only_for_names", default=False)
 
 
 @dataclass
@@ -62,7 +66,8 @@ class _Absent:
             return function(like, *args[1:], **kwargs)
         # A state dict taken as the starting point is still good for this rank's layers. After
         # training it fails at once, before torch.save has opened a file and so emptied it.
-        if name in ("detach", "clone") and not tensor._absence.history.has_trained:
+        may_copy = _ONLY_FOR_NAMES.get() or not tensor._absence.history.has_trained
+        if name in ("detach", "clone") and may_copy:
             copy = torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
             _empty(copy, tensor._absence)
             return copy
@@ -110,6 +115,16 @@ def _absent_in(value: Any) -> Iterator[Any]:
 @functools.cache
 def _absent_class(kind: type) -> type:
     return type(f"Absent{kind.__name__}", (_Absent, kind), {})
+
+
+@contextmanager
+def only_for_names() -> Iterator[None]:
+    """Lets a library take state dicts, as before training. Their values still cannot be used."""
+    token = _ONLY_FOR_NAMES.set(True)
+    try:
+        yield
+    finally:
+        _ONLY_FOR_NAMES.reset(token)
 
 
 def is_absent(value: object) -> bool:

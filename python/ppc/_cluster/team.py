@@ -74,6 +74,7 @@ class Team:
         self.timeout = timeout
         self.lost: Error | None = None  # Once a rank has missed a call, the ranks' counts differ.
         self._calls = 0
+        self._stores: tuple[Any, ...] = ()  # its own connection, and what keeps the server up
 
     @contextmanager
     def meeting(self, call: str) -> Iterator["Meeting"]:
@@ -83,13 +84,13 @@ class Team:
         if self.world == 1:
             yield Meeting(self, call)
             return
-        if not dist.is_initialized():
+        if not self._stores and not dist.is_initialized():
             raise bad_input(
                 f"{call} needs the other ranks, but torch.distributed is no longer running",
                 "call it before destroy_process_group",
             )
         self._calls += 1
-        store = dist.distributed_c10d._get_default_store()
+        store = self._stores[0] if self._stores else dist.distributed_c10d._get_default_store()
         meeting = Meeting(self, call, dist.PrefixStore(f"ppc/{self.name}", store), self._calls)
         try:
             yield meeting
@@ -161,6 +162,39 @@ class Meeting:
         if self._has_store and time.monotonic() - self._last_pulse > self._grace / 4:
             self._ask(lambda: self._board.add("pulse", 1))
             self._last_pulse = time.monotonic()
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Counts as progress throughout, so it is only for what has a deadline of its own."""
+        has_ended = threading.Event()
+
+        def pulse() -> None:
+            with suppress(Error):  # The next call to the store raises it again.
+                while not has_ended.wait(self._grace / 2):
+                    self.progress()
+
+        thread = threading.Thread(target=pulse, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            thread.join()
+
+    def side_team(self) -> Team:
+        """The same ranks, for another thread. It outlasts destroy_process_group."""
+        team = self._team
+        side = Team(
+            f"{team.name}/side{team._calls}", self.rank, self.world, team.store_host, team.timeout
+        )
+        if self.world > 1:
+            store = served = dist.distributed_c10d._get_default_store()
+            while isinstance(served, dist.PrefixStore):
+                served = served.underlying_store
+            # A connection serves one thread at a time, and the trainer may wait on its own.
+            own = self._ask(store.clone) if isinstance(served, dist.TCPStore) else store
+            side._stores = (own, store)
+        return side
 
     def report(self, error: BaseException) -> None:
         if not isinstance(error, Error):
@@ -346,7 +380,10 @@ def _within(seconds: float, action: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     thread = threading.Thread(target=run, daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:  # Python before 3.12.3 starts none once the main thread has ended.
+        return action()
     end = time.monotonic() + seconds
     while thread.is_alive() and time.monotonic() < end:
         thread.join(0.05)

@@ -1,7 +1,8 @@
 """Puts a rank's own layers on its device, and gives values to those on the meta device."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -10,43 +11,91 @@ from ppc._base.errors import bad_input
 from ppc._base.layers import Layer, Piece, unshelled
 from ppc._cluster import absent
 from ppc._cluster.distributed import own_random_state
-from ppc._train.unset import Watch, clear, follows_from_clear, follows_from_mark, mark, note
+from ppc._pretrained.catalog import tensors_of
+from ppc._pretrained.origin import spared
+from ppc._train.unset import Watch, clear, follows_from_clear, follows_from_mark, forget, mark, note
 
 Initializer = Callable[[nn.Module], object]
+Tensors = Set[torch.Tensor]
 
 
-def place(layers: dict[int, Layer], device: torch.device, init: Initializer | None) -> None:
-    # Which modules need values is settled first, since a tied tensor leaves `meta` only once.
-    empty = {index: list(filter(_is_empty, layer.modules())) for index, layer in layers.items()}
-    for index, modules in empty.items():
-        _check_initializer(layers[index], modules, init)
-    for index, layer in layers.items():
-        if empty[index]:
-            _initialize(layer, index, empty[index], device, init)
+def move(layers: dict[int, Layer], device: torch.device) -> None:
+    for layer in layers.values():
         for member in layer.members.values():
             member.to(device)
 
 
-def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
+def reserve(layers: dict[int, Layer], device: torch.device, tensors: Tensors) -> None:
+    """Gives memory to these tensors on the meta device, and leaves them unset."""
+    for layer in layers.values():
+        for module, name in slots(layer.modules(), tensors):
+            if (tensor := getattr(module, name)).is_meta:
+                absent.set_storage(tensor, torch.empty_like(tensor, device=device))
+                mark(tensor)
+            note(module, name, None, layer)
+
+
+def initialize(
+    layers: dict[int, Layer],
+    device: torch.device,
+    init: Initializer | None,
+    blank: Tensors,
+    awaited: Tensors,
+) -> None:
+    """Gives values to the `blank` tensors. The `awaited` ones get theirs later, and stay unset."""
+    # Which modules need values is settled first, since a tied tensor gets them only once.
+    empty = {
+        index: [each for each in layer.modules() if _is_empty(each, blank, awaited)]
+        for index, layer in layers.items()
+    }
+    for index, modules in empty.items():
+        _check_initializer(layers[index], modules, init, blank)
+    left = set(blank)
+    with spared(awaited):
+        for index, layer in layers.items():
+            if empty[index]:
+                left -= _initialize(layer, index, empty[index], device, init, left, awaited)
+
+
+def own_tensors(module: nn.Module) -> list[torch.Tensor]:
     return list(itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False)))
 
 
-def _meta_tensors(module: nn.Module) -> list[torch.Tensor]:
-    return [each for each in _own_tensors(module) if each.is_meta]
+def slots(modules: Iterable[nn.Module], tensors: Tensors) -> list[tuple[nn.Module, str]]:
+    """Where the modules keep these tensors."""
+    return [
+        (module, name)
+        for module in modules
+        for name, each in (*module._parameters.items(), *module._buffers.items())
+        if each is not None and each in tensors
+    ]
 
 
-def _is_empty(module: nn.Module) -> bool:
-    """A parent counts too if all below it is on `meta`, since it may set its children's values."""
-    below = [each.is_meta for each in itertools.chain(module.parameters(), module.buffers())]
-    return bool(_meta_tensors(module)) or (bool(below) and all(below))
+@contextmanager
+def seeded(index: int, device: torch.device) -> Iterator[None]:
+    """Each layer has a seed of its own, so that its values do not depend on the partition."""
+    with own_random_state(device), torch.no_grad():
+        seed = (torch.initial_seed() + 1 + index) % (1 << 63)
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield
+
+
+def _is_empty(module: nn.Module, blank: Tensors, awaited: Tensors) -> bool:
+    """A parent counts too if nothing below it has values, since it may set its children's."""
+    below = {each for each in tensors_of(module) if each not in awaited}
+    return not blank.isdisjoint(own_tensors(module)) or (bool(below) and below <= blank)
 
 
 def _reset_method(module: nn.Module) -> Callable[[], object] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
-def _check_initializer(layer: Layer, modules: list[nn.Module], init: Initializer | None) -> None:
-    for module in filter(_meta_tensors, modules):
+def _check_initializer(
+    layer: Layer, modules: list[nn.Module], init: Initializer | None, blank: Tensors
+) -> None:
+    for module, _ in slots(modules, blank):
         if init is None and not isinstance(layer.module, Piece) and _reset_method(module) is None:
             raise bad_input(
                 f"a {type(module).__name__} is on the meta device, and has no reset_parameters",
@@ -62,42 +111,40 @@ def _initialize(
     modules: list[nn.Module],
     device: torch.device,
     init: Initializer | None,
-) -> None:
+    blank: Tensors,
+    awaited: Tensors,
+) -> set[torch.Tensor]:
     """What had values keeps them. So a tied tensor's first layer decides, as across ranks."""
-    slots = [
-        (module, name)
-        for module in modules
-        for name, each in (*module._parameters.items(), *module._buffers.items())
-        if each is not None and each.is_meta
-    ]
-    every = (each for module in modules for each in (*module.parameters(), *module.buffers()))
-    kept = {each: each.detach().clone() for each in set(every) if not each.is_meta}
+    places = slots(modules, blank)
+    every = set().union(*map(tensors_of, modules))
+    kept = {
+        each: each.detach().clone() for each in every if each not in blank and each not in awaited
+    }
     watch = Watch(layer.modules())
-    new = list(dict.fromkeys(getattr(*slot) for slot in slots))
+    new = {getattr(*slot) for slot in places}
     for tensor in new:
-        absent.set_storage(tensor, torch.empty_like(tensor, device=device))
+        if tensor.is_meta:
+            absent.set_storage(tensor, torch.empty_like(tensor, device=device))
 
     def run(prepare: Callable[[torch.Tensor], None]) -> None:
         for tensor in new:
             prepare(tensor)
-        with own_random_state(device), torch.no_grad():
-            # Each layer has a seed of its own, so that its values do not depend on the partition.
-            seed = (torch.initial_seed() + 1 + index) % (1 << 63)
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.default_generators[device.index].manual_seed(seed)
+        with seeded(index, device):
             for module in reversed(modules):  # Children first, as a constructor does it.
                 _fill(layer, module, init)
             for tensor, value in kept.items():
                 tensor.copy_(value)
+        for tensor in every & awaited:
+            mark(tensor)
 
     run(mark)
     masks = (
         (slot, follows_from_mark(getattr(*slot)))
-        for slot in slots
+        for slot in places
         if getattr(*slot, None) is not None
     )
     suspects = {slot: mask for slot, mask in masks if mask.any()}
+    forget(new)
     if suspects:
         # A second run, from other contents, tells a mark that was left from a value just like it.
         run(clear)
@@ -106,6 +153,7 @@ def _initialize(
             if mask.any():
                 note(module, name, mask, layer)
     watch.resume()
+    return new
 
 
 def _fill(layer: Layer, module: nn.Module, init: Initializer | None) -> None:

@@ -1,10 +1,12 @@
 """The state of a pipeline: this rank's part of the model, and the way back to the whole."""
 
 import copy
+import os
 import uuid
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -14,10 +16,15 @@ from ppc._base import modes
 from ppc._base.errors import bad_input
 from ppc._base.layers import Layer, Shell, attach
 from ppc._cluster import absent
+from ppc._cluster.background import finish_saving
 from ppc._cluster.distributed import Rendezvous
 from ppc._cluster.team import Meeting, Team
 from ppc._model.plan import Plan
+from ppc._pretrained import saving
+from ppc._pretrained.catalog import Catalog, whole_of
+from ppc._pretrained.loading import Loading, Request
 from ppc._train import buffers, materialize, saving_guard
+from ppc._train.filling import Filling, Pretrained, finish_loading, read_source
 from ppc._train.holding import Holding, has_parameters
 from ppc._train.loader import Positions
 from ppc._train.unset import Watch, refuse_any
@@ -40,6 +47,7 @@ class Part(nn.Module):
         own: list[int],
         where: Rendezvous,
         init: materialize.Initializer | None,
+        pretrained: Pretrained | None,
     ) -> None:
         """Gives this rank's layers their values. All ranks have met, and will again after it."""
         if where.rank == 0:
@@ -48,7 +56,7 @@ class Part(nn.Module):
         self._holding.fetch()
         # Before they move to the device, which unties them.
         self._shared_buffers = buffers.find_shared(self.plan, layers, own)
-        materialize.place({index: layers[index] for index in own}, self.device, init)
+        self._filling = Filling(layers, own, self.device, init, pretrained)
         self._unset = Watch(each for index in own for each in layers[index].modules())
 
     def _register(
@@ -72,6 +80,9 @@ class Part(nn.Module):
         self._can_drift = self.plan.data > 1 and any(
             buffers.saved_names(module) for layer in layers for module in layer.modules()
         )
+        self._own_layers = {index: layers[index] for index in own}
+        vars(self)["_whole"] = whole_of(layers)  # No submodule.
+        self._unheld, self._foreign = _compare(self._whole, layers)
         self._loaders = Positions()
         self._has_drifted = False  # since the replicas' buffers were last made equal
 
@@ -81,10 +92,13 @@ class Part(nn.Module):
             with self._team.meeting("ppc.Pipeline") as meeting:
                 buffers.align(meeting, self._shared_buffers)
         self._unset.resume()
-        del self._shared_buffers, self._unset
+        if self._filling.request:
+            with self._team.meeting("ppc.Pipeline") as meeting:
+                self._filling.load(self._catalog(), self._held().keys(), meeting)
+        del self._shared_buffers, self._unset, self._filling
         self._holding.claim(self._team)
-        if self.plan.pipeline > 1:
-            saving_guard.guard_saving(layers[0].module)
+        if self.plan.pipeline > 1 and self._whole is not None:
+            saving_guard.guard_saving(self._whole)
 
     def _before_training(self) -> None:
         self._check()
@@ -152,6 +166,66 @@ class Part(nn.Module):
         """Such as class weights, which the unsplit model has no place for."""
         return name.startswith(LOSS) and not self._loss_learns
 
+    def _catalog(self) -> Catalog:
+        return Catalog(self, (LOSS,)) if self._whole is None else Catalog(self._whole)
+
+    def _held(self) -> dict[torch.Tensor, int]:
+        """Each with the index of a layer. Rank 0 looks after the model's tensors that are in none."""
+        held = {
+            tensor: index
+            for index, layer in reversed(self._own_layers.items())
+            for tensor in (*layer.parameters(), *layer.buffers())
+        }
+        if self._unheld and self._team.rank == 0:
+            state = self._whole.state_dict(keep_vars=True)
+            held |= {state[name]: -1 for name in self._unheld}
+        return held
+
+    def load_pretrained(self, source: Pretrained) -> None:
+        """Every rank calls this, and reads only its own tensors. After a refusal none has changed.
+
+        Args:
+            source: A folder or file of safetensors, or a model on the Hugging Face hub as "name"
+                or "name@revision". For a PeftModel, it may also hold an adapter.
+        """
+        with self._team.meeting("pipe.load_pretrained") as meeting:
+            finish_saving()
+            self._holding.check()
+            self._holding.release()
+            request = Request(read_source(source))
+            loading = Loading(self._catalog(), self._held().keys(), request, meeting)
+            finish_loading(loading, self._own_layers, self.device, self._whole)
+            meeting.decide()
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, max_shard_bytes: int = 2_000_000_000
+    ) -> None:
+        """Every rank calls this. It writes what `from_pretrained` loads, and gathers no model.
+
+        A PeftModel gives its adapter. Any other model gives safetensors under its own names.
+
+        Args:
+            folder: One that all ranks share. Earlier weights in it are replaced.
+            max_shard_bytes: The most that a file holds, unless one tensor is larger.
+        """
+        with self._team.meeting("pipe.save_pretrained") as meeting:
+            finish_saving()
+            self._check()
+            if not isinstance(max_shard_bytes, int | float) or not max_shard_bytes > 0:
+                raise bad_input(f"max_shard_bytes is {max_shard_bytes!r}", "give a number of bytes")
+            if self._foreign:
+                raise bad_input(
+                    f"layer `{self._foreign}` is no part of the {type(self._whole).__name__} that "
+                    "the other layers were cut from, so its weights would be left out",
+                    absent.STATE_DICT,
+                )
+            catalog, path = self._catalog(), Path(folder).expanduser()
+            offered = self._held() if self.data_rank == 0 else {}
+            if catalog.peft:
+                saving.save_adapter(catalog, offered, path, meeting)
+            else:
+                saving.save_model(catalog, offered, path, max_shard_bytes, meeting)
+
     def full_state_dict(self) -> dict[str, Any]:
         """Every rank calls this. Rank 0 gets a copy of the whole model's, and the others `{}`.
 
@@ -185,11 +259,27 @@ class Part(nn.Module):
         return whole  # type: ignore[no-any-return]
 
 
+def _compare(whole: nn.Module | None, layers: list[Layer]) -> tuple[list[str], str | None]:
+    """The model's tensors that no layer has, and the first layer with a parameter of its own."""
+    if whole is None:
+        return [], None
+    held = {each for layer in layers for each in (*layer.parameters(), *layer.buffers())}
+    state = whole.state_dict(keep_vars=True).items()
+    unheld = [name for name, x in state if isinstance(x, torch.Tensor) and x not in held]
+    known = set(whole.parameters())
+    foreign = (each.name for each in layers if not known.issuperset(each.module.parameters()))
+    return unheld, next(foreign, None)
+
+
 def _prefixes(layer: Layer) -> Iterator[str]:
     """How the names of its tensors start."""
     for path, member in layer.members.items():
         prefix = f"{path}." if path else ""
-        yield from member.state_dict(prefix=prefix, keep_vars=True) if isinstance(member, Shell) else [prefix]
+        yield from (
+            member.state_dict(prefix=prefix, keep_vars=True)
+            if isinstance(member, Shell)
+            else [prefix]
+        )
 
 
 def _position(name: str, order: Mapping[str, int]) -> int:

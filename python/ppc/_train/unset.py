@@ -6,7 +6,7 @@ so there the mark counts only while nothing has written to the tensor.
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 
 import torch
@@ -65,7 +65,7 @@ class _Record:
     title: str
     location: Location
     is_partial: bool
-    count: int = 0
+    count: int
     version: int = 0
 
     def count_marks(self) -> int:
@@ -78,21 +78,29 @@ class _Record:
         if self.tensor.is_meta or id(getattr(module, self.name, None)) != id(self.tensor):
             return False
         if self.tensor.element_size() > 1:
-            return self.count_marks() > 0
+            # The first element mostly tells, which saves a pass over a large tensor.
+            first = _bits(self.tensor).flatten()[:1]
+            return bool((first == _mark_for(self.tensor)).any()) or self.count_marks() > 0
         return self.tensor._version == self.version and self.count_marks() == self.count
 
 
 _RECORDS: weakref.WeakKeyDictionary[nn.Module, list[_Record]] = weakref.WeakKeyDictionary()
 
 
-def note(module: nn.Module, name: str, unset: torch.Tensor, layer: Layer) -> None:
-    """Marks the elements where `unset` holds, and keeps track of them."""
+def note(module: nn.Module, name: str, unset: torch.Tensor | None, layer: Layer) -> None:
+    """Keeps track of the elements where `unset` holds, and marks them. None: all have the mark."""
     tensor = getattr(module, name)
-    _bits(tensor).masked_fill_(unset, _mark_for(tensor))
-    record = _Record(name, tensor, f"layer `{layer.name}`", layer.location, not unset.all())
-    record.count = record.count_marks()
+    record = _Record(name, tensor, f"layer `{layer.name}`", layer.location, False, tensor.numel())
+    if unset is not None:
+        _bits(tensor).masked_fill_(unset, _mark_for(tensor))
+        record.is_partial, record.count = not unset.all(), record.count_marks()
     record.watch()
     _RECORDS.setdefault(module, []).append(record)
+
+
+def forget(filled: Set[torch.Tensor]) -> None:
+    for records in _RECORDS.values() if filled else ():
+        records[:] = [each for each in records if each.tensor not in filled]
 
 
 def _pending(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, _Record]]:
@@ -102,6 +110,10 @@ def _pending(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, _Record]]:
             _RECORDS[module] = records
             found += [(module, each) for each in records]
     return found
+
+
+def tensors(modules: Iterable[nn.Module]) -> set[torch.Tensor]:
+    return {record.tensor for _, record in _pending(modules)}
 
 
 class Watch:
@@ -128,6 +140,7 @@ def refuse_any(modules: Iterable[nn.Module]) -> None:
         f"device, and nothing has set it{others}",
         f"no state dict holds this buffer, so {_SET_IT}"
         if unsaved
-        else f"load it first, with pipe.load_state_dict or ppc.load_checkpoint; or {_SET_IT}",
+        else "load it first, with pipe.load_state_dict or ppc.load_checkpoint, or with "
+        f"pipe.load_pretrained; or {_SET_IT}",
         record.location,
     )
