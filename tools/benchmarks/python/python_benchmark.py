@@ -98,7 +98,9 @@ def seconds(step: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def pytorch_step(plan: ppc.Plan, layers: list[nn.Module], x: Any, y: Any) -> Callable[[], object]:
+def pytorch_step(
+    plan: ppc.Plan, layers: list[nn.Module], loss_fn: Any, x: Any, y: Any
+) -> Callable[[], object]:
     stages = [
         pipelining.PipelineStage(
             nn.Sequential(*(layers[i] for i in stage.layers)),
@@ -110,7 +112,7 @@ def pytorch_step(plan: ppc.Plan, layers: list[nn.Module], x: Any, y: Any) -> Cal
         if stage.rank == dist.get_rank()
     ]
     kind = SCHEDULES[plan.schedule][0]
-    schedule = kind(stages if len(stages) > 1 else stages[0], MICROBATCHES, F.mse_loss)
+    schedule = kind(stages if len(stages) > 1 else stages[0], plan.accumulation, loss_fn)
     inputs, target = [x] * stages[0].is_first, y if stages[-1].is_last else None
     return lambda: schedule.step(*inputs, target=target, return_outputs=False)
 
@@ -141,7 +143,7 @@ def compare(
     )
     (x, y), ours, theirs = size.batch(device), size.layers(device), size.layers(device)
     with ppc.Pipeline(plan, ours, F.mse_loss, device=device) as pipe:
-        peer = pytorch_step(plan, theirs, x, y)
+        peer = pytorch_step(plan, theirs, F.mse_loss, x, y)
         turns = [
             (
                 milliseconds(lambda: pipe.train_step(x, y), ours, device),

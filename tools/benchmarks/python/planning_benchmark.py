@@ -1,0 +1,109 @@
+"""Measures the way from a large model's config to its proved plan, on the meta device.
+
+    python planning_benchmark.py [MODEL...]
+
+Each model gets a fresh process, whose imports count. It exits with 1 if one is over a limit.
+"""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+MOST_SECONDS, MOST_BYTES = 30, 2e9
+TOKENS = 4096
+
+# The config, the parameters that it must give, and the job.
+MODELS: dict[str, tuple[dict[str, Any], float, dict[str, Any]]] = {
+    "llama-3-70b": (
+        {
+            "model_type": "llama",
+            "vocab_size": 128256,
+            "hidden_size": 8192,
+            "intermediate_size": 28672,
+            "num_hidden_layers": 80,
+            "num_attention_heads": 64,
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 8192,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 5e5},
+        },
+        70.6e9,
+        {"world_size": 64, "pipeline": 16, "accumulation": 32},
+    ),
+    "deepseek-v3": (
+        {
+            "model_type": "deepseek_v3",
+            "vocab_size": 129280,
+            "hidden_size": 7168,
+            "intermediate_size": 18432,
+            "num_hidden_layers": 61,
+            "num_attention_heads": 128,
+            "num_key_value_heads": 128,
+            "q_lora_rank": 1536,
+            "kv_lora_rank": 512,
+            "qk_nope_head_dim": 128,
+            "qk_rope_head_dim": 64,
+            "v_head_dim": 128,
+            "first_k_dense_replace": 3,
+            "moe_intermediate_size": 2048,
+            "n_routed_experts": 256,
+            "n_shared_experts": 1,
+            "num_experts_per_tok": 8,
+            "n_group": 8,
+            "topk_group": 4,
+        },
+        671e9,
+        {"world_size": 64, "pipeline": 16, "accumulation": 32},
+    ),
+}
+
+
+def plan(name: str) -> None:
+    # Imported here, since a child's peak memory starts from its parent's.
+    import ppc
+    import torch
+    import transformers
+
+    config, parameters, job = MODELS[name]
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16
+        )
+    assert abs(model.num_parameters() / parameters - 1) < 0.001
+
+    def loss_fn(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+
+    y = torch.randint(config["vocab_size"], (1, TOKENS))
+    x = {"input_ids": y.roll(1, 1), "attention_mask": torch.ones_like(y)}
+    captured = ppc.capture(ppc.split(model, example=x), loss_fn, (x, y))
+    print(f"{name}: {ppc.compile(captured, micro=1, **job)}", flush=True)
+
+
+def measure(name: str) -> bool:
+    command = [sys.executable, __file__, "--in-this-process", name]
+    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
+    seconds, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+    line = f"{name}: {seconds:.1f} s of CPU, {peak / 1e9:.2f} GB at the peak"
+    met = seconds < MOST_SECONDS and peak < MOST_BYTES
+    missed = "" if met else f"  MISSED {MOST_SECONDS} s and {MOST_BYTES / 1e9:.0f} GB"
+    print(line + ("  FAILED" if status else missed), flush=True)
+    return met and not status
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}")
+    parser.add_argument("--in-this-process", choices=MODELS, help="only plan, as for a profiler")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.models if name not in MODELS]:
+        parser.error(f"there is no model {', '.join(unknown)}")
+    if arguments.in_this_process:
+        plan(arguments.in_this_process)
+        return 0
+    results = [measure(name) for name in arguments.models or MODELS]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
