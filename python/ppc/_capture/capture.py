@@ -20,6 +20,7 @@ from ppc._capture.side_channels import Survey
 from ppc._capture.twins import Twins
 from ppc._cluster.distributed import choose_device
 from ppc._fakes.fake_run import Call
+from ppc._fakes.recall import Results
 from ppc._fakes.signature import Signature, first_point, read_signature
 from ppc._model.data import Data, Dynamic
 from ppc._model.model import CapturedLayer, Model, Tie, Weights
@@ -126,6 +127,7 @@ class _Reader:
             for name, parameter in layer.named_parameters()
             if parameter.requires_grad
         }
+        self._results: Results = {}
         self._data = data
         self._device = device
         self._autocast = autocast
@@ -141,7 +143,7 @@ class _Reader:
         containers = functools.cache(lambda: find_containers(layer))
         foreign = {key: name for key, name in self._trainable.items() if key not in own}
         call = Call(layer, inputs, target, False, self._device, self._autocast, containers, foreign)
-        signature, survey = self._examine(call)
+        signature, survey = self._examine(replace(call, results=self._results))
         _check_outputs(layer, signature.outputs)
         survey.refuse_side_losses()
         if signature.row_limit is not None:

@@ -24,7 +24,9 @@ _ENOUGH_SECONDS = 0.1
 Tensors = list[torch.Tensor]
 
 
-def measure(calls: list[Call], signatures: list[Signature], data: Data, domain: Domain) -> list[MeasuredCost]:
+def measure(
+    calls: list[Call], signatures: list[Signature], data: Data, domain: Domain
+) -> list[MeasuredCost]:
     """The micro size is not known yet, so this takes each power of two up to the example's rows."""
     device = calls[0].device
     tables: list[dict[int, Times]] = [{} for _ in calls]
@@ -61,7 +63,9 @@ def _points(data: Data, domain: Domain) -> list[Point]:
     return allowed or [{**largest, **(domain.find() or {})}]
 
 
-def _measure_all(calls: list[Call], signatures: list[Signature], data: Data, point: Point) -> list[Times]:
+def _measure_all(
+    calls: list[Call], signatures: list[Signature], data: Data, point: Point
+) -> list[Times]:
     def make(values: Values) -> Tensors:
         shapes = zip(values.types, concrete_shapes(values, point), strict=True)
         return [resized(data.tensors[each.name], shape, calls[0].device) for each, shape in shapes]

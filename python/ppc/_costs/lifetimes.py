@@ -25,6 +25,7 @@ from ppc._costs.kernels import Kernel, Operand, formula_for
 
 NEVER = math.inf
 _aten = torch.ops.aten
+_SCALARS = {type(None), bool, int, float, torch.SymInt, torch.dtype, torch.device}
 
 
 @dataclass
@@ -95,6 +96,12 @@ def size_expression(size: Any) -> Expr:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    """For an operator's arguments and results, this is several times as fast as a pytree."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if type(value) in (tuple, list, dict):
+        members = value.values() if type(value) is dict else value
+        return [x for each in members if type(each) not in _SCALARS for x in tensors_in(each)]
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 

@@ -1,15 +1,31 @@
 """Says why a layer failed on what the previous one returned."""
 
 import inspect
+import math
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppc._base.errors import Diagnostic, Error
-from ppc._base.expressions import describe
+from ppc._base.expressions import Point, describe
 from ppc._base.layers import own_frame
 from ppc._base.values import DTYPE_NAMES, TENSOR, TensorType, Values
-from ppc._fakes.fake_run import Call, Path, fails_to_unpack, needs_data, run_at_sizes
+from ppc._fakes.fake_run import (
+    Call,
+    Path,
+    concrete_shapes,
+    fails_to_unpack,
+    needs_data,
+    run_at_sizes,
+)
+from ppc._fakes.labels import by_name, storage_of, written_by
+from ppc._fakes.stand_ins import standing_in
+from ppc._fakes.trials import for_real
+from ppc._state.containers import Container
+
+_MOST_TRIED_ELEMENTS = 1 << 26
 
 
 def describe_error(path: Path) -> str:
@@ -68,12 +84,72 @@ def _working_dtype(call: Call, path: Path) -> str | None:
     return None
 
 
+def _works_for_real(call: Call, point: Point) -> bool:
+    """On zeros, with copies of its weights. False also if it is too large to try."""
+    given = [
+        list(zip(concrete_shapes(values, point), values.types, strict=True))
+        for values in (call.inputs, call.target)
+    ]
+    sizes = [each.numel() for each in (*call.layer.parameters(), *call.layer.buffers())]
+    if sum(sizes) + sum(math.prod(shape) for x in given for shape, _ in x) > _MOST_TRIED_ELEMENTS:
+        return False
+
+    def copy_of(weight: torch.Tensor) -> torch.Tensor:
+        if weight.is_meta:
+            return torch.zeros_like(weight, device=call.device)
+        return weight.detach().to(call.device, copy=True)
+
+    def zeros(shape: list[int], like: TensorType) -> torch.Tensor:
+        tensor = torch.zeros(shape, dtype=like.dtype, device=call.device)
+        return tensor.requires_grad_(like.requires_grad).clone()
+
+    try:
+        with for_real(call.device), torch.enable_grad(), standing_in(call.containers(), copy_of):
+            with _Contained(call.containers()):
+                call.run(*([zeros(*each) for each in group] for group in given))
+    except (Exception, SystemExit):
+        return False
+    return True
+
+
+class _Contained(TorchDispatchMode):
+    """Keeps a real run from other ranks, and from writing to tensors that were not copied."""
+
+    def __init__(self, containers: list[Container]) -> None:
+        super().__init__()
+        holders = (each.holder for each in containers)
+        self._originals = {storage_of(x) for x in holders if isinstance(x, torch.Tensor)}
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        written = written_by(operation, by_name(operation, arguments, keywords or {}))
+        if "c10d" in operation.namespace or self._originals & set(map(storage_of, written)):
+            raise RuntimeError(f"{operation} would outlast the trial")
+        return operation(*arguments, **(keywords or {}))
+
+
+def _doubt(call: Call, path: Path) -> str | None:
+    """Why the layer may be right, and capture at fault."""
+    if needs_data(path.error):
+        return "capture has no data: write `t.item()` for `float(t)` or `int(t)`"
+    if path.trial and not path.trial.is_possible:
+        return f"`{path.trial.operation}` fails on fake tensors: check its fake kernel"
+    if path.heard.made_up and "dtype" not in str(path.error):
+        return "capture has no data, so it had to make up an index or the length of a loop"
+    if path.trial and path.trial.works():
+        return f"PyTorch runs `{path.trial.operation}` on real tensors, but not on fake ones"
+    if not (path.from_kernel or path.heard.answers) and _works_for_real(call, path.point):
+        return "the layer runs on real tensors, but not on fake ones"
+    return None
+
+
 def _classify(call: Call, path: Path) -> tuple[str, str]:
     """Where no class tells two causes apart, the text does. The layer is refused either way."""
-    if needs_data(path.error):
+    if doubt := _doubt(call, path):
         return "undecided", (
-            "capture has no data: write `t.item()` for `int(t)` or `float(t)`; skip other such "
-            "code under `if ppc.is_capturing():`, or put in its stead any that gives the same types"
+            f"{doubt}; skip such code under `if ppc.is_capturing():`, or put in its stead any that "
+            "gives the same types"
         )
     if is_about_arity(call, path) or _works_on_first_member(call, path):
         takes = ", ".join(inspect.signature(call.layer.module.forward).parameters)
@@ -98,6 +174,7 @@ def diagnose(call: Call, path: Path) -> Error:
     notes = [describe_error(path)] + [f"y is {call.target}"] * bool(call.target.types)
     if call.inputs.layout.kind is dict:
         notes.append(f"the input's keys are {', '.join(map(str, call.inputs.layout.keys))}")
-    message = f"{call.layer.title} fails on its input: {source} {call.inputs}"
+    verdict = "cannot be captured" if code == "undecided" else "fails on its input"
+    message = f"{call.layer.title} {verdict}: {source} {call.inputs}"
     where = (call.layer.location_of(path.error),)
     return Error([Diagnostic(code, message, remedy, where, tuple(notes), dict(path.point))])

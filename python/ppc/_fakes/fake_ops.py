@@ -8,10 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppc._costs.costs import tensors_in
 from ppc._fakes.guesses import Guesser
+from ppc._fakes.trials import Trial
 
 _aten = torch.ops.aten
 
-# Real kernels want one dtype for these arguments. Most fake ones do not check.
+# Real kernels mostly want one dtype for these arguments, and fake ones mostly do not check. The
+# real kernel has the last word on these rules.
 _SAME_DTYPE = {
     **dict.fromkeys((_aten.mm, _aten.bmm, _aten.mv, _aten.dot), (0, 1)),
     **dict.fromkeys((_aten.addmm, _aten.addmv, _aten.addbmm, _aten.baddbmm), (0, 1, 2)),
@@ -41,20 +43,21 @@ _KEEP_VALUES = (
 )
 
 
-def _check_dtypes(operation: Any, arguments: Any) -> None:
+def _doubt_dtypes(operation: Any, arguments: Any) -> str | None:
     name = operation.__name__
     if operation in _REQUIRED:
         position, allowed = _REQUIRED[operation]
         if arguments[position].dtype not in allowed:
-            raise RuntimeError(f"{name} needs {allowed[0]}, but got {arguments[position].dtype}")
+            return f"{name} needs {allowed[0]}, but got {arguments[position].dtype}"
     alike = [arguments[position] for position in _SAME_DTYPE.get(operation, ())]
     dtypes = [each.dtype for each in tensors_in(alike)]
     if operation in _NORMS:
         dtypes = [each.dtype for each in tensors_in(arguments)]
         if dtypes[0].itemsize == 2 and set(dtypes[1:]) == {torch.float32}:
-            return
+            return None
     if len(set(dtypes)) > 1:
-        raise RuntimeError(f"{name} needs one dtype, but got {', '.join(map(str, dtypes))}")
+        return f"{name} needs one dtype, but got {', '.join(map(str, dtypes))}"
+    return None
 
 
 def _reads_a_truth_value(operation: Any, arguments: Any) -> bool:
@@ -84,24 +87,42 @@ class LikeReal(TorchDispatchMode):
         self._check = check
         self._ends: dict[int, tuple[torch.Tensor, Any]] = {}  # of each arange, by id
         self.failure: Exception | None = None
+        self.trial: Trial | None = None  # of the call that failed, unless its indices did
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         self._check(operation, tensors_in((arguments, keywords)))
+        if operation is torch.ops.prim.device.default:  # more than half of all calls
+            return operation(*arguments)
         packet = operation.overloadpacket
         if _reads_a_truth_value(packet, arguments):
             return self._guesser.answer()
+        has_good_indices = False
         try:
             with self._guesser.in_kernel():
-                _check_dtypes(packet, arguments)
+                doubt = _doubt_dtypes(packet, arguments)
+                if doubt and not Trial(operation, arguments, keywords).works():
+                    raise RuntimeError(doubt)
                 self._check_indices(packet, arguments)
-                result = operation(*arguments, **(keywords or {}))
+                has_good_indices = True
+                result = self._run(operation, arguments, keywords or {})
         except Exception as error:
             self.failure = error
+            self.trial = Trial(operation, arguments, keywords) if has_good_indices else None
             raise
         self._follow_ranges(operation, arguments, result)
         return result
+
+    def _run(self, operation: Any, arguments: Any, keywords: Any) -> Any:
+        from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode  # slow
+
+        while True:
+            try:
+                return operation(*arguments, **keywords)
+            except GuardOnDataDependentSymNode as error:  # as from `unbind`, for a loop over rows
+                if not self._guesser.settle(error.cond):
+                    raise
 
     def _follow_ranges(self, operation: Any, arguments: Any, result: Any) -> None:
         if operation in (_aten.arange.default, _aten.arange.start, _aten.arange.start_step):

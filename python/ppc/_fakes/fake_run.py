@@ -8,7 +8,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
@@ -21,11 +21,12 @@ from ppc._base.expressions import Expr, Point, equal, evaluate, is_expressible, 
 from ppc._base.layers import Layer, own_frame, split_metrics
 from ppc._base.values import TensorType, Values, check_sendable, flatten
 from ppc._costs.costs import Meter, Usage, size_expression
-from ppc._fakes import isolation
+from ppc._fakes import conversions, isolation
 from ppc._fakes.fake_ops import LikeReal
 from ppc._fakes.guesses import Guesser, Heard, Way
-from ppc._fakes.kernel_gaps import FakeMode
+from ppc._fakes.recall import RecallingMode, Results
 from ppc._fakes.stand_ins import StandIns, Store, standing_in
+from ppc._fakes.trials import Trial
 from ppc._fakes.ways import Ways
 from ppc._state import generators
 from ppc._state.containers import Container, Slot
@@ -39,6 +40,7 @@ _NEEDS_DATA = (
 _SIGNS_OF_NEEDING_DATA = (
     "tensor subclasses",
     "SymFloat",
+    "non-nested SymInt",
     "got FakeTensor",
     "data is not allocated",
 )
@@ -70,6 +72,7 @@ class Call:
     containers: Callable[[], list[Container]]  # found only for the layers that run
     foreign: Mapping[int, str]  # the names of other layers' trainable parameters, by id
     backward: bool = True  # whether to follow the memory of its backward pass too
+    results: Results = field(default_factory=dict, compare=False)  # which layers may share
 
     def run(self, inputs: list[torch.Tensor], target: list[torch.Tensor]) -> Any:
         result = self.run_with_metrics(inputs, target)
@@ -93,6 +96,9 @@ class Path:
     usage: Usage | None = None
     error: BaseException | None = None
     from_kernel: bool = False  # where the error arose
+    trial: Trial | None = None  # of that kernel
+    heard: Heard = field(default_factory=Heard)
+    misled: bool = False  # The error may come from a made-up number that no data would give.
     writes_input: bool = False
     writes: frozenset[Slot] = frozenset()
 
@@ -107,7 +113,7 @@ def run_on_fakes(call: Call, point: Point) -> Path:
         return path
     # Some code fails only on symbolic sizes, and errors read better with numbers in them.
     exact = run_at_sizes(call, point)
-    return exact if exact.error is None else replace(path, error=exact.error)
+    return exact if exact.error is None else replace(exact, conditions=path.conditions)
 
 
 def run_at_sizes(call: Call, point: Point) -> Path:
@@ -140,6 +146,8 @@ def faking() -> Iterator[None]:
 
 def is_fault(path: Path) -> bool:
     error = path.error
+    if path.misled:
+        return False
     return fails_to_unpack(error) or (path.from_kernel and not needs_data(error))
 
 
@@ -202,7 +210,6 @@ class FakeRun:
         self._point = point
         self._guesser = Guesser()
         self._shapes = self._guesser.shape_environment()
-        self._mode = FakeMode(shape_env=self._shapes, allow_non_fake_inputs=True)
         self._sizes: dict[str, Any] = dict(point)
         self._ours: dict[Expr, Expr] = {}  # by PyTorch's symbols
         self._conditions: list[Expr] = []
@@ -215,6 +222,7 @@ class FakeRun:
             self._sizes[name] = self._shapes.create_symintnode(theirs, hint=value)
             self._ours[theirs] = symbol(name)
             self._conditions.append(symbol(name) >= 2)
+        self._mode = RecallingMode(self._shapes, call.results)
 
     def run(self) -> Path:
         ways, runs = Ways(), []
@@ -248,7 +256,7 @@ class FakeRun:
                     self._call.layer.location,
                 )
         if not good:
-            return max(bad, key=_blame)
+            return max([path for path in bad if not path.misled] or bad, key=_blame)
         merged = functools.reduce(_either, good)
         unseen = any(needs_data(path.error) for path, _ in runs)
         unseen |= not all(is_check(path.error) for path in bad)
@@ -258,7 +266,14 @@ class FakeRun:
         self._guesser.follow(way, inspect.currentframe())
         holders = (container.holder for container in self._call.containers())
         with generators.rigged(holders, self._call.layer.name, way.luck):
-            return contextvars.copy_context().run(self._attempt)
+            bound = conversions.names_bound()
+            path = contextvars.copy_context().run(self._attempt)
+        if conversions.names_bound() > bound:
+            return self._go(way)
+        heard = self._guesser.heard
+        # The first numbers suit any code, except as the index of a lone entry.
+        misled = heard.made_up and (way.luck > 0 or isinstance(path.error, IndexError))
+        return replace(path, heard=heard, misled=misled)
 
     @contextmanager
     def _standing_in(
@@ -287,7 +302,9 @@ class FakeRun:
             except Error:
                 raise
             except (Exception, SystemExit) as error:
-                return Path(self._point, (), error=error, from_kernel=error is like_real.failure)
+                from_kernel = error is like_real.failure
+                trial = like_real.trial if from_kernel else None
+                return Path(self._point, (), error=error, from_kernel=from_kernel, trial=trial)
             try:
                 outputs, tensors = self._read(result)
             except Error as error:
@@ -332,6 +349,8 @@ class FakeRun:
 
     def _output_size(self, name: str, size: Any) -> Expr:
         expr = size_expression(size)
+        if not expr.free_symbols <= self._ours.keys():
+            expr = self._guesser.without_parts(expr)
         if not expr.free_symbols <= self._ours.keys():
             raise bad_input(
                 f"a size of `{name}` depends on the data, so the next rank cannot know it",

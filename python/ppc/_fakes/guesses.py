@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,12 +11,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sympy
 
+from ppc._fakes import conversions
+
 if TYPE_CHECKING:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 _MOST_REPEATS = 64  # of one question
 _MOST_ANSWERS = 512
 _MOST_PINS = 32
+# For a number from the data that Python needs, by luck: how far a size lies above its least value,
+# and what an element is.
+MADE_UP_NUMBERS = ((0, 1), (1, 0), (2, 2))
 
 
 class Answer(NamedTuple):
@@ -31,7 +37,7 @@ class Way:
     usual: bool = False
     given: Mapping[tuple[int, int], bool] = field(default_factory=dict)  # by site and repeat
     checks: Mapping[int, bool] = field(default_factory=dict)  # the answers that pass them
-    luck: int = 0  # for `_generators.rigged`
+    luck: int = 0  # for `generators.rigged`, and for made-up numbers
 
 
 @dataclass
@@ -41,6 +47,7 @@ class Heard:
     answers: list[Answer] = field(default_factory=list)
     cut_short: bool = False  # A loop on the data had to be stopped.
     drew: bool = False  # from a generator of Python or NumPy
+    made_up: bool = False  # It got a number, such as a loop's length, that the data decides.
 
 
 class Guesser:
@@ -49,6 +56,8 @@ class Guesser:
     def __init__(self) -> None:
         self._pinned: dict[int, bool] = {}
         self._in_kernel = False
+        self._shapes: Any = None  # a weak reference to its shape environment
+        self.in_loss = False  # Its formula is being read, which must hold for all data.
         self.follow(Way(), None)
 
     def start(self, usual: bool, root: FrameType | None) -> None:
@@ -69,6 +78,37 @@ class Guesser:
 
     def answer_with(self, usual: bool) -> bool:
         return self._choose(usual).truth
+
+    def settle(self, expr: Any) -> bool:
+        """Makes up its whole numbers from the data, as for `for expert in chosen:` or
+        `self.experts[expert]`. Says whether that got any further."""
+        shapes = self._shapes()
+        unknown = shapes.replace(expr).free_symbols - shapes.backed_var_to_val.keys()
+        if self.in_loss or not unknown or not all(each.is_integer for each in unknown):
+            return False
+        self.heard.made_up = True
+        above, element = MADE_UP_NUMBERS[self._way.luck % len(MADE_UP_NUMBERS)]
+        for each in sorted(unknown, key=str):
+            limits = shapes.var_to_range[each]
+            wanted = max(limits.lower, 1) + above if limits.lower >= 0 else element
+            value = max(limits.lower, min(wanted, limits.upper))
+            shapes.size_like.discard(each)  # PyTorch would not replace such a symbol by 1.
+            shapes.guard_or_defer_runtime_assert(sympy.Eq(each, value), "made up")
+        return unknown.isdisjoint(shapes.replace(expr).free_symbols)
+
+    def without_parts(self, size: Any) -> Any:
+        """The sizes of the parts of a `split` depend on the data, but it checks their sum."""
+        shapes = self._shapes()
+        checks = (each.expr for group in shapes.deferred_runtime_asserts.values() for each in group)
+        sums = [shapes.replace(x.lhs - x.rhs) for x in checks if isinstance(x, sympy.Eq)]
+        while sums:
+            zero = sums.pop().expand()
+            for part in sorted(zero.free_symbols - shapes.backed_var_to_val.keys(), key=str):
+                rest = (part - zero * zero.coeff(part)).expand()
+                if zero.coeff(part) in (1, -1) and part not in rest.free_symbols:
+                    size, *sums = (each.xreplace({part: rest}) for each in (size, *sums))
+                    break
+        return size.expand()
 
     def _choose(self, usual: bool) -> Answer:
         way, site = self._way, self._site()
@@ -124,11 +164,17 @@ class Guesser:
                     if _compares_two_counts(expr):
                         self.guard_or_defer_runtime_assert(sympy.Eq(*expr.args), "equal counts")
                         return sympy.true if isinstance(expr, sympy.Eq) else sympy.false
-                    if guesser._in_kernel or not (expr.is_Relational or expr.is_Boolean):
+                    if expr.is_Relational or expr.is_Boolean:
+                        if guesser._in_kernel:
+                            raise
+                        return sympy.true if guesser.answer(expr) else sympy.false
+                    if conversions.may_be_converting() or not guesser.settle(expr):
                         raise
-                    return sympy.true if guesser.answer(expr) else sympy.false
+                return super().evaluate_expr(self.replace(expr), *arguments, **keywords)
 
-        return Guessing(duck_shape=False)
+        shapes = Guessing(duck_shape=False)
+        self._shapes = weakref.ref(shapes)
+        return shapes
 
 
 @functools.lru_cache(1024)

@@ -41,7 +41,9 @@ def _grouped_mm(
     _require((offs is None) == (dims == (3, 3)), "offsets just if a factor has 2 axes")
     groups = [each.shape[0] for each in (first, second) if each.dim() == 3]
     if offs is not None:
-        _require(offs.dim() == 1 and offs.dtype == torch.int32, "a vector of dtype int32 as offsets")
+        _require(
+            offs.dim() == 1 and offs.dtype == torch.int32, "a vector of dtype int32 as offsets"
+        )
         groups.append(offs.shape[0])
     _require(groups[0] == groups[-1], "as many groups in each argument")
     if dims != (2, 2):

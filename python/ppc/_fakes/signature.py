@@ -83,7 +83,7 @@ def _explore(
         if len(paths) >= _MANY_PATHS + _PATHS_PER_ROW * max_rows:
             return _give_up(call, paths), None
         path = run_on_fakes(call, point)
-        if is_about_arity(call, path):
+        if is_about_arity(call, path) and not any(each.outputs for each in paths):
             return [path], None
         paths.append(_simplified(path, domain))
         point = domain.find(*(sympy.Not(path.condition) for path in paths))

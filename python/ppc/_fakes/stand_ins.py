@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from ppc._fakes.conversions import keeping_symbols
 from ppc._fakes.isolation import guarding_data
 from ppc._state import generators
 from ppc._state.assignments import Assignments
@@ -97,6 +98,16 @@ def standing_in(
     on these containers with `watch` saw the layer assign there. Such a run is slower, and its
     stores include assignments of the value that was there.
     """
+    with keeping_symbols():
+        yield from _standing_in(containers, make, planted, watch)
+
+
+def _standing_in(
+    containers: Sequence[Container],
+    make: Callable[[torch.Tensor], torch.Tensor],
+    planted: Sequence[Store],
+    watch: bool,
+) -> Iterator[StandIns]:
     result, assignments = StandIns(), Assignments()
     additions: dict[int, Contents] = {}
     for store in planted:

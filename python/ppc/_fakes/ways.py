@@ -8,7 +8,7 @@ limit allows, and the search counts as incomplete.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ppc._fakes.guesses import Answer, Heard, Way
+from ppc._fakes.guesses import MADE_UP_NUMBERS, Answer, Heard, Way
 from ppc._state.generators import LUCKS
 
 _MOST_RUNS = 64
@@ -24,6 +24,10 @@ class _Run:
 
 
 _Fork = tuple[int, tuple[Answer, ...]]  # a luck, and the first answers of a run
+
+
+def _lucks_to_try(run: _Run) -> int:
+    return len(LUCKS) if run.heard.drew else len(MADE_UP_NUMBERS) * run.heard.made_up
 
 
 class Ways:
@@ -42,7 +46,7 @@ class Ways:
 
     def note(self, way: Way, heard: Heard, works: bool) -> None:
         self._runs.append(_Run(way, heard, works))
-        self.complete &= not (heard.drew or heard.cut_short)
+        self.complete &= not (heard.drew or heard.made_up or heard.cut_short)
 
     def _next(self) -> Way | None:
         runs, last = self._runs, self._runs[-1]
@@ -56,15 +60,20 @@ class Ways:
             for fork in new:
                 if fork[1][-1].site == last.heard.answers[-1].site:
                     return self._take(fork, last.way.usual)
-        if not new and any(run.heard.drew for run in runs):
+        if not new and (lucks := max(map(_lucks_to_try, runs))):
             luck = 1 + max(run.way.luck for run in runs)
-            return self._take((luck, ()), False) if luck < len(LUCKS) else None
+            return self._take((luck, self._way_to_numbers()), False) if luck < lucks else None
         if forks and not new:
             checks = self._checks()
             promising = sum(x[-1].site not in checks for _, x in forks)
             self.complete &= promising + sum(run.works for run in runs) <= _MOST_COMBINATIONS
         chosen = new or (forks if self.complete else [])
         return self._take(chosen[0], chosen[0][1][-1].truth) if chosen else None
+
+    def _way_to_numbers(self) -> tuple[Answer, ...]:
+        """Numbers may be made up only in one branch."""
+        runs = sorted((x for x in self._runs if x.heard.made_up), key=lambda run: not run.works)
+        return tuple(x for x in runs[0].heard.answers if not x.repeat) if runs else ()
 
     def _take(self, fork: _Fork, usual: bool) -> Way:
         self._tried.add(fork)

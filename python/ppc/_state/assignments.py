@@ -34,7 +34,7 @@ class Assignments:
         self._alive: list[Any] = []
         self._cells: set[str] = set()
         self._unplaced: set[Any] = set()  # as in `get_state().flag = True`
-        self._libraries: dict[int, Any] = {}  # their globals
+        self._libraries: set[str | None] = set()  # the names of their modules
         self._importing = 0
 
     def keys_in(self, container: Container, holder: Any = None) -> set[Any]:
@@ -57,10 +57,11 @@ class Assignments:
             sys.settrace(previous)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if id(frame.f_globals) in self._libraries or self._importing:
+        module = frame.f_globals.get("__name__")
+        if module in self._libraries or self._importing:
             return None
-        if in_library(frame.f_globals.get("__name__")):
-            self._libraries[id(frame.f_globals)] = frame.f_globals
+        if in_library(module):
+            self._libraries.add(module)
             return None
         if frame.f_code.co_name == "<module>":
             self._importing += 1
@@ -161,7 +162,7 @@ def _find_stores(code: CodeType, file: str) -> dict[int, tuple[str, Any, ast.exp
         if each.opname == "EXTENDED_ARG":
             continue
         if each.opname in _STORES or each.opname in ("CALL", "CALL_KW"):
-            text = _source_of(file, each.positions)
+            text = source_of(file, each.positions)
             local = each.opname == "STORE_DEREF" and each.argval not in code.co_freevars
             if not local and (each.opname in _STORES or _CHANGING_CALL.match(text)):
                 found[start] = found[each.offset] = each.opname, each.argval, _parsed(text)
@@ -169,7 +170,8 @@ def _find_stores(code: CodeType, file: str) -> dict[int, tuple[str, Any, ast.exp
     return found
 
 
-def _source_of(file: str, at: Any) -> str:
+def source_of(file: str, at: Any) -> str:
+    """The text at an instruction's positions, or none."""
     if at is None or None in at:
         return ""
     lines = [each.encode() for each in linecache.getlines(file)[at.lineno - 1 : at.end_lineno]]

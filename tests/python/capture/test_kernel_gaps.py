@@ -2,9 +2,11 @@
 
 import itertools
 
+import ppc
 import pytest
 import torch
-from capturing import capture, error_of, linear
+from capturing import JOB, X, Y, capture, error_of, linear, mean
+from ppc._fakes import fake_ops, kernel_gaps
 from ppc._fakes.kernel_gaps import FakeMode
 from torch import nn
 
@@ -54,3 +56,49 @@ def test_a_grouped_product_costs_what_one_product_does(autocast):
     assert grouped.backward_weight_us == plain.backward_weight_us > 0
     assert grouped.memory.backward.bytes >= 4 * 16 * 16 * 4
     assert error_of(capture, linear(), Grouped(torch.bfloat16)).code == "dtype-mismatch"
+
+
+def unpacks_its_rows(x):
+    first, second = x
+    return torch.stack([second, first])
+
+
+def takes_plain_tensors(x):
+    hidden, scale = (x, 2) if type(x) is torch.Tensor else x
+    return hidden * scale
+
+
+def test_what_runs_for_the_example_is_no_arity_mismatch():
+    model = capture(linear(), unpacks_its_rows, linear(), example=(X[:2], Y[:2]))
+    assert ppc.compile(model, **JOB | {"micro": 2}, last_batch="drop").proved
+    assert error_of(ppc.compile, model, **JOB, last_batch="drop").code == "shape-mismatch"
+    error = error_of(capture, linear(), takes_plain_tensors, linear())
+    assert error.code == "undecided" and "runs on real tensors" in str(error)
+
+
+@pytest.mark.parametrize("width", [16, 1 << 16])
+def test_a_fake_kernel_that_is_too_strict_is_named(monkeypatch, width):
+    def strict(first, second):
+        raise RuntimeError("expected another dtype")
+
+    monkeypatch.setitem(kernel_gaps._KERNELS, torch.ops.aten.mm.default, strict)
+    with torch.device("meta"):
+        layers = (lambda x: x.repeat(1, width // 16)), nn.Linear(width, width, bias=False)
+    error = error_of(capture, *layers, loss_fn=mean)
+    assert error.code == "undecided" and "runs `aten.mm.default` on real tensors" in str(error)
+    assert error_of(capture, layers[0], layers[1].double(), loss_fn=mean).code == "dtype-mismatch"
+
+
+def test_an_operator_without_a_fake_kernel_is_not_the_layers_fault():
+    @torch.library.custom_op("ppc_tests::halve", mutates_args=())
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    error = error_of(capture, halve, linear())
+    assert error.code == "undecided" and "ppc_tests.halve" in str(error)
+
+
+def test_the_real_kernel_has_the_last_word_on_a_rule_for_dtypes(monkeypatch):
+    monkeypatch.setitem(fake_ops._SAME_DTYPE, torch.ops.aten.mul, (0, 1))
+    model = capture(linear(), lambda x: x * x.half(), linear())
+    assert str(model.layers[1].outputs[0]) == "f32[b, 16]"
