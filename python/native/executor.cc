@@ -126,6 +126,8 @@ class PythonExecutor {
     Py_END_ALLOW_THREADS;
   }
 
+  Job CopyOfJob() const { return Open()->plan().job(); }
+
   std::vector<Microbatch> Cut(const py::dict& batch, bool training) const {
     return CutBatch(Open()->plan().job(), training ? Phase::kTrain : Phase::kEval,
                     UnwrapFields(batch));
@@ -259,6 +261,7 @@ void BindExecutor(py::module_& module) {
   py::class_<PythonExecutor>(module, "Executor", py::module_local())
       .def(py::init<const Verdict&, py::handle, py::handle, const py::dict&>())
       .def("close", &PythonExecutor::Close)
+      .def("job", &PythonExecutor::CopyOfJob)
       .def("cut", &PythonExecutor::Cut)
       .def("pad", &PythonExecutor::Pad)
       .def("train_step", &PythonExecutor::TrainStep, py::arg("microbatches"),

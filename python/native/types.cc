@@ -79,7 +79,15 @@ void BindTypes(py::module_& module) {
                              [](const Feed& of) { return of.last_batch == Feed::LastBatch::kDrop; })
       .def_property_readonly("pads",
                              [](const Feed& of) { return of.last_batch == Feed::LastBatch::kPad; });
+  Bind<SymbolSpec>(module, "Symbol")
+      .def_readonly("name", &SymbolSpec::name)
+      .def_property_readonly("min", [](const SymbolSpec& of) { return of.range.min; })
+      .def_property_readonly("max", [](const SymbolSpec& of) { return of.range.max; })
+      .def_readonly("typical", &SymbolSpec::typical)
+      .def_property_readonly(
+          "by_microbatch", [](const SymbolSpec& of) { return of.varies == Varies::kByMicrobatch; });
   Bind<Job>(module, "Job")
+      .def_readonly("symbols", &Job::symbols)
       .def_readonly("sizes", &Job::sizes)
       .def_readonly("data", &Job::data)
       .def("layer_assumptions",

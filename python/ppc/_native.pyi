@@ -56,7 +56,15 @@ class Feed:
     pads: bool
     def rows(self) -> list[tuple[int, int]]: ...
 
+class Symbol:
+    name: str
+    min: int
+    max: int
+    typical: int | None
+    by_microbatch: bool
+
 class Job:
+    symbols: list[Symbol]
     sizes: Sizes
     data: list[TensorType]
     train: Feed
@@ -98,6 +106,7 @@ class Executor:
         /,
     ) -> None: ...
     def close(self) -> None: ...
+    def job(self) -> Job: ...
     def cut(self, batch: dict[str, Tensor], training: bool, /) -> list[Microbatch]: ...
     def pad(self, fields: dict[str, Tensor], training: bool, /) -> Microbatch: ...
     def train_step(

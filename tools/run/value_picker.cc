@@ -83,7 +83,7 @@ ValuePicker::ValuePicker(const Job& job, Phase phase, int64_t step)
       step_(step),
       point_{{"b", rows_.front()}} {
   for (const SymbolSpec& symbol : job.symbols) {
-    if (symbol.varies != Varies::kByRank) point_[symbol.name] = symbol.range;
+    if (symbol.varies != Varies::kByRank) point_[symbol.name] = symbol.CostedRange();
     for (int64_t rank = 0; symbol.varies == Varies::kByRank && rank < job.sizes.world(); ++rank) {
       point_[NameOnRank(symbol.name, rank)] = symbol.range;
     }
@@ -141,7 +141,7 @@ ValuePicker::Values ValuePicker::InMicrobatch(int64_t replica, int64_t microbatc
   }
   for (const SymbolSpec& symbol : job_.symbols) {
     if (symbol.varies == Varies::kByStep) box[symbol.name] = point_.at(symbol.name);
-    if (symbol.varies == Varies::kByMicrobatch) box[symbol.name] = symbol.range;
+    if (symbol.varies == Varies::kByMicrobatch) box[symbol.name] = symbol.CostedRange();
   }
   // These rows may not go with the step's symbols, but the step's own solution does.
   if (!Search(LayerConditions(), serial * (replica + 1)).Solve(box)) box = point_;

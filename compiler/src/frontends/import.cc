@@ -82,10 +82,13 @@ void ReadFiles(Importer& importer) {
   if (!request.deepspeed.empty()) ReadDeepSpeedConfig(request.deepspeed, importer);
 }
 
-void WriteDevice(const ImportRequest& request, v1::Cluster& cluster) {
+void WriteDevice(const ImportRequest& request, v1::Model& model) {
   constexpr double kGibibyte = 1 << 30;
+  v1::Cluster& cluster = *model.mutable_cluster();
   if (const Device* device = FindDevice(request.device)) {
-    cluster.set_memory_bytes(static_cast<uint64_t>(device->memory_gib * kGibibyte));
+    // With an open symbol no peak can be proved, but the device still gives the speeds.
+    if (std::ranges::none_of(model.symbols(), &v1::Symbol::has_typical))
+      cluster.set_memory_bytes(static_cast<uint64_t>(device->memory_gib * kGibibyte));
     if (cluster.bytes_per_second() == 0)
       cluster.set_bytes_per_second(device->link_gigabytes_per_second * 1e9);
   }
@@ -109,7 +112,7 @@ void Run(Importer& importer) {
   ReadOptions(request, importer.facts);
   ReadFiles(importer);
   const Sizes sizes = WriteSizes(importer);
-  WriteDevice(request, *model.mutable_cluster());
+  WriteDevice(request, model);
   WriteLayers(sizes, importer);
   if (!request.schedule.empty()) {
     model.mutable_schedule()->set_kind(static_cast<v1::Schedule::Kind>(

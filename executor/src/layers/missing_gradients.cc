@@ -25,7 +25,6 @@ at::Tensor WordsOf(const at::Tensor& tensor) { return tensor.view({-1}).view(at:
 void MarkAsMissing(const at::Tensor& gradient) { WordsOf(gradient).fill_(kMark); }
 
 bool IsMarkedAsMissing(const at::Tensor& gradient) {
-  if (gradient.numel() == 0) return false;
   const at::Tensor words = WordsOf(gradient);
   return words[0].item<int16_t>() == kMark && words.eq(kMark).all().item<bool>();
 }

@@ -287,6 +287,7 @@ AgreedMicrobatch Prologue::Read(int index, Phase phase, const SharedValues& offe
     microbatch.symbols[job_.symbols[i].name] = CheckedValue(job_.symbols[i], value, where);
   }
   CheckAssumptions(rules_, LookupIn(microbatch.symbols), where);
+  CheckNoOverflow(rules_, LookupIn(microbatch.symbols), where);
   return microbatch;
 }
 

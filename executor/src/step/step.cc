@@ -6,12 +6,18 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
 #include "layers/tensor_check.h"
 
 namespace ppc::runtime {
+namespace {
+
+bool IsEmpty(const std::vector<int64_t>& shape) { return std::ranges::count(shape, 0) > 0; }
+
+}  // namespace
 
 Step::Step(Worker& worker, Prologue& prologue, const Call& call, std::span<const Microbatch> given,
            const StepOptions& options, const at::Tensor& loss_terms)
@@ -112,9 +118,25 @@ void Step::Wait(const Planned& call) {
 
 void Step::Begin() {
   agreed_ = prologue_.Agree(call_, given_, options_);
+  if (worker_.job().HasOpenSymbols()) MakeRoomToReceive();
   if (!worker_.stages.contains(last_stage_)) return;
   if (worker_.ReportsLoss()) loss_terms_[1].add_(agreed_.weight);
   if (phase_ == Phase::kEval && options_.keep_outputs) result_.outputs.resize(agreed_.count);
+}
+
+// All sizes of the step are known by now. No slot is in use: this step has not received yet, and
+// the one before ended with the device idle.
+void Step::MakeRoomToReceive() {
+  std::vector<int64_t> needed(call_.program->slot_bytes.size());
+  std::map<int, Expr> bytes_by_type;
+  for (const Op& op : call_.program->ops) {
+    if (op.kind != Op::kRecv || Skips(op)) continue;
+    const auto [bytes, is_new] = bytes_by_type.try_emplace(op.type);
+    if (is_new) bytes->second = SlotBytes(worker_.plan.types()[op.type]);
+    const Lookup values = LookupIn(agreed_.microbatches[op.microbatch].symbols);
+    needed[op.slot] = std::max(needed[op.slot], Evaluate(bytes->second, values).value());
+  }
+  worker_.slots->Enlarge(phase_, needed);
 }
 
 void Step::SumWeights() {
@@ -211,7 +233,13 @@ Tensors Step::OutputGradients(const Op& op) {
   for (size_t i = 0; i < types.size(); ++i) {
     if (!types[i].requires_grad) continue;
     gradients[i] = std::move(*next++);
-    if (worker_.HostReads() && IsMarkedAsMissing(gradients[i])) gradients[i].reset();
+    if (!worker_.HostReads()) continue;
+    if (IsMarkedAsMissing(gradients[i])) {
+      gradients[i].reset();
+    } else if (gradients[i].numel() == 1) {  // It may stand for an empty one.
+      const auto shape = ShapeOf(types[i], agreed_.microbatches[op.microbatch].symbols);
+      if (IsEmpty(shape)) gradients[i] = at::zeros(shape, gradients[i].options());
+    }
   }
   return gradients;
 }
@@ -226,16 +254,22 @@ void Step::PassGradients(const Op& op, Tensors gradients) {
   const Symbols& symbols = agreed_.microbatches[op.microbatch].symbols;
   Tensors message;
   for (size_t i = 0; i < types.size(); ++i) {
-    if (!types[i].requires_grad) continue;
-    message.push_back(gradients[i].defined() ? gradients[i].to_dense()
-                                             : MissingGradient(types[i], symbols));
+    if (types[i].requires_grad) message.push_back(GradientToSend(gradients[i], types[i], symbols));
   }
   Leave(FlightOf(index, op.microbatch).channels[Op::kGradient], std::move(message));
 }
 
-at::Tensor Step::MissingGradient(const TensorType& type, const Symbols& symbols) {
-  at::Tensor filler =
-      at::zeros(ShapeOf(type, symbols), loss_sum_.options().dtype(ScalarTypeOf(type.dtype)));
+// An empty gradient gives the earlier parameters zeros, and a missing one leaves theirs unset. So
+// where a mark tells the two apart, an empty one travels as one element, which can bear it.
+at::Tensor Step::GradientToSend(const at::Tensor& gradient, const TensorType& type,
+                                const Symbols& symbols) {
+  if (gradient.defined() && (gradient.numel() > 0 || !worker_.HostReads())) {
+    return gradient.to_dense();
+  }
+  std::vector<int64_t> shape = ShapeOf(type, symbols);
+  if (worker_.HostReads() && IsEmpty(shape)) shape = {1};
+  at::Tensor filler = at::zeros(shape, loss_sum_.options().dtype(ScalarTypeOf(type.dtype)));
+  if (gradient.defined()) return filler;
   if (worker_.HostReads()) {
     MarkAsMissing(filler);
   } else {
@@ -272,6 +306,11 @@ void Step::Receive(const Op& op) {
   const Tuple& types = worker_.plan.types()[op.type];
   channel.arrived =
       worker_.slots->View(phase_, op.slot, types, agreed_.microbatches[op.microbatch].symbols);
+  if (op.direction == Op::kGradient && worker_.HostReads()) {
+    for (at::Tensor& gradient : channel.arrived) {
+      if (gradient.numel() == 0) gradient = gradient.new_empty({1});  // See GradientToSend.
+    }
+  }
   channel.receive = worker_.groups->pipeline().Receive(channel.arrived, op.peer);
   if (phase_ == Phase::kEval || op.direction == Op::kGradient) return;
   const Tuple& inputs = worker_.stages.at(op.stage).input_types();

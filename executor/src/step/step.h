@@ -51,6 +51,7 @@ class Step {
   void Start(const Op& op, const Planned& call);
   void Wait(const Planned& call);
   void Begin();
+  void MakeRoomToReceive();
   void SumWeights();
   bool Skips(const Op& op) const;
   Flight& FlightOf(int stage, int microbatch) { return flights_.at(stage)[microbatch]; }
@@ -63,7 +64,8 @@ class Step {
   Tensors TakeArrived(Channel& channel);
   Tensors OutputGradients(const Op& op);
   void PassGradients(const Op& op, Tensors gradients);
-  at::Tensor MissingGradient(const TensorType& type, const Symbols& symbols);
+  at::Tensor GradientToSend(const at::Tensor& gradient, const TensorType& type,
+                            const Symbols& symbols);
   Reach* ReachOf(const Op& op);
   void Leave(Channel& channel, Tensors tensors);
   void WarnIfOpaque(int stage);

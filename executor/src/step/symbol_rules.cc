@@ -51,6 +51,29 @@ std::string KnownValues(const Expr& condition, const Lookup& values) {
   return text;
 }
 
+std::map<std::string, Expr> Unbounded(const Job& job) {
+  std::map<std::string, Expr> found;
+  Box whole = {{"b", {1, std::max(job.sizes.micro, job.sizes.eval_micro)}}};
+  for (const SymbolSpec& symbol : job.symbols) whole[symbol.name] = symbol.range;
+  const auto add = [&](const std::string& name, const Expr& expr) {
+    if (!Bound(expr, whole).always_defined) found.try_emplace(name, expr);
+  };
+  const auto add_tuple = [&](const Tuple& tuple) {
+    std::vector<std::string> types;
+    for (const TensorType& type : tuple) types.push_back(type.ToString());
+    add("the size in bytes of " + JoinWords(types, "and"), SlotBytes(tuple));
+  };
+  add_tuple(job.data);
+  for (const LayerSpec& layer : job.layers) {
+    add_tuple(layer.inputs);
+    add_tuple(layer.outputs);
+    for (const LimitSpec& limit : layer.limits) {
+      add("the limit " + Quoted(limit.condition.ToString()), limit.condition);
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 SymbolRules SymbolRules::ForLayers(const Job& job) {
@@ -60,7 +83,12 @@ SymbolRules SymbolRules::ForLayers(const Job& job) {
     AddNames(layer.inputs, used);
     AddNames(layer.outputs, used);
   }
-  return Close(job, std::move(used), &Assumption::for_layers);
+  std::map<std::string, Expr> unbounded;
+  if (job.HasOpenSymbols()) unbounded = Unbounded(job);
+  for (const auto& [name, expr] : unbounded) used.merge(expr.Names());
+  SymbolRules rules = Close(job, std::move(used), &Assumption::for_layers);
+  rules.unbounded = std::move(unbounded);
+  return rules;
 }
 
 SymbolRules SymbolRules::ForCollectives(const Job& job, Phase phase) {
@@ -105,6 +133,15 @@ void CheckAssumptions(const SymbolRules& rules, const Lookup& values, const Wher
                             holds ? "is false" : "has no value", where(),
                             KnownValues(assumption->condition, values)),
                 "make the data keep it, or drop the assumption and compile again");
+  }
+}
+
+void CheckNoOverflow(const SymbolRules& rules, const Lookup& values, const Where& where) {
+  for (const auto& [name, expr] : rules.unbounded) {
+    if (Evaluate(expr, values)) continue;
+    throw Error(Code::kBadInput,
+                fmt::format("{} overflows 64 bits {}{}", name, where(), KnownValues(expr, values)),
+                "make the microbatch smaller");
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,6 +18,8 @@ namespace ppc::runtime {
 struct SymbolRules {
   std::vector<int> needed;  // into Job::symbols: those that must have a value
   std::vector<const Assumption*> assumptions;
+  // With an open symbol: what was not proved to stay within 64 bits, by its name in a report.
+  std::map<std::string, Expr> unbounded;
 
   static SymbolRules ForLayers(const Job& job);
   static SymbolRules ForCollectives(const Job& job, Phase phase);
@@ -29,6 +32,7 @@ using Where = std::function<std::string()>;
 int SymbolIndex(const Job& job, const std::string& name);
 int64_t CheckedValue(const SymbolSpec& symbol, std::optional<int64_t> value, const Where& where);
 void CheckAssumptions(const SymbolRules& rules, const Lookup& values, const Where& where);
+void CheckNoOverflow(const SymbolRules& rules, const Lookup& values, const Where& where);
 
 // The one value that the ranks have for a field of their shared values, which are the rows of
 // `gathered`. `what` names the field, and `real` says that it holds a double.

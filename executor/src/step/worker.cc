@@ -6,6 +6,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <csignal>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
@@ -83,6 +84,17 @@ void Slots::Use(Phase phase) {
   const at::TensorOptions options = arena_.options();
   arena_.reset();
   arena_ = at::empty({bytes}, options);
+}
+
+void Slots::Enlarge(Phase phase, std::span<const int64_t> bytes) {
+  std::vector<int64_t>& offsets = offsets_[static_cast<int>(phase)];
+  std::vector<int64_t> larger = {0};
+  for (size_t slot = 0; slot < bytes.size(); ++slot) {
+    const int64_t room = std::max(offsets[slot + 1] - offsets[slot], Aligned(bytes[slot]));
+    larger.push_back(SaturatingAdd(larger.back(), room));
+  }
+  offsets = std::move(larger);
+  Use(phase);
 }
 
 Tensors Slots::View(Phase phase, int slot, const Tuple& types, const Symbols& symbols) const {

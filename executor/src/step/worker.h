@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,9 @@ class Slots {
 
   // Holds only this phase's slots, since that is what the memory proof counts.
   void Use(Phase phase);
+  // Enlarges the phase's slots to at least these bytes each, and keeps them so. What they hold is
+  // lost, so no receive may be under way.
+  void Enlarge(Phase phase, std::span<const int64_t> bytes);
 
   const at::Tensor& arena() const { return arena_; }
   // Tensors of these types in the slot's memory. To autograd they are unrelated.

@@ -65,7 +65,7 @@ def _example(declared: matching.Part) -> tuple[tuple[Any, Any], dict[str, dict[i
     steps = dict(re.findall(r"^\((\w+) % (\d+)\) == 0$", assumptions, re.M))
     dims = {
         each["name"]: Dim(
-            each["name"], int(each["min"]), int(each["max"]), int(steps.get(each["name"], 1))
+            each["name"], int(each.get("min", 0)), int(each["max"]), int(steps.get(each["name"], 1))
         )
         for each in declared.get("symbols", ())
     }

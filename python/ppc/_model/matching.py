@@ -106,6 +106,7 @@ _WHOLE: dict[str, Any] = {
     **_CAPTURE,
     "the dimensions": lambda model: sorted(
         f"{each['name']} = {each.get('min', 0)}..{each.get('max', 0)}"
+        + (f", typically {each['typical']}" if "typical" in each else "")
         for each in model.get("symbols", ())
     ),
     "the data": lambda model: {each["name"]: _types([each]) for each in model.get("data", ())},

@@ -13,7 +13,7 @@ import torch
 from ppc import _native
 from ppc._base import modes
 from ppc._base.errors import Diagnostic, bad_input, unknown_name, warn
-from ppc._base.expressions import Expr, Point, evaluate, to_text
+from ppc._base.expressions import ROWS, Expr, Point, evaluate, to_text
 from ppc._base.layers import Layer
 from ppc._base.values import DTYPE_NAMES, Layout, TensorType, Values
 from ppc._costs.costs import Cost, CostModel, EstimatedCost
@@ -76,6 +76,8 @@ class CapturedLayer:
     counted: EstimatedCost = field(repr=False)  # It gives the bytes, also where times are measured.
     weights: Weights = field(repr=False)
     writes_input: bool = field(repr=False)
+    sampled: bool = field(default=False, repr=False)  # Its types were traced at a few sizes only.
+    recompute: bool = field(default=False, repr=False)  # unless the setting of that name is given
 
     @property
     def eval_mode(self) -> list[str]:
@@ -110,7 +112,7 @@ class Model:
     def costs(
         self, rows: int, optimizer_states: float = _ADAM_STATES, eval_rows: int = 0
     ) -> list[Cost]:
-        """Of each layer, for a microbatch with every other dimension at its largest."""
+        """Of each layer, for a microbatch with every other dimension at its largest, or typical."""
         point = {"b": rows, **{dim.name: dim.largest for dim in self.dims}}
         memories = self._memories(point)
         if eval_rows > rows > 0 and not self.eval_fault:
@@ -143,6 +145,18 @@ class Model:
         """Tokens and labels are often views, even where the example's are not."""
         types = (*self.x.types, *self.y.types)
         return [t.name for t in types if t.name in self.strided or not t.dtype.is_floating_point]
+
+    @property
+    def _pads_eval(self) -> bool:
+        """Whether a short microbatch of evaluation is padded, where the settings do not say."""
+        limited = [layer for layer in self.layers if layer.refusals]
+        # A field without rows cannot be padded, so that is only for a limit on the rows.
+        types = (*self.x.types, *self.y.types)
+        if any(t.sizes and t.sizes[0].is_Symbol and t.sizes[0] != ROWS for t in types):
+            limited = [layer for layer in limited if layer.accepts.has(ROWS)]
+        return bool(limited) and not any(
+            "eval" in layer.weights.batch_statistics for layer in self.layers
+        )
 
     def _memories(self, point: Point) -> list[Memory]:
         types = {each.name: each for each in (*self.x.types, *self.y.types)}
@@ -204,10 +218,7 @@ class Model:
     def _document(self, given: dict[str, Any]) -> dict[str, Any]:
         states = given.get("optimizer_states", _ADAM_STATES)
         costs = self.costs(_micro_rows(given), states, given.get("eval_micro", 0))
-        recomputed = self._recomputed(given.get("recompute", False))
-        pads_eval = any(layer.refusals for layer in self.layers) and not any(
-            "eval" in layer.weights.batch_statistics for layer in self.layers
-        )
+        recomputed = self._recomputed(given.get("recompute"))
         document = {
             "name": self.name,
             "capture": {
@@ -217,6 +228,7 @@ class Model:
             },
             "symbols": [
                 {"name": dim.name, "min": dim.min, "max": dim.max, "varies": "BY_MICROBATCH"}
+                | ({} if dim.typical is None else {"typical": dim.typical})
                 for dim in self.dims
             ],
             "assume": self.assumptions,
@@ -226,7 +238,7 @@ class Model:
                 for layer, cost in zip(self.layers, costs, strict=True)
             ],
             "ties": [_tie(tie, states) for tie in self.ties],
-            **sections(given, pads_eval),
+            **sections(given, self._pads_eval),
         }
         if self.eval_fault:
             del document["eval_set"]
@@ -238,6 +250,8 @@ class Model:
 
     def _recomputed(self, chosen: Any) -> set[str]:
         names = [layer.name for layer in self.layers]
+        if chosen is None:
+            return {layer.name for layer in self.layers if layer.recompute}
         if isinstance(chosen, bool):
             return set(names if chosen else ())
         if isinstance(chosen, str) or not isinstance(chosen, Iterable):
@@ -305,7 +319,8 @@ def _layer(layer: CapturedLayer, cost: Cost, recompute: bool) -> dict[str, Any]:
             "trainable_bytes": layer.weights.trainable_bytes,
             "writes_input": layer.writes_input,
             "eval_mode": layer.eval_mode,
-        },
+        }
+        | ({"sampled": True} if layer.sampled else {}),
     }
 
 

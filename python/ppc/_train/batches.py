@@ -1,15 +1,14 @@
 """Turns what the trainer passes to a step into microbatches."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from ppc import _native
 from ppc._base.errors import bad_input, warn
 from ppc._base.values import Layout, flatten
-
-Fields: TypeAlias = dict[str, torch.Tensor]
+from ppc._train.declared import DeclaredFields, Fields
 
 
 class Batcher:
@@ -19,6 +18,7 @@ class Batcher:
         self._layouts = {"x": x, "y": y}
         self._target_names = y.names("y")
         self._check_cut = check_cut
+        self._declared: DeclaredFields | None = None
 
     def is_listed(self, x: Any, y: Any) -> bool:
         """A list is one of microbatches, unless it is a batch of the example's own form."""
@@ -26,16 +26,21 @@ class Batcher:
         if not isinstance(value, list):
             return False
         layout = self._layouts[root]
-        return not layout.is_sequence or flatten(value, root)[0].names(root) != layout.names(root)
+        return not (layout.is_sequence and self._has_form(value, root))
 
     def prepare(
         self, executor: _native.Executor, x: Any, y: Any, training: bool
     ) -> list[_native.Microbatch]:
+        declared = self._declared = self._declared or DeclaredFields(executor.job())
         if self.is_listed(x, y):
-            pairs = self._pairs(x, y)
-            return [executor.pad(self._fields(*each, training), training) for each in pairs]
-        batch = self._fields(x, y, training)
-        rows = max((len(each) for each in batch.values() if each.dim()), default=0)
+            listed = [self._fields(declared, *each, training) for each in self._pairs(x, y)]
+            for fields in listed:
+                declared.check_padding(fields, training)
+            return [executor.pad(fields, training) for fields in listed]
+        batch = self._fields(declared, x, y, training)
+        rows = declared.rows_of(batch)
+        declared.check_cut(batch, training)
+        declared.check_padding(batch, training)
         self._check_cut(rows, training)
         parts = executor.cut(batch, training)
         if rows and not parts:
@@ -54,32 +59,42 @@ class Batcher:
         return list(zip(xs, ys, strict=True))
 
     def _is_pair(self, value: Any) -> bool:
-        names = flatten(value, "a microbatch")[0].names("x")
         return (
-            isinstance(value, tuple | list)
-            and len(value) == 2
-            and names != self._layouts["x"].names("x")
+            isinstance(value, tuple | list) and len(value) == 2 and not self._has_form(value, "x")
         )
 
-    def _fields(self, x: Any, y: Any, training: bool) -> Fields:
+    def _has_form(self, value: Any, root: str) -> bool:
+        optional = self._declared.optional if self._declared else set()
+        names = flatten(value, f"`{root}`")[0].names(root)
+        expected = self._layouts[root].names(root)
+        return names == [each for each in expected if each in names or each not in optional]
+
+    def _fields(self, declared: DeclaredFields, x: Any, y: Any, training: bool) -> Fields:
         fields: Fields = {}
+        absent = []
         for root, value in (("x", x), ("y", y)):
             if value is None:
                 continue
             layout, tensors = flatten(value, f"`{root}`")
-            constants, captured = layout.constants(root), self._layouts[root].constants(root)
-            if constants != captured:
+            fields.update(zip(layout.names(root), tensors, strict=True))
+            names = self._layouts[root].names(root)
+            absent += [each for each in names if each in declared.optional and each not in fields]
+            constants = {
+                name: each
+                for name, each in layout.constants(root).items()
+                if each is not None or name not in absent
+            }
+            if constants != (captured := self._layouts[root].constants(root)):
                 raise bad_input(
                     f"`{root}` has the constants {constants}, but the example had {captured}",
                     "pass values that change as tensors",
                 )
-            fields.update(zip(layout.names(root), tensors, strict=True))
         for name in (name for name, each in fields.items() if each.requires_grad and training):
             raise bad_input(
                 f"`{name}` requires a gradient, but a step gives none to its data",
                 "make what computes it the first layer; or if that is not to train, detach it",
             )
-        return fields
+        return fields | declared.empty(absent, fields)
 
 
 def concatenate(outputs: list[Any]) -> Any:

@@ -111,6 +111,32 @@ class Analyzer {
       RequireKnown(v1::Symbol::Varies_IsValid(symbol.varies()), "varies", where);
       job_.symbols.push_back(
           {symbol.name(), {symbol.min(), symbol.max()}, static_cast<Varies>(symbol.varies())});
+      if (symbol.has_typical()) ReadTypical(symbol, where);
+    }
+  }
+
+  void ReadTypical(const v1::Symbol& symbol, const Location& where) {
+    const std::string name = Quoted(symbol.name());
+    if (symbol.typical() < symbol.min() || symbol.typical() > symbol.max()) {
+      return Refuse(where,
+                    fmt::format("the typical value of {} is {}, which is not from {} to {}", name,
+                                symbol.typical(), symbol.min(), symbol.max()),
+                    "give a value within the symbol's range");
+    }
+    if (symbol.varies() != v1::Symbol::BY_MICROBATCH) {
+      return Refuse(where, name + " has a typical value, but does not vary by microbatch",
+                    "add `varies: BY_MICROBATCH`, or remove `typical`");
+    }
+    job_.symbols.back().typical = symbol.typical();
+    for (const auto& [field, limit] :
+         {std::pair{"memory_bytes", model_.cluster().memory_bytes()},
+          {"activation_limit_bytes", model_.schedule().activation_limit_bytes()}}) {
+      if (limit == 0) continue;
+      Refuse(where,
+             fmt::format("{} cannot be proved, since {} has only a typical size", field, name),
+             fmt::format("give {0} its true largest size as `max`, and no `typical` (in Python, "
+                         "with ppc.Dim in dynamic=); or leave out {1}",
+                         name, field));
     }
   }
 

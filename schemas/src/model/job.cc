@@ -45,6 +45,11 @@ const SymbolSpec* Job::FindSymbol(const std::string& name) const {
   return found == symbols.end() ? nullptr : &*found;
 }
 
+bool Job::HasOpenSymbols() const {
+  return std::ranges::any_of(symbols,
+                             [](const SymbolSpec& each) { return each.typical.has_value(); });
+}
+
 int Job::LayerIndexOf(int copy) const {
   const auto after = std::ranges::upper_bound(layers, copy, {}, &LayerSpec::first_copy);
   return static_cast<int>(after - layers.begin()) - 1;
@@ -73,9 +78,9 @@ bool Job::Holds(const TieSpec& tie, int first_copy, int count) const {
   });
 }
 
-Box Job::Ranges(Interval rows) const {
+Box Job::CostedRanges(Interval rows) const {
   Box box = {{"b", rows}};
-  for (const SymbolSpec& symbol : symbols) box[symbol.name] = symbol.range;
+  for (const SymbolSpec& symbol : symbols) box[symbol.name] = symbol.CostedRange();
   return box;
 }
 
@@ -86,7 +91,7 @@ int64_t Job::Largest(const Expr& expr, Phase phase) const {
   }
   int64_t largest = 0;
   for (const Interval rows : feed(phase).Rows()) {
-    largest = std::max(largest, Maximize(expr, Ranges(rows), conditions));
+    largest = std::max(largest, Maximize(expr, CostedRanges(rows), conditions));
   }
   return largest;
 }

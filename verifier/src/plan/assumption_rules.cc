@@ -15,7 +15,9 @@ using Scope = bool Assumption::*;
 
 // Assumption `index` has no value, and no other one rules the case out.
 Expr Undefined(const Job& job, int index, Scope scope) {
-  std::vector<Expr> parts = {Not(Defined(job.assumptions[index].condition))};
+  const Assumption& own = job.assumptions[index];
+  std::vector<Expr> parts = {own.for_layers ? LacksValue(job, own.condition)
+                                            : Not(Defined(own.condition))};
   for (const Assumption& other : job.assumptions) {
     if (other.*scope) parts.push_back(Or(Not(Defined(other.condition)), other.condition));
   }

@@ -66,8 +66,9 @@ void CheckFit(const PlanProgram& plan, int rank, int index, const ProofContext& 
   const Expr needed = SlotBytes(plan.types[op.type]);
   const Location where{plan.source.file()};  // Finding the line would parse a text plan again.
   const std::string recv = Describe(op, plan.plan);
-  const auto example =
-      context.FindMicrobatch(Less(room, needed), plan.phase(), recv + " fits its slot", where);
+  // Past a typical size, the executor enlarges the slot.
+  const auto example = context.WithCostedRanges().FindMicrobatch(Less(room, needed), plan.phase(),
+                                                                 recv + " fits its slot", where);
   if (!example) return;
   Diagnostic& error =
       context.out

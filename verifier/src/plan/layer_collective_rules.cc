@@ -209,7 +209,9 @@ class PeerCheck {
     const int64_t errors = context_.out.error_count();
     const Expr value = On(expr, peers_[0]);
     const std::string text = Quoted(expr.ToString());
-    if (Find(And(On(reached, peers_[0]), Or(Not(Defined(value)), is_size ? Less(value, 0) : 0)),
+    // No tensor has a size that overflows.
+    const Expr lacking = is_size ? On(LacksValue(job_, expr), peers_[0]) : Not(Defined(value));
+    if (Find(And(On(reached, peers_[0]), Or(lacking, is_size ? Less(value, 0) : 0)),
              text + " always has a usable value", call)) {
       const std::optional<int64_t> number = Evaluate(expr, ValuesOn(peers_[0]));
       context_.out

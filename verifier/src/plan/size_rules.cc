@@ -12,8 +12,8 @@ void CheckLimit(const ProofContext& context, int layer, int index) {
   const auto& [condition, reason] = context.job.layers[layer].limits[index];
   const Location where = LocateInLayer(context.source, layer, name, "limits", index);
   const std::string text = Quoted(condition.ToString());
-  const auto example = context.FindMicrobatch(Or(Not(Defined(condition)), Not(condition)),
-                                              text + " always holds", where);
+  const auto example = context.FindMicrobatch(
+      Or(LacksValue(context.job, condition), Not(condition)), text + " always holds", where);
   if (!example) return;
   Diagnostic& error =
       context.out
@@ -77,8 +77,8 @@ void SizeRule::Check(const Tuple& tuple, const std::function<Location(int)>& loc
   }
   fault.push_back(Not(Defined(SlotBytes(tuple))));
   const Location where = locate(0);
-  if (const auto example =
-          context_.FindMicrobatch(AllOf(fault), "the size in bytes fits in 64 bits", where)) {
+  if (const auto example = context_.WithCostedRanges().FindMicrobatch(
+          AllOf(fault), "the size in bytes fits in 64 bits", where)) {
     Diagnostic& error = context_.out.Error(Code::kBadInput, "the size in bytes overflows 64 bits")
                             .At(where)
                             .Help("check the shapes, and the largest values of their symbols");
@@ -90,7 +90,7 @@ void SizeRule::CheckTensor(const TensorType& type, const Location& where) {
   for (const Expr& size : type.shape) {
     const std::string text = Quoted(size.ToString());
     const auto example =
-        context_.FindMicrobatch(Or(Not(Defined(size)), Less(size, 0)),
+        context_.FindMicrobatch(Or(LacksValue(context_.job, size), Less(size, 0)),
                                 fmt::format("the size {} is always 0 or more", text), where);
     if (!example) continue;
     const Lookup lookup = LookupIn(example->values);

@@ -92,6 +92,27 @@ std::string Lacking(const v1::Model& model, std::string_view what, Test lacks) {
   return fmt::format("{} declare{} no {}", Count(count, "layer"), count == 1 ? "s" : "", what);
 }
 
+// "s = 128 and n = 4", or nothing if no symbol is open.
+std::string TypicalValues(const Job& job) {
+  std::vector<std::string> values;
+  for (const SymbolSpec& symbol : job.symbols) {
+    if (symbol.typical) values.push_back(fmt::format("{} = {}", symbol.name, *symbol.typical));
+  }
+  return JoinWords(values, "and");
+}
+
+void SummarizeSampling(const v1::Model& model, std::vector<std::string>& assumed) {
+  int64_t count = 0;
+  for (const v1::Layer& layer : model.layers()) {
+    if (layer.module().sampled()) count += std::max(1U, layer.repeat());
+  }
+  if (count == 0) return;
+  assumed.push_back(
+      fmt::format("the types of {}, which were traced at a few sizes, hold at all others; the "
+                  "executor checks every output before it is sent",
+                  Count(count, "layer")));
+}
+
 // Bytes that no one has declared prove nothing.
 void SummarizeMemory(const v1::Model& model, const Job& job, const MemoryPeak& peak,
                      std::vector<std::string>& proved, std::vector<std::string>& assumed) {
@@ -99,7 +120,12 @@ void SummarizeMemory(const v1::Model& model, const Job& job, const MemoryPeak& p
     return cost.activation_bytes() == 0 && cost.parameter_bytes() == 0;
   });
   if (gap.empty()) gap = Lacking(model, "transient bytes", [](const v1::Cost&) { return true; });
-  if (job.memory_bytes == 0) {
+  if (job.HasOpenSymbols()) {
+    assumed.push_back(
+        fmt::format("the peak fits the device: costs are for the typical {}, and a larger "
+                    "microbatch takes more",
+                    TypicalValues(job)));
+  } else if (job.memory_bytes == 0) {
     assumed.emplace_back("the peak fits the device: cluster.memory_bytes is not set");
   } else if (!gap.empty()) {
     assumed.push_back(fmt::format("{}, so the peak of at least {} may exceed {}", gap,
@@ -154,6 +180,7 @@ void Summarize(const Plan& plan, const Job& job, Semantics semantics, const Memo
 
   findings.assumed.emplace_back(
       "each layer does what it declares, which the executor checks between stages");
+  SummarizeSampling(plan.model, findings.assumed);
   for (const Assumption& assumption : job.assumptions) {
     findings.assumed.push_back(Quoted(assumption.text) + ", which the executor checks");
   }

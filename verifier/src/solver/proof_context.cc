@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "ppc/schemas/text.h"
 #include "ppc/verifier/explanations.h"
 
@@ -19,7 +21,45 @@ std::string ExplainRemainder(const Feed& feed, int64_t dp_rank) {
                      Grouped(share / feed.micro), feed.micro, share % feed.micro);
 }
 
+// Like evaluation, it looks only at the operands that are needed.
+Expr DividesByZero(const Expr& expr) {
+  using Kind = Expr::Kind;
+  std::vector<Expr> faults;
+  const std::span<const Expr> operands = expr.operands();
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Expr fault = DividesByZero(operands[i]);
+    if (fault.SameAs(0)) continue;
+    const bool if_false = (expr.kind() == Kind::kOr && i == 1) || i == 2;
+    const bool if_true = i == 1 && (expr.kind() == Kind::kAnd || expr.kind() == Kind::kSelect);
+    faults.push_back(if_false  ? And(Not(operands[0]), fault)
+                     : if_true ? And(operands[0], fault)
+                               : fault);
+  }
+  if (expr.kind() == Kind::kDivide || expr.kind() == Kind::kModulo ||
+      expr.kind() == Kind::kCeilDivide) {
+    faults.push_back(Equal(operands[1], 0));
+  }
+  return AnyOf(faults);
+}
+
 }  // namespace
+
+Expr LacksValue(const Job& job, const Expr& expr) {
+  const Expr undefined = Not(Defined(expr));
+  if (!job.HasOpenSymbols()) return undefined;
+  Box costed = job.CostedRanges({1, std::max(job.sizes.micro, job.sizes.eval_micro)});
+  std::vector<Expr> when_costed;
+  for (const std::string& name : expr.Names()) {
+    costed.try_emplace(name, Interval{0, job.sizes.world()});  // a rank's position
+    const SymbolSpec* symbol = job.FindSymbol(name);
+    if (symbol != nullptr && symbol->typical) {
+      when_costed.push_back(LessEqual(Expr::Name(name), *symbol->typical));
+    }
+  }
+  // Intervals spare the solver most products of open symbols.
+  if (Bound(expr, costed).always_defined) return DividesByZero(expr);
+  return Or(And(AllOf(when_costed), undefined), DividesByZero(expr));
+}
 
 std::optional<Values> ProofContext::Find(const Query& query, const std::string& claim,
                                          const Location& where) const {
@@ -40,7 +80,8 @@ std::optional<Values> ProofContext::Find(const Query& query, const std::string& 
 Query ProofContext::MicrobatchQuery(Interval rows) const {
   Query query{{{"b", rows}}};
   for (const SymbolSpec& symbol : job.symbols) {
-    if (symbol.varies != Varies::kByRank) query.variables.push_back({symbol.name, symbol.range});
+    if (symbol.varies == Varies::kByRank) continue;
+    query.variables.push_back({symbol.name, costed_only ? symbol.CostedRange() : symbol.range});
   }
   for (const Assumption& assumption : job.assumptions) {
     if (assumption.for_layers) query.conditions.push_back(assumption.condition);

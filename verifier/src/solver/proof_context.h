@@ -21,6 +21,9 @@ struct ProofContext {
   const SourceMap& source;  // of the model
   Prover& prover;
   Diagnostics& out;
+  bool costed_only = false;  // Microbatches then keep to each symbol's costed range.
+
+  ProofContext WithCostedRanges() const { return {job, source, prover, out, true}; }
 
   // An example, or nothing. If the solver gives up, it reports that `claim` is undecided.
   std::optional<Values> Find(const Query& query, const std::string& claim,
@@ -42,6 +45,10 @@ struct ProofContext {
 
 // "b = 4, s = 7".
 std::string ListValues(const Witness& witness);
+
+// Where it is a fault that an expression of a layer has no value. An overflow past the typical
+// value of an open symbol is none: the executor refuses such a microbatch.
+Expr LacksValue(const Job& job, const Expr& expr);
 
 // For an expression that has no value: "divides by zero", for instance.
 std::string WhyUndefined(const Expr& expr, const Lookup& lookup);

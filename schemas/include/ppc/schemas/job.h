@@ -42,6 +42,10 @@ struct SymbolSpec {
   std::string name;
   Interval range;
   Varies varies = Varies::kByStep;
+  std::optional<int64_t> typical = {};  // With one, the symbol is *open*; see model.proto.
+
+  // The values that costs and receive buffers allow for.
+  Interval CostedRange() const { return {range.min, typical.value_or(range.max)}; }
 };
 
 struct Assumption {
@@ -125,6 +129,7 @@ struct Job {
   const Feed& feed(Phase phase) const { return phase == Phase::kTrain ? train : *eval; }
   std::vector<Phase> phases() const;
   const SymbolSpec* FindSymbol(const std::string& name) const;
+  bool HasOpenSymbols() const;
 
   // A *copy* is one layer, counting repeats: what a Stage's first_layer and layer_count count.
   int copy_count() const { return layers.back().first_copy + layers.back().repeat; }
@@ -134,9 +139,9 @@ struct Job {
   // Whether any of these copies shares the tie's parameter.
   bool Holds(const TieSpec& tie, int first_copy, int count) const;
 
-  // The ranges of the declared symbols, and of `b` within `rows`.
-  Box Ranges(Interval rows) const;
-  // An upper bound, nearly always exact, on an expression that layers may use.
+  // The costed ranges of the declared symbols, and that of `b` within `rows`.
+  Box CostedRanges(Interval rows) const;
+  // An upper bound over those, nearly always exact, on an expression that layers may use.
   int64_t Largest(const Expr& expr, Phase phase) const;
   // Both are for the tuple at its largest. The time is in nanoseconds.
   int64_t PayloadBytes(const Tuple& tuple, Phase phase) const;
