@@ -121,7 +121,7 @@ def run_at_sizes(call: Call, point: Point) -> Path:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Sizes are tried that may never occur, and PyTorch logs each fake kernel that fails."""
     logger = logging.getLogger(fake_tensor.__name__)
     disabled, logger.disabled = logger.disabled, True
@@ -140,7 +140,7 @@ def _recording_gradients() -> Iterator[None]:
 
 @contextmanager
 def faking() -> Iterator[None]:
-    with _quietly(), _recording_gradients(), enable_python_dispatcher():
+    with quietly(), _recording_gradients(), enable_python_dispatcher():
         yield
 
 

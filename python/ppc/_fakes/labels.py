@@ -141,7 +141,7 @@ class Labels(TorchDispatchMode):
     def of(self, value: Any) -> int:
         if isinstance(value, torch.Tensor):
             if (values := self._known(value)) is not None:
-                return hash((_digest(values), values.shape, values.dtype))
+                return hash((digest(values), values.shape, values.dtype))
             dense = value.layout == torch.strided and not value.is_nested
             view = (*value.shape, *value.stride(), value.storage_offset()) if dense else ()
             label = self._memory(value).label
@@ -197,7 +197,7 @@ class Labels(TorchDispatchMode):
             values = self._known(arguments[0], math.inf)
             with _disable_current_modes():
                 copy = None if values is None else values.clone()
-            label, known = 0 if copy is None else _digest(copy), copy is not None
+            label, known = 0 if copy is None else digest(copy), copy is not None
             self._set(result, _Memory(label, known, constant=known), copy)
         elif operation.is_view:
             self._follow_view(operation, arguments, keywords, result)
@@ -286,7 +286,7 @@ def _is_readable(tensor: torch.Tensor) -> bool:
     return near and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-def _digest(values: torch.Tensor) -> int:
+def digest(values: torch.Tensor) -> int:
     with _disable_current_modes():
         dense = values.resolve_conj().clone(memory_format=torch.contiguous_format)
         return zlib.crc32(ctypes.string_at(dense.data_ptr(), dense.nbytes)) if dense.nbytes else 0

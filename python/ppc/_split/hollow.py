@@ -18,34 +18,16 @@ from torch.utils._pytree import tree_map_only
 from ppc._base.capturing import capturing
 from ppc._cluster.absent import is_absent
 from ppc._cluster.distributed import own_random_state
-from ppc._fakes.fake_run import faking
-from ppc._fakes.kernel_gaps import FakeMode
+from ppc._fakes.fake_run import quietly
 from ppc._fakes.labels import by_name, reads_only_the_type, written_by
 from ppc._fakes.stand_ins import StandIns, standing_in
+from ppc._split.quick_fakes import active_fake_mode, fake, run_fake
 from ppc._split.structures import operands_in
 from ppc._state.containers import Container
 
 SMALL = 1 << 22  # elements
 _AFFORDABLE = 1 << 25
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-
-
-@functools.cache
-def _fake_mode() -> FakeMode:
-    return FakeMode(allow_non_fake_inputs=True)
-
-
-def fake(shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Of the run on fake tensors that is under way, if there is one."""
-    if active_fake_mode():
-        return torch.empty(shape, dtype=dtype, device=device)
-    with torch._C._DisableTorchDispatch():
-        meta = torch.empty(shape, dtype=dtype, device="meta")
-    return FakeTensor(_fake_mode(), meta, device)
-
-
-def active_fake_mode() -> Any:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
 def is_continuous(tensor: torch.Tensor) -> bool:
@@ -80,6 +62,8 @@ class MadeUpValues(TorchDispatchMode):
         self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         keywords = keywords or {}
+        if operation is torch.ops.prim.device.default and isinstance(arguments[0], FakeTensor):
+            return arguments[0].fake_device
         if operation.namespace == "prim":
             return operation(*arguments, **keywords)
         operands = operands_in((*arguments, *keywords.values()))
@@ -101,8 +85,7 @@ class MadeUpValues(TorchDispatchMode):
         if looks:
             return _really(operation, arguments, keywords)
         try:
-            with _fake_mode():
-                result = operation(*arguments, **keywords)
+            result = run_fake(operation, arguments, keywords)
         except Exception:  # The real kernel has the last word.
             if operation.is_view or sum(each.numel() for each in operands) > _AFFORDABLE:
                 raise
@@ -173,12 +156,11 @@ def made_up_values(device: torch.device) -> Iterator[MadeUpValues]:
 @contextmanager
 def hollow_run(device: torch.device, autocast: torch.dtype | None) -> Iterator[MadeUpValues]:
     precision = torch.autocast(device.type, autocast, autocast is not None, cache_enabled=False)
-    with faking(), precision, made_up_values(device) as values:
+    with (
+        quietly(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        precision,
+        made_up_values(device) as values,
+    ):
         yield values
-
-
-@contextmanager
-def all_fake() -> Iterator[None]:
-    """For code that expects every new tensor to be fake."""
-    with _fake_mode():
-        yield

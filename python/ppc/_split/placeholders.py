@@ -14,8 +14,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ppc._base.errors import bad_input
-from ppc._fakes.labels import _digest as digest
+from ppc._fakes.labels import digest
 from ppc._split import functions, hollow
+from ppc._split.quick_fakes import active_fake_mode, fake
 from ppc._split.structures import Path, leaves, mapped, substituted
 
 _MOST_REMEMBERED = 8192
@@ -64,7 +65,7 @@ class Kinds:
         return origin.result
 
     def _recall(self, origin: "Origin") -> Any:
-        if mode := hollow.active_fake_mode():  # Its sizes may be symbolic.
+        if mode := active_fake_mode():  # Its sizes may be symbolic.
             return self._work_out(origin, mode)
         kind = self.device.type
         precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
@@ -92,7 +93,7 @@ class Kinds:
                 return value
             if self.is_data(value) and (mode or not isinstance(value, FakeTensor)):
                 return value.detach().clone()
-            return hollow.fake(*self.of(value))
+            return fake(*self.of(value))
 
         def kind(path: Path, value: Any) -> Any:
             return _Typed(self.of(value)) if isinstance(value, torch.Tensor) else value

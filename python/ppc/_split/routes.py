@@ -220,8 +220,9 @@ class Router:
 
     def _hidden(self, span: Span, opened: set[Event]) -> list[Value]:
         """The values that leave a call by another way than its result, and that the run needs."""
-        events = [event for event, _ in self._visible(span, opened)]
-        shown = {each for event in events for each in event.outputs.values()}
+        visible = list(self._visible(span, opened))
+        events = [event for event, _ in visible]
+        shown = {value for each in visible for _, value in _shown_by(*each)}
         arguments = span.end.event.inputs.values() if span.end and span.end.is_before else ()
         wanted = [
             *(x for e in events if e.start < span.low for x in e.inputs.values()),
@@ -235,7 +236,7 @@ class Router:
     ) -> dict[Value, list[tuple[Event, Path]]]:
         places: dict[Value, list[tuple[Event, Path]]] = {}
         for event, is_open in ((self.tracer.root, True), *self._visible(span, opened)):
-            for path, value in event.outputs.items() if event.end < span.high else ():
+            for path, value in _shown_by(event, is_open):
                 places.setdefault(value, []).append((event, path))
             if event.module:
                 route.modules[event.path] = event.module
@@ -302,6 +303,11 @@ class Router:
                 key = event.key if event else ARGUMENT
                 route.sends.append((key, path))
                 route.keeps.setdefault(key, []).append(path)
+
+
+def _shown_by(event: Event, is_open: bool) -> list[tuple[Path, Value]]:
+    """An open call returns what was made inside it only if the run has met that."""
+    return [each for each in event.outputs.items() if not is_open or each[1].born == event.end]
 
 
 def _must_run(call: Event, hooked: bool) -> bool:

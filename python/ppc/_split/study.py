@@ -19,6 +19,7 @@ from ppc._split.cuts import choose_cuts
 from ppc._split.interception import from_root, location_of
 from ppc._split.placeholders import Kinds
 from ppc._split.program import Fields, Program
+from ppc._split.quick_fakes import fake, fake_mode
 from ppc._split.routes import Route, Router, Span
 from ppc._split.running import Run
 from ppc._split.structures import Path, leaves, mapped
@@ -80,7 +81,7 @@ class Study:
     def _batch(self, tracer: Tracer) -> tuple[Fields, Any]:
         def field(path: Path, leaf: Any) -> Any:
             if path in self.large_fields:
-                tensor = hollow.fake(leaf.shape, leaf.dtype, self.device)
+                tensor = fake(leaf.shape, leaf.dtype, self.device)
                 tracer.add_value(tensor, hash(path), frozenset(path[:1]))
                 return tensor
             return data(path, leaf)
@@ -156,7 +157,7 @@ class Study:
     ) -> None:
         backward = Backward(self._layer)
         trained = [each for each in weights if isinstance(each, FakeTensor) and each.requires_grad]
-        with hollow.all_fake():
+        with fake_mode():
             backward.run(outputs, trained, hooked)
         if backward.fault:
             raise backward.fault

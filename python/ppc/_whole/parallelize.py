@@ -163,22 +163,23 @@ def _explore(split: Split, layers: list[Layer], x: Any, y: Any, main: str, micro
         {} if program.has_own_loss else {"y": flatten(y, "y")[0]}
     )
 
-    def run(tensors: Tensors, counts: bool = False) -> Any:
+    def run(tensors: Tensors, weights: list[torch.Tensor] | None = None) -> Any:
         values = [each.build(map(tensors.get, each.names(root))) for root, each in layouts.items()]
-        return rehearse(split.study, layers, values[0], values[-1], counts)
+        return rehearse(layers, values[0], values[-1], split.study.device, weights)
 
     example = _tensors(x, "x") | ({} if program.has_own_loss else _tensors(y, "y"))
-    try:
-        seen = run(example, counts=True)
-    except LayerFailedError as error:
-        raise error.__cause__ or error from None
     names = {f"x.{each}" for each in x} if isinstance(x, dict) and not program.takes_one else set()
     optional, numbers, touched = (
         {f"x.{each}" for each in group}
         for group in (program.omitted_if_empty, program.numbers, split.touched)
     )
     ignored = (names & example.keys()) - touched - numbers
-    sizes = Explorer(example, main, run, optional, ignored, numbers).explore(seen, micro)
+    with split.study.without_weights() as (stand_ins, _):
+        try:
+            seen = run(example, stand_ins.tensors)
+        except LayerFailedError as error:
+            raise error.__cause__ or error from None
+        sizes = Explorer(example, main, run, optional, ignored, numbers).explore(seen, micro)
     program.omitted_if_empty &= {each.removeprefix("x.") for each in sizes.without_rows}
     return sizes
 

@@ -9,8 +9,9 @@ from ppc._base.layers import Layer, Piece, split_metrics
 from ppc._base.values import Layout, check_sendable, flatten
 from ppc._costs.costs import Meter, Usage
 from ppc._split import hollow
+from ppc._split.quick_fakes import fake
 from ppc._split.structures import Path, mapped
-from ppc._split.study import Study, is_large
+from ppc._split.study import is_large
 
 
 class Seen(NamedTuple):
@@ -41,29 +42,29 @@ class LayerFailedError(Exception):
         self.layer = layer
 
 
-def rehearse(study: Study, layers: list[Layer], x: Any, y: Any, counts: bool) -> list[Returned]:
-    """With `counts`, each layer's work is counted too. Layers that are alike run once."""
+def rehearse(
+    layers: list[Layer], x: Any, y: Any, device: torch.device, weights: list[torch.Tensor] | None
+) -> list[Returned]:
+    """Within `Study.without_weights`. Given the stand-ins for those, it counts the work too."""
 
     def on_device(path: Path, leaf: Any) -> Any:
         if is_large(leaf):
-            return hollow.fake(leaf.shape, leaf.dtype, study.device)
-        return hollow.with_values(leaf, study.device) if isinstance(leaf, torch.Tensor) else leaf
+            return fake(leaf.shape, leaf.dtype, device)
+        return hollow.with_values(leaf, device) if isinstance(leaf, torch.Tensor) else leaf
 
     results: list[Returned] = []
-    known: dict[Any, tuple[Any, list[Returned]]] = {}
-    with study.without_weights() as (stand_ins, _):
-        value, target = mapped((x, y), on_device)
-        for layer in layers:
-            assert isinstance(layer.module, Piece)
-            key = layer.module.likeness, layer.loss_fn is None, results and results[-1].tensors
-            if (key := repr(key)) not in known:
-                try:
-                    meter = Meter(stand_ins.tensors) if counts else None
-                    known[key] = _run(layer, value, target, meter)
-                except Exception as error:
-                    raise LayerFailedError(layer) from error
-            value, returned = known[key]
-            results += returned
+    known: dict[Any, tuple[Any, list[Returned]]] = {}  # Layers that are alike run once.
+    value, target = mapped((x, y), on_device)
+    for layer in layers:
+        assert isinstance(layer.module, Piece)
+        key = layer.module.likeness, layer.loss_fn is None, results[-1].tensors if results else ()
+        if key not in known:
+            try:
+                known[key] = _run(layer, value, target, None if weights is None else Meter(weights))
+            except Exception as error:
+                raise LayerFailedError(layer) from error
+        value, returned = known[key]
+        results += returned
     return results
 
 

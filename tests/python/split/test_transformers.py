@@ -122,11 +122,20 @@ def test_a_70b_model_is_captured_without_memory():
         ppc.compile(model, pipeline=4, **job)
 
 
-def test_a_hook_on_the_whole_model_is_refused():
-    model = make("gpt2")
-    model.transformer.register_forward_pre_hook(lambda *_: None)
-    with pytest.raises(ppc.Error, match="GPT2Model has hooks of its own"):
-        ppc.split(model)
+def test_a_forward_and_hooks_of_the_users_own_run():
+    class Changed(transformers.GPT2LMHeadModel):
+        def forward(self, input_ids):
+            return -super().forward(input_ids).logits
+
+    model, ids = Changed(make("gpt2").config), batch()[0]["input_ids"]
+    model.transformer.register_forward_pre_hook(lambda _, given: (given[0].flip(1),))
+    torch.testing.assert_close(torch.nn.Sequential(*ppc.split(model))(ids), model(ids))
+
+
+def test_a_batch_may_have_its_labels():
+    x, y = batch()
+    model = ppc.capture(ppc.split(make("llama")), token_loss, (x | {"labels": y}, y))
+    assert model.layers[0].reads == ("x.input_ids", "x.attention_mask", "x.labels")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -142,14 +151,8 @@ def test_a_model_on_meta_gets_its_own_initial_values(family):
     torch.testing.assert_close(pipe.train_step(x, y), backward(reference, x, y))
 
 
-def test_what_cannot_be_split_is_refused():
-    class Changed(transformers.GPT2LMHeadModel):
-        def forward(self, ids):
-            return -super().forward(ids).logits
-
-    with pytest.raises(ppc.Error, match="a forward of its own"):
-        ppc.split(Changed(make("gpt2").config))
-    with pytest.raises(ppc.Error, match="LlamaForCausalLM"):
+def test_another_model_needs_an_example():
+    with pytest.raises(ppc.Error, match="pass example="):
         ppc.split(torch.nn.Linear(1, 1))
 
 
