@@ -190,7 +190,7 @@ class _LayerRun(FakeRun):
                 if value is not weights.by_original.get(id(before)):  # as after `buffer += 1`
                     entry = key, self._marked(value), before, key in store.unchanged
                     outcome.side_effects.append(SideEffect(writer, store.container, *entry))
-        names = {id(container.holder): container.name for container in self._call.containers()}
+        names = {container.identity: container.name for container in self._call.containers()}
         for tensor in self._labels.written.values():
             outcome.side_effects.append(SideEffect(writer, tensor, names.get(id(tensor)), None))
 

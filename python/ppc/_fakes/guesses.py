@@ -157,7 +157,10 @@ class Guesser:
         guesser = self
 
         class Guessing(ShapeEnv):
+            numbers_taken = 0  # how often a symbolic size had to be a plain number
+
             def evaluate_expr(self, expr: Any, *arguments: Any, **keywords: Any) -> Any:
+                self.numbers_taken += bool(isinstance(expr, sympy.Expr) and expr.free_symbols)
                 try:
                     return super().evaluate_expr(expr, *arguments, **keywords)
                 except GuardOnDataDependentSymNode:

@@ -24,9 +24,9 @@ class _Result(NamedTuple):
     sizes: tuple[Any, ...]  # each a number, or an expression with its value at the run's point
     strides: tuple[Any, ...]
     offset: Any
+    elements: Any  # of its storage; None for a view of the first argument
     dtype: torch.dtype
     device: torch.device
-    is_view: bool  # of the first argument
 
 
 Results = dict[Any, _Result]
@@ -59,10 +59,6 @@ def _kept(size: Any) -> Any:
     return size if type(size) is int else (size.node.expr, size.node.hint)
 
 
-def _hint(size: Any) -> int:
-    return size if type(size) is int else size.node.hint
-
-
 class RecallingMode(FakeMode):
     """`results` may be shared by any runs, since its keys have all that each one has assumed."""
 
@@ -81,13 +77,17 @@ class RecallingMode(FakeMode):
             key = func, assumed, self._key(args), self._key(tuple((kwargs or {}).items()))
         except _UnusualError:
             key = None
-        if key in self._results:
-            return self._repeat(self._results[key], args)
+        # A backward pass leaves no conditions, so its results hold only for the run's own point.
+        in_backward = self._shapes._suppress_guards_tls()
+        for entry in ((key, False), (key, True))[: 1 + in_backward]:
+            if result := self._results.get(entry):
+                return self._repeat(result, args)
+        taken = self._shapes.numbers_taken
         output = super().dispatch(func, types, args, kwargs)
         # An operator that asks about its sizes must run, so that the path gets the condition.
-        asked = self._shapes._suppress_guards_tls() or self._assumed() != assumed
+        asked = self._shapes.numbers_taken > taken or self._assumed() != assumed
         if key and not asked and (result := _read(output, args)):
-            self._results[key] = result
+            self._results[key, in_backward] = result
         return output
 
     def _assumed(self) -> Any:
@@ -122,26 +122,25 @@ class RecallingMode(FakeMode):
     def _repeat(self, result: _Result, arguments: Any) -> FakeTensor:
         sizes, strides = (list(map(self._size, each)) for each in result[:2])
         with in_kernel_invocation_manager(self), torch._C._DisablePythonDispatcher():
-            if result.is_view:
-                meta = torch.as_strided(arguments[0], sizes, strides, self._size(result.offset))
+            if result.elements is None:
+                base = arguments[0]
             else:
-                meta = torch.empty_strided(sizes, strides, dtype=result.dtype, device="meta")
+                base = torch.empty([self._size(result.elements)], dtype=result.dtype, device="meta")
+            meta = torch.as_strided(base, sizes, strides, self._size(result.offset))
         return FakeTensor(self, meta, result.device)
 
 
 def _read(output: Any, arguments: Any) -> _Result | None:
-    """None unless it is a view of the first argument, or has a storage of just its own size."""
+    """None unless it has a storage of its own, or is a view of the first argument."""
     given = tensors_in(arguments)
     if not _is_plain(output) or any(output is each for each in given):
         return None
-    storage, sizes, strides = output.untyped_storage(), output.shape, output.stride()
+    storage, elements = output.untyped_storage(), None
     bases = [each for each in given if each.untyped_storage()._cdata == storage._cdata]
-    if bases:
-        exact = bases[0] is arguments[0] and bases[0].dtype == output.dtype
-    else:
-        last = sum((_hint(n) - 1) * _hint(step) for n, step in zip(sizes, strides, strict=True))
-        exact = _hint(storage.nbytes()) == (last + 1) * output.element_size()
-    if not exact:
+    if not bases:
+        elements = _kept(storage.nbytes() // output.element_size())
+    elif bases[0] is not arguments[0] or bases[0].dtype != output.dtype:
         return None
-    kept = tuple(map(_kept, sizes)), tuple(map(_kept, strides)), _kept(output.storage_offset())
-    return _Result(*kept, output.dtype, output.fake_device, bool(bases))
+    sizes, strides = (tuple(map(_kept, each)) for each in (output.shape, output.stride()))
+    offset = _kept(output.storage_offset())
+    return _Result(sizes, strides, offset, elements, output.dtype, output.fake_device)

@@ -17,7 +17,15 @@ from ppc._fakes.isolation import guarding_data
 from ppc._state import generators
 from ppc._state.assignments import Assignments
 from ppc._state.containers import ANY_KEY, ITERATORS, Container, Slot, copy_iterator
-from ppc._state.objects import ABSENT, Contents, differences, holds_resource, map_tensors, members
+from ppc._state.objects import (
+    ABSENT,
+    Contents,
+    differences,
+    holds_resource,
+    is_identical,
+    map_tensors,
+    members,
+)
 from ppc._state.unsettled import UnsettledFloat, UnsettledInt
 
 MADE_UP = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, UnsettledInt, UnsettledFloat)
@@ -123,17 +131,23 @@ def _standing_in(
             result.originals.append(tensor)
         return result.by_original[id(tensor)]
 
+    # Most are dicts that the layer can reach but leaves alone, so those get little attention.
+    has_cursors = any(type(container.holder) in ITERATORS for container in containers)
+    far: list[Container] = []
+    near: list[Container] = []
+    for container in containers:
+        is_far = container.is_far_dict and not (has_cursors or container.identity in additions)
+        (far if is_far else near).append(container)
+    copies = [container.holder.copy() for container in far]
     cursors = {
         id(container.holder): _Cursor(
             container, additions.get(id(container.holder), {}).get(None, 0)
         )
-        for container in containers
+        for container in near
         if type(container.holder) in ITERATORS
     }
     originals = {
-        container: container.read()
-        for container in containers
-        if id(container.holder) not in cursors
+        container: container.read() for container in near if id(container.holder) not in cursors
     }
     for container, contents in originals.items() if cursors else ():
         for key, each in contents.items():
@@ -157,6 +171,10 @@ def _standing_in(
         result.stores += [
             Store(x.container, {None: 1}, {None: 0}) for x in cursors.values() if x.moved
         ]
+        for container, copy in zip(far, copies, strict=True):
+            if assignments.may_be_in(container) or not is_identical(container.holder, copy):
+                originals[container] = prepared[container] = copy
+        originals = {each: originals[each] for each in containers if each in originals}
         for container, original in originals.items():
             double = result.by_original.get(id(container.holder))
             before = prepared[container]

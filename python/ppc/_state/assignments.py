@@ -46,6 +46,11 @@ class Assignments:
             keys |= self._unplaced & container.read().keys()
         return keys
 
+    def may_be_in(self, container: Container) -> bool:
+        """For a dict, a quick test of whether `keys_in` finds any."""
+        holder = container.holder
+        return container.identity in self._keys or not holder.keys().isdisjoint(self._unplaced)
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         previous, frame = sys.gettrace(), sys._getframe()

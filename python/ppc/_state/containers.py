@@ -42,6 +42,14 @@ class Container:
     takes_results: bool = False  # A run on fake tensors left some here, so a real run would too.
     assigned: set[Any] = field(default_factory=set)  # keys that the layer was seen to write to
 
+    def __post_init__(self) -> None:
+        self.identity = id(self.holder)
+
+    @property
+    def is_far_dict(self) -> bool:
+        """Whether it is a plain dict that no stand-in is put into."""
+        return type(self.holder) is dict and not self.own and self.keys is None
+
     @property
     def holds_values(self) -> bool:
         """Whether the layer's tensors may be among its entries."""
@@ -55,7 +63,7 @@ class Container:
         return isinstance(self.holder, (MEMOIZED, *generators.KINDS))
 
     def slot(self, key: Any) -> Slot:
-        return id(self.holder), key
+        return self.identity, key
 
     def read(self) -> Contents:
         holder = self.holder

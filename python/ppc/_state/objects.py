@@ -34,11 +34,17 @@ def same(first: Any, second: Any) -> bool:
     return first is second or (kind in _VALUES and kind is type(second) and first == second)
 
 
+def is_identical(first: Contents, second: Contents) -> bool:
+    return (
+        len(first) == len(second)
+        and all(map(operator.is_, first.values(), second.values()))
+        and all(map(operator.is_, first, second))
+    )
+
+
 def differences(before: Contents, after: Contents) -> Contents:
     """The entries that are new, were replaced, or are now `ABSENT`."""
-    if len(before) == len(after) and all(
-        map(operator.is_, (*before, *before.values()), (*after, *after.values()))
-    ):
+    if is_identical(before, after):
         return {}
     changed = {key: each for key, each in after.items() if not same(before.get(key, ABSENT), each)}
     return changed | {key: ABSENT for key in before if key not in after}

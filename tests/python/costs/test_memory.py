@@ -132,7 +132,19 @@ class Cube(torch.autograd.Function):
         return 3 * (context.saved_tensors[0].repeat(1, 8) ** 2)[:, :64] * gradient
 
 
+class Grouped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8, 64, 256))
+
+    def forward(self, x):
+        offsets = torch.histc(x[:, 0].detach(), 8).cumsum(0, dtype=torch.int32)
+        hidden = torch._grouped_mm(x, self.weight, offsets).tanh()
+        return torch._grouped_mm(hidden, self.weight.mT, offsets)
+
+
 HARD = {
+    "grouped": Grouped,
     "selection": lambda: Select(64, 64),
     "branch": lambda: Branch(64, 64),
     "two branches": lambda: TwoBranches(64, 64),
