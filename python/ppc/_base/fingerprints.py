@@ -132,7 +132,8 @@ def _parts_of_code(value: Any) -> Iterable[Any] | None:
 
 def _holds_tensor(value: Any) -> bool:
     """Its bytes count, even if nothing reads it. Large and deep values are taken to hold one."""
-    open_values, seen = [value], set()
+    open_values = [value]
+    seen: set[int] = set()
     while open_values and len(seen) + len(open_values) <= _MOST_PARTS:
         each = open_values.pop()
         kind = type(each)

@@ -104,9 +104,13 @@ def _works_for_real(call: Call, point: Point) -> bool:
         return tensor.requires_grad_(like.requires_grad).clone()
 
     try:
-        with for_real(call.device), torch.enable_grad(), standing_in(call.containers(), copy_of):
-            with _Contained(call.containers()):
-                call.run(*([zeros(*each) for each in group] for group in given))
+        with (
+            for_real(call.device),
+            torch.enable_grad(),
+            standing_in(call.containers(), copy_of),
+            _Contained(call.containers()),
+        ):
+            call.run(*([zeros(*each) for each in group] for group in given))
     except (Exception, SystemExit):
         return False
     return True

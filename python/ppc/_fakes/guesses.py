@@ -94,7 +94,7 @@ class Guesser:
             value = max(limits.lower, min(wanted, limits.upper))
             shapes.size_like.discard(each)  # PyTorch would not replace such a symbol by 1.
             shapes.guard_or_defer_runtime_assert(sympy.Eq(each, value), "made up")
-        return unknown.isdisjoint(shapes.replace(expr).free_symbols)
+        return not unknown & shapes.replace(expr).free_symbols
 
     def without_parts(self, size: Any) -> Any:
         """The sizes of the parts of a `split` depend on the data, but it checks their sum."""

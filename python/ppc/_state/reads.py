@@ -49,7 +49,7 @@ class Reads:
 def noting_reads(kinds: Iterable[type]) -> Iterator[list[Reads]]:
     """The list gets its one member at the end."""
     result: list[Reads] = []
-    watched = list(filter(_can_watch, kinds))
+    watched: list[Any] = list(filter(_can_watch, kinds))
     hashed = [kind for kind in watched if kind.__hash__ is object.__hash__]
     try:
         for kind in watched:

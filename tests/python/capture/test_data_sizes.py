@@ -5,8 +5,7 @@ import copy
 import ppc
 import pytest
 import torch
-import torch.nn.functional as F
-from capturing import JOB, SEQUENCES, X, Y, capture, error_of, linear, mean
+from capturing import SEQUENCES, capture, error_of, linear, mean
 from torch import nn
 
 
@@ -145,3 +144,15 @@ def test_a_fault_in_a_loop_over_the_data_is_found():
     layer = Experts(by_unique)
     layer.experts.double()
     assert error_of(capture, linear(), layer).code == "dtype-mismatch"
+
+
+@pytest.mark.parametrize("count", [lambda mask: int(mask.sum()), lambda mask: len(mask[mask])])
+def test_a_loss_may_divide_by_such_a_number(count):
+    def loss_fn(output, y):
+        return (output - y)[y > 0].square().sum() / count(y > 0)
+
+    layers, (x, y) = nn.Sequential(linear(), linear()), torch.randn(2, 8, 16)
+    expected = loss_fn(layers(x), y).detach()
+    plan = ppc.compile(capture(*layers, loss_fn=loss_fn), world_size=1, micro=2, accumulation=4)
+    with ppc.Pipeline(plan, layers, loss_fn) as pipe:
+        torch.testing.assert_close(pipe.train_step(x, y), expected)
