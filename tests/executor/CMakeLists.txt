@@ -8,6 +8,7 @@ add_library(ppc_executor_suite OBJECT
   random_test.cc
   ranks.cc
   refusal_test.cc
+  sizes_test.cc
   small_model.cc
   training_test.cc
   trial.cc
@@ -27,10 +28,11 @@ set_source_files_properties(gloo_main.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_compile_options(executor_test PRIVATE -fPIC)
 ppc_warnings(executor_test)
 
-foreach(part training defaults data gradients random collectives refusal failure launch transport)
+foreach(part training defaults data sizes gradients random collectives refusal failure launch transport)
   add_test(NAME executor_${part} COMMAND executor_test --source-file=*/${part}_test.cc)
   set_tests_properties(executor_${part} PROPERTIES TIMEOUT 600)
 endforeach()
-add_test(NAME executor_shared_memory COMMAND executor_test "--test-case=*named schedule*,*is killed*")
+add_test(NAME executor_shared_memory
+         COMMAND executor_test "--test-case=*named schedule*,*is killed*,*slots start*,*no elements cross*")
 set_tests_properties(executor_shared_memory PROPERTIES
   ENVIRONMENT PPC_TEST_SHARED_MEMORY=1 TIMEOUT 600)

@@ -45,7 +45,7 @@ Expr DividesByZero(const Expr& expr) {
 }  // namespace
 
 Expr LacksValue(const Job& job, const Expr& expr) {
-  const Expr undefined = Not(Defined(expr));
+  Expr undefined = Not(Defined(expr));
   if (!job.HasOpenSymbols()) return undefined;
   Box costed = job.CostedRanges({1, std::max(job.sizes.micro, job.sizes.eval_micro)});
   std::vector<Expr> when_costed;
