@@ -9,6 +9,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -161,7 +162,8 @@ class Loss:
     def _real_part(self, microbatch: Microbatch) -> tuple[dict[str, torch.Tensor], Point]:
         """Its fields without the padding, and its sizes."""
         fields = microbatch.fields()
-        point: dict[str, int] = {}
+        point: dict[str, Any] = {}
+        ragged: dict[str, int] = {}
         for each in (*self._setting.x.types, *self._setting.y.types):
             if (tensor := fields.get(each.name)) is None:
                 continue
@@ -171,6 +173,10 @@ class Loss:
                 fields[each.name] = tensor
             pairs = zip(each.sizes, tensor.shape, strict=False)
             point |= {size.name: value for size, value in pairs if size.is_Symbol}
+            if each.sizes and tensor.dim() and (per_row := each.sizes[0] / ROWS).is_Symbol:
+                ragged[per_row.name] = len(tensor)
+        # The setting has a ragged axis as `b` times a size per row, which need not be whole.
+        point |= {name: Fraction(size, point.get("b") or 1) for name, size in ragged.items()}
         targets = (each.name for each in self._setting.y.types if self._stated.reads_target)
         if not (
             fields.keys() >= {*self._scales.fields, *targets}
@@ -265,7 +271,8 @@ class Loss:
 
         found = next(filter(fits, self._recipes), None)
         if found is None and self._recipe.outputs:
-            setting = replace(self._setting, dims={**self._setting.dims, **dims})
+            whole = {name: each for name, each in dims.items() if isinstance(each, int)}
+            setting = replace(self._setting, dims={**self._setting.dims, **whole})
             again = read_recipe(setting, self._recipe.outputs)
             if fits(again) and again.outline == self._recipe.outline:
                 self._recipes.append(found := again)

@@ -135,3 +135,34 @@ def from_file(rank, path):
 
 def test_a_saved_plan_knows_its_ragged_fields(tmp_path):
     run(1, from_file, tmp_path / "plan.pb")
+
+
+class Detect(nn.Linear):
+    def forward(self, x):
+        return super().forward(x["text"]), super().forward(x["boxes"])
+
+
+def ragged_losses(rank):
+    losses = [
+        lambda out, y: F.mse_loss(out[1], y["boxes"], reduction="sum"),
+        lambda out, y: F.mse_loss(out[0], y["text"]) + 0.5 * F.mse_loss(out[1], y["boxes"]),
+    ]
+    sizes = [(3, 7), (1, 1), (2, 0)]
+    xs, ys = (
+        [{"text": torch.randn(b, 4), "boxes": torch.randn(n, 4)} for b, n in sizes] for _ in "xy"
+    )
+    x, y = ({key: torch.cat([each[key] for each in part]) for key in part[0]} for part in (xs, ys))
+    dynamic = dict.fromkeys(("x.boxes", "y.boxes"), {0: ppc.Dim("n", 0, 30)})
+    for loss_fn in losses:
+        layers = nn.Sequential(Detect(4, 4))
+        reference = copy.deepcopy(layers)
+        expected = loss_fn(reference(x), y)
+        expected.backward()
+        model = ppc.capture(layers, loss_fn, (xs[0], ys[0]), dynamic=dynamic)
+        with ppc.Pipeline(ppc.compile(model, micro=3, accumulation=3), layers, loss_fn) as pipe:
+            assert pipe.train_step(xs, ys) == pytest.approx(expected.item(), rel=1e-5)
+            assert_same_gradients(pipe, reference)
+
+
+def test_a_loss_over_a_ragged_axis_is_that_of_the_whole_batch():
+    run(1, ragged_losses)
