@@ -1,6 +1,7 @@
 """PEFT's adapters: their first values, and their names on disk."""
 
 import copy
+import importlib
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -122,8 +123,7 @@ def require_same_kind(peft: Any, saved: Mapping[str, Any], source: str) -> None:
 
 def saved_state(peft: Any, adapter: str, embeddings: bool | str) -> dict[str, torch.Tensor]:
     """The model's own tensors, under the keys that PEFT writes."""
-    from peft import get_peft_model_state_dict
-
+    select = importlib.import_module("peft").get_peft_model_state_dict
     with absent.only_for_names():
         state = peft.state_dict(keep_vars=True)
-        return dict(get_peft_model_state_dict(peft, state, adapter, False, embeddings))
+        return dict(select(peft, state, adapter, save_embedding_layers=embeddings))

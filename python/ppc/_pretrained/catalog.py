@@ -1,4 +1,4 @@
-"""The tensors of a model, under the names that they have without PEFT's and the compiler's wrappers."""
+"""The tensors of a model, under their names without the wrappers of PEFT and torch.compile."""
 
 import re
 import sys

@@ -82,7 +82,8 @@ def publish_model(staged: Path, shards: list[Shard], metadata: Mapping[str, Any]
         entry = WEIGHTS
         (staged / shards[0].name).rename(staged / entry)
     else:
-        entry, files = INDEX, {}
+        entry = INDEX
+        files: dict[str, str] = {}
         for shard, name in zip(shards, _free_names(folder, len(shards)), strict=True):
             (staged / shard.name).rename(folder / name)
             files |= dict.fromkeys(shard.shapes, name)

@@ -53,7 +53,8 @@ class _Transfer:
             raise
         except Exception as error:
             raise bad_input(
-                f"`{name}` cannot be made from {_some(recipe.keys)} of `{self.source.name}`: {error}",
+                f"`{name}` cannot be made from {_some(recipe.keys)} of `{self.source.name}`: "
+                f"{error}",
                 _SAME_MODEL,
             ) from error
 

@@ -20,7 +20,7 @@ Offered = Mapping[torch.Tensor, int]  # what this rank can give, each with the i
 
 
 def _share_out(state: Tensors, wanted: list[str], offered: Offered, meeting: Meeting) -> list[str]:
-    """This rank's share of what rank 0 wants. Of the ranks that have a tensor, the lowest gives it."""
+    """This rank's share of what rank 0 wants. The lowest rank that has a tensor gives it."""
 
     def judge(offers: list[set[str]]) -> list[list[str]]:
         shares: list[list[str]] = [[] for _ in offers]
@@ -46,9 +46,7 @@ def save_model(
         _check_savable(catalog, folder)
         names = conversions.names_to_save(catalog)
     else:  # A rank may know only of its own.
-        names = meeting.decide(
-            list(state), lambda every: [[*dict.fromkeys(sum(every, []))]] * len(every)
-        )
+        names = meeting.decide(list(state), _joined)
     layers: dict[int, Tensors] = defaultdict(dict)
     for name in _share_out(state, names, offered, meeting):
         layers[offered[state[name]]][name] = state[name].detach()
@@ -79,6 +77,10 @@ def save_model(
             for index, each in enumerate(_in_shards(tensors, limit))
         ]
         meeting.decide(shards, finish)
+
+
+def _joined(lists: list[list[str]]) -> list[list[str]]:
+    return [list(dict.fromkeys(name for each in lists for name in each))] * len(lists)
 
 
 def _check_savable(catalog: Catalog, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Hashable, Set
 from pathlib import Path
 
 import torch
@@ -60,7 +60,7 @@ class Filling:
 
         # Where this rank keeps each, under a number that is the same on all ranks.
         numbers = {tensor: number for number, tensor in enumerate(tensors)}
-        self._slots: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
+        self._slots: dict[Hashable, list[tuple[nn.Module, str]]] = defaultdict(list)
         for module, name in materialize.slots(modules_of(self._own), blank):
             self._slots[numbers[getattr(module, name)]].append((module, name))
 

@@ -81,7 +81,7 @@ class Part(nn.Module):
             buffers.saved_names(module) for layer in layers for module in layer.modules()
         )
         self._own_layers = {index: layers[index] for index in own}
-        vars(self)["_whole"] = whole_of(layers)  # No submodule.
+        self.__dict__["_whole"] = whole_of(layers)  # No submodule.
         self._unheld, self._foreign = _compare(self._whole, layers)
         self._loaders = Positions()
         self._has_drifted = False  # since the replicas' buffers were last made equal
@@ -170,7 +170,7 @@ class Part(nn.Module):
         return Catalog(self, (LOSS,)) if self._whole is None else Catalog(self._whole)
 
     def _held(self) -> dict[torch.Tensor, int]:
-        """Each with the index of a layer. Rank 0 looks after the model's tensors that are in none."""
+        """Each with its layer's index. Rank 0 looks after the model's tensors that are in none."""
         held = {
             tensor: index
             for index, layer in reversed(self._own_layers.items())
