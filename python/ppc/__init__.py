@@ -19,6 +19,7 @@ from ppc._base.values import TensorType  # noqa: E402
 from ppc._capture.capture import capture, is_capturing  # noqa: E402
 from ppc._capture.plan_files import load_plan  # noqa: E402
 from ppc._checkpoint.checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
+from ppc._cluster.background import Saving  # noqa: E402
 from ppc._costs.costs import Cost  # noqa: E402
 from ppc._model.data import Dim  # noqa: E402
 from ppc._model.model import CapturedLayer, Model, Tie  # noqa: E402
@@ -43,6 +44,7 @@ __all__ = [
     "Model",
     "Pipeline",
     "Plan",
+    "Saving",
     "Settings",
     "Simulation",
     "Stage",

@@ -99,12 +99,14 @@ class OwnLoss(nn.Module):
 
     An auxiliary loss, such as a router's, may be no mean over anything. With `keeps_sides_apart`, a
     call returns the main loss alone, to be read, and the whole as its attribute `with_sides`.
+
+    With `skips_data`, a call on fake tensors takes the example's way up to the loss.
     """
 
     def __init__(self, loss_fn: LossFunction | None) -> None:
         super().__init__()
         self.loss_fn: Any
-        self.has_sides = self.keeps_sides_apart = False
+        self.has_sides = self.keeps_sides_apart = self.skips_data = False
         self.outputs: Values | None = None  # what the last layer gives it, if that is known
         vars(self)["loss_fn"] = loss_fn
         if isinstance(loss_fn, nn.Module):  # Its tensors keep their names.
@@ -206,6 +208,10 @@ def require_plain(whole: nn.Module, kind: Any, remedy: str) -> None:
             "which the layers would leave out",
             remedy,
         )
+
+
+def reset_method(module: nn.Module) -> Callable[[], object] | None:
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
 def refuse_lazy(module: nn.Module, title: str) -> None:

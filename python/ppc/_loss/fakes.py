@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 
 from ppc._base.capturing import capturing
 from ppc._base.expressions import Point, evaluate, symbol
 from ppc._base.layers import Layer
 from ppc._base.values import Values
+from ppc._fakes.kernel_gaps import FakeMode
 from ppc._fakes.stand_ins import StandIns, Store, standing_in
 from ppc._loss.graph import Source
 from ppc._loss.graph_builder import Recorder, Script
@@ -50,7 +51,7 @@ class Fakes:
 
         shapes = script.shape_environment()
         self._setting = setting
-        self._mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+        self._mode = FakeMode(shape_env=shapes, allow_non_fake_inputs=True)
         self._sizes: dict[str, Any] = {**setting.dims, "b": rows}
         self._originals: dict[int, torch.Tensor] = {}
         dims = {}

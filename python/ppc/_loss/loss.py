@@ -16,13 +16,14 @@ import torch
 
 from ppc._base.errors import bad_input
 from ppc._base.expressions import ROWS, Point
-from ppc._base.layers import OwnLoss, split_metrics
+from ppc._base.layers import split_metrics
 from ppc._loss import refusals
 from ppc._loss.calls import Calls, call_loss, constants_agree, scaled, tensors_passed
 from ppc._loss.fakes import Setting
 from ppc._loss.forms import PER_ROW, Scale
 from ppc._loss.graph import Source
 from ppc._loss.mean_over import StatedMean
+from ppc._loss.own_losses import read_any_recipe
 from ppc._loss.recipe import Branch, Recipe, Result, read_recipe
 from ppc._loss.runs import lineage_of
 from ppc._loss.scales import Adjusted, Counts, Scales, is_usable
@@ -45,7 +46,7 @@ class Loss:
     """Every rank has one, to read a step's result. Only that of the last stage runs `loss_fn`."""
 
     def __init__(self, setting: Setting, stated: StatedMean) -> None:
-        self._recipe = recipe = _read(setting)
+        self._recipe = recipe = read_any_recipe(setting)
         self._setting = replace(setting, layers=setting.layers[-1:], unpack=setting.unpack[-1:])
         self._stated, self._dtype = stated, setting.loss_dtype
         self._scales = Scales(recipe)
@@ -398,24 +399,6 @@ class Loss:
         return torch.tensor(
             value, dtype=torch.promote_types(self._dtype, torch.float32), device="cpu"
         )
-
-
-def _read(setting: Setting) -> Recipe:
-    """Auxiliary losses that are no means of their own are weighed as the main loss is."""
-    own = setting.layers[-1].loss_fn
-    if not isinstance(own, OwnLoss):
-        return read_recipe(setting)
-    own.keeps_sides_apart = False
-    if own.has_sides:
-        whole = read_recipe(setting, own.outputs, looks_into_layers=False)
-        if whole.obstacle is None:
-            return whole
-        own.keeps_sides_apart = True
-        main = read_recipe(setting, own.outputs)
-        if not any(each.results[0].tail for each in main.branches):
-            return main
-        own.keeps_sides_apart = False
-    return read_recipe(setting, own.outputs)
 
 
 def _with_sides(loss: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from ppc._base.errors import Error, bad_input
 from ppc._base.expressions import ROWS, Expr
-from ppc._base.layers import split_metrics
+from ppc._base.layers import OwnLoss, split_metrics
 from ppc._base.values import TensorType, Values, flatten
 from ppc._fakes.fake_run import is_check
 from ppc._fakes.stand_ins import Store
@@ -190,7 +190,11 @@ def run_branches(setting: Setting, outputs: Values | None, usual: bool = False) 
             failures.append(error)
         open_answers += [(*asked[:i], True) for i in range(len(given), len(asked))]
         if not open_answers and runs:
-            return Branches(runs, next((_cause(x) for x in failures if not is_check(x)), None))
+            unread = next((_cause(x) for x in failures if not is_check(x)), None)
+            loss_fn = setting.layers[-1].loss_fn
+            if isinstance(loss_fn, OwnLoss) and loss_fn.skips_data:  # Its constants may be data.
+                unread = "the model reads numbers from its batch"
+            return Branches(runs, unread)
         if not open_answers:
             cause = _cause(failures[0])
             raise Obstacle(f"fails on {_ROWS} or {2 * _ROWS} rows ({cause})", True, outputs is None)

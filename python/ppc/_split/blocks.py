@@ -48,7 +48,7 @@ def calls_by_module(model: nn.Module, calls: list[Event]) -> dict[nn.Module, lis
     """For a module that is not called itself, such as a list, those of its outermost members."""
     found: dict[nn.Module, list[Event]] = defaultdict(list)
     for call in calls:
-        assert call.module
+        assert call.module is not None
         found[call.module].append(call)
 
     def fill(module: nn.Module) -> list[Event]:

@@ -88,7 +88,7 @@ def _cut_before_loss(head: Event, tracer: Tracer) -> Cut:
     """After the largest call around the head that does not reduce its rows yet."""
     totals = [each.start for each in _following(head, tracer) if _is_scalar(each)]
     first = min(totals, default=tracer.time + 1)
-    around = [each for each in head.ancestors() if each.module and each.end < first]
+    around = [each for each in head.ancestors() if each.module is not None and each.end < first]
     return Cut((around or [head])[-1], False)
 
 

@@ -20,7 +20,7 @@ from ppc._cluster.absent import is_absent
 from ppc._cluster.distributed import own_random_state
 from ppc._fakes.fake_run import quietly
 from ppc._fakes.labels import by_name, reads_only_the_type, written_by
-from ppc._fakes.stand_ins import StandIns, standing_in
+from ppc._fakes.stand_ins import StandIns, Store, standing_in
 from ppc._split.quick_fakes import active_fake_mode, fake, run_fake
 from ppc._split.structures import operands_in
 from ppc._state.containers import Container
@@ -138,12 +138,15 @@ def _made_up(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def without_weights(
-    containers: Sequence[Container], modules: Sequence[nn.Module], device: torch.device
+    containers: Sequence[Container],
+    modules: Sequence[nn.Module],
+    device: torch.device,
+    planted: Sequence[Store] = (),
 ) -> Iterator[StandIns]:
     """Whatever the modules store meanwhile is undone."""
     buffers = {id(each) for module in modules for each in module._buffers.values()}
     make = functools.partial(stand_in_for, buffers=buffers, device=device)
-    with capturing(), standing_in(containers, make) as stand_ins:
+    with capturing(), standing_in(containers, make, planted) as stand_ins:
         yield stand_ins
 
 

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ppc._fakes.stand_ins import Store
+
+_INSTALLED = "_output_capturing_hooks_installed"
+
 
 def is_pretrained(module: object) -> bool:
     library = sys.modules.get("transformers.modeling_utils")
@@ -62,24 +66,24 @@ def indivisible_classes(model: nn.Module) -> set[str]:
     return {name for each in models for name in each._no_split_modules or ()}
 
 
-def prepare(model: nn.Module, fields: dict[str, Any]) -> None:
-    """Settles the hooks that transformers puts on a model."""
-    models = list(filter(is_pretrained, model.modules()))
+def remove_gradient_hooks(model: nn.Module) -> None:
+    """They serve reentrant checkpoints alone, and make a tensor that no stage would own."""
+    for hooks in (module._forward_hooks for module in model.modules()):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "__name__", "").startswith("make_inputs_require_grad"):
+                del hooks[key]
+
+
+def keep_collecting_hooks(model: nn.Module, stores: list[Store]) -> bool:
+    """Installs for good those that a run installed, and ppc has undone. Says if there were any."""
+    changed = {id(each.container.holder) for each in stores if _INSTALLED in each.written}
+    models = [each for each in model.modules() if id(vars(each)) in changed]
     for each in models:
-        # They serve reentrant checkpoints alone, and make a tensor that no stage would own.
-        if getattr(each, "_require_grads_hooks", None):
-            each.disable_input_require_grads()
-    settings = [fields, *(vars(each.config) for each in models)]
-    flags = (each for given in settings for name, each in given.items() if "output_" in name)
-    collecting = sys.modules.get("transformers.utils.output_capturing")
-    # It would install these in the first run, which ppc undoes.
-    for each in models if collecting and any(flag is True for flag in flags) else ():
-        collecting.maybe_install_capturing_hooks(each)
+        sys.modules["transformers.utils.output_capturing"].maybe_install_capturing_hooks(each)
+    return bool(models)
 
 
-def initialize(whole: nn.Module, module: nn.Module) -> bool:
-    """By the rules of the innermost pretrained model around the module, if there is one."""
-    around = [each for each in whole.modules() if is_pretrained(each) and module in each.modules()]
-    if around:
-        around[-1]._init_weights(module)
-    return bool(around)
+def initializers(whole: nn.Module) -> dict[nn.Module, Any]:
+    """For each module, the `_init_weights` of the innermost pretrained model around it."""
+    models = filter(is_pretrained, whole.modules())
+    return {module: each._init_weights for each in models for module in each.modules()}

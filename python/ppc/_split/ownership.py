@@ -27,7 +27,7 @@ def find_members(model: nn.Module, routers: list[Router]) -> list[dict[str, nn.M
         cut.update(each.module for each in router.tracer.calls if router.is_cut(each))
         for index, span in enumerate(router.spans):
             for call in router.own_calls(span):
-                for module in call.module.modules() if call.module else ():
+                for module in call.module.modules() if call.module is not None else ():
                     called[module].add(min(index, last))
             for operation in router.operations(span):
                 changed.update(operation.changes)

@@ -1,5 +1,6 @@
 """The layers of a split model, and its loss."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from ppc._base.capturing import is_capturing
 from ppc._base.errors import Diagnostic, Error
-from ppc._base.layers import OwnLoss, Piece, split_metrics
+from ppc._base.layers import OwnLoss, Piece, reset_method, split_metrics
 from ppc._split import hugging_face
 from ppc._split.placeholders import Kind, Kinds, Placeholder
 from ppc._split.program import Fields, Program
@@ -18,6 +19,7 @@ from ppc._split.structures import Path, leaves, mapped
 
 Passed = dict[str, Any]  # the tensors that cross a cut, and then the fields of the batch
 _NAME = "passed{}"
+_FEW_ANSWERS = 4  # With more, code that runs on fake tensors has too many ways to go.
 _WIDENED = (torch.int8, torch.int16)
 
 
@@ -30,6 +32,10 @@ class Shared:
     large_fields: set[Path]
     writes_data: bool
     remembered: dict[Any, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def initializers(self) -> dict[nn.Module, Any]:
+        return hugging_face.initializers(self.program.model)
 
     def route(self, index: int) -> Route:
         routes = self.routes[self.program.model.training]
@@ -108,11 +114,10 @@ class ModelPiece(Piece):
         )
 
     def initialize(self, module: nn.Module) -> None:
-        if not hugging_face.initialize(self.whole, module):
-            for name in ("reset_parameters", "_reset_parameters"):
-                if hasattr(module, name):
-                    getattr(module, name)()
-                    return
+        if initializer := self._shared.initializers.get(module):
+            initializer(module)
+        elif reset := reset_method(module):
+            reset()
 
 
 class FirstPiece(ModelPiece):
@@ -131,8 +136,10 @@ class ModelLoss(OwnLoss):
     def __init__(self, shared: Shared, has_metrics: bool) -> None:
         super().__init__(shared.program.loss_fn)
         self._shared, self._has_metrics = shared, has_metrics
-        routes = (each for each in shared.routes.values() if isinstance(each, list))
-        self.has_sides = any(each[-1].main_loss for each in routes)
+        routes = [each[-1] for each in shared.routes.values() if isinstance(each, list)]
+        self.has_sides = any(each.main_loss for each in routes)
+        answers = list(routes[0].data_answers.values())
+        self.skips_data = len(answers) > _FEW_ANSWERS or list in map(type, answers)
 
     def _begin(self, passed: Passed, target: Any) -> tuple[Run, Fields]:
         shared, route = self._shared, self._shared.route(-1)
@@ -144,6 +151,8 @@ class ModelLoss(OwnLoss):
         program = self._shared.program
         run, given = self._begin(passed, target)
         run.stops_at_main_loss = self.keeps_sides_apart and is_capturing() and not self._has_metrics
+        if self.skips_data and is_capturing():
+            given = run.skipping_data(given)
         result = run.perform(lambda: program.finish(program.call(given), target))
         if not self.keeps_sides_apart or run.main_loss is None:
             return result

@@ -50,6 +50,9 @@ class Route:
     outlines: dict[Key, dict[Path, Any]] = field(default_factory=dict)
     answers: dict[Key, bool] = field(default_factory=dict)
     main_loss: tuple[Key, Path] | None = None
+    # For the loss: the earlier operations on data that it needs, and the example's answers.
+    needed_data: set[Key] = field(default_factory=set)
+    data_answers: dict[Key, Any] = field(default_factory=dict)
     dtypes: list[torch.dtype] = field(default_factory=list)  # of its inputs
     given_fields: set[Path] = field(default_factory=set)  # the large ones that come with values
     sent_fields: set[Path] = field(default_factory=set)
@@ -123,7 +126,11 @@ class Router:
     def own_calls(self, span: Span) -> list[Event]:
         """The outermost that lie wholly in the layer."""
         events = self._visible(span, set())
-        return [e for e, is_open in events if e.module and not is_open and e.start >= span.low]
+        return [
+            e
+            for e, is_open in events
+            if e.module is not None and not is_open and e.start >= span.low
+        ]
 
     def operations(self, span: Span) -> list[Event]:
         operations = self.tracer.operations
@@ -195,8 +202,10 @@ class Router:
         places = self._note_events(span, opened, route)
         self._note_inputs(span, places, route)
         self._note_outputs(span, places, route)
-        if span.end and span.end.event.module:
+        if span.end and span.end.event.module is not None:
             route.modules[span.end.event.path] = span.end.event.module
+        if span.end is None:
+            self._note_data(span, route)
         if span.end is None and self.cuts.main_loss:
             event, path = self.cuts.main_loss
             route.main_loss = event.key, path
@@ -204,6 +213,15 @@ class Router:
         keys = (*route.keeps, *(each[0] for each in (route.end, route.main_loss) if each))
         route.names_operations = any(len(key) > 1 and not isinstance(key[1], str) for key in keys)
         return route
+
+    def _note_data(self, span: Span, route: Route) -> None:
+        waiting = [step for time, step in self.tracer.steps_read if time + 1 >= span.low]
+        while waiting:
+            if (step := waiting.pop()).key not in route.needed_data:
+                route.needed_data.add(step.key)
+                waiting += step.sources
+        answers = self.tracer.data_answers.items()
+        route.data_answers = {key: each for key, each in answers if key[0] in route.opened}
 
     def _fields_read_from(self, time: float) -> set[Path]:
         """The loss has the batch as its target, and needs nothing sent."""
@@ -238,13 +256,13 @@ class Router:
         for event, is_open in ((self.tracer.root, True), *self._visible(span, opened)):
             for path, value in _shown_by(event, is_open):
                 places.setdefault(value, []).append((event, path))
-            if event.module:
+            if event.module is not None:
                 route.modules[event.path] = event.module
             if is_open:
                 route.opened.add(event.key)
                 route.is_eager |= _is_compiled(event.module)
                 self._check_repeatable(event, span)
-            elif event.end < span.low and event.module:
+            elif event.end < span.low and event.module is not None:
                 route.stubs[event.key] = self._stub(event)
             elif event.end < span.low:
                 if event.answer is not None and (event.is_chance or type(event.answer) is not bool):
@@ -267,7 +285,9 @@ class Router:
                 "would draw other numbers",
                 f"draw them in the collator; or {_INTO_A_BLOCK}",
             )
-        if call.module and (call.module._backward_hooks or call.module._backward_pre_hooks):
+        if call.module is not None and (
+            call.module._backward_hooks or call.module._backward_pre_hooks
+        ):
             _refuse(
                 key,
                 "has a backward hook on a module that no stage holds whole",
@@ -312,7 +332,7 @@ def _shown_by(event: Event, is_open: bool) -> list[tuple[Path, Value]]:
 
 def _must_run(call: Event, hooked: bool) -> bool:
     """An integer in its result is likely a size, which a stub would not know."""
-    assert call.module
+    assert call.module is not None
     if hooked and any(e._forward_hooks or e._forward_pre_hooks for e in call.module.modules()):
         return True
     return not call.looks and any(type(each) is int for _, each in leaves(call.outline))

@@ -49,6 +49,7 @@ class Run(TorchFunctionMode):
         super().__init__()
         self.main_loss: torch.Tensor | None = None
         self.stops_at_main_loss = False
+        self._skips_data = False
         self._route, self._inputs, self._kinds = route, inputs, kinds
         kinds.received.update(map(id, inputs))
         self._scope = Scope()
@@ -232,15 +233,36 @@ class Run(TorchFunctionMode):
             arguments = (*arguments[:position], typed, *arguments[position + 1 :])
         if self._is_own:
             result = self._operate(key, name, function, arguments, keywords)
-        elif key in route.skipped or not all(
-            self._kinds.is_data(self._resolved(each))
-            for each in functions.read_by(name, arguments, keywords)
+        elif self._skips_data and key in route.data_answers:
+            result = route.data_answers[key]
+        elif self._skips_data and key in route.needed_data:
+            result = self._operate(key, name, function, arguments, keywords)
+        elif (
+            self._skips_data or key in route.skipped or not self._is_data(name, arguments, keywords)
         ):
             result = self._skip(key, name, function, arguments, keywords)
         else:
             result = function(*arguments, **keywords)
         self._pass(key, False)
         return result
+
+    def _is_data(self, name: str, arguments: Any, keywords: Any) -> bool:
+        operands = functions.read_by(name, arguments, keywords)
+        return all(self._kinds.is_data(self._resolved(each)) for each in operands)
+
+    def skipping_data(self, fields: Any) -> Any:
+        """For fields with no values: it leaves out what the loss does not read, and takes the
+        example's branches. The model must not see that they are fake, or it would take others."""
+
+        def hidden(path: Path, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor) or isinstance(leaf, Placeholder):
+                return leaf
+            self._filled.append(Placeholder.make())
+            self._filled[-1].received = leaf
+            return self._filled[-1]
+
+        self._skips_data = True
+        return mapped(fields, hidden)
 
     def _operate(self, key: Key, name: str, function: Any, arguments: Any, keywords: Any) -> Any:
         route = self._route

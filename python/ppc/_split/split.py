@@ -24,7 +24,7 @@ class Split:
     pieces: list[Piece]
     shared: Shared
     study: Study
-    changes_state: bool  # The model leaves something behind in Python objects.
+    may_read_stores: bool  # as `Study.may_read_stores` says
     has_metrics: bool
     touched: set[Any]  # the fields that it looks at
 
@@ -100,9 +100,9 @@ def cut(study: Study, blocks: Blocks | None) -> Split:
         _piece(index, name, members[index], shared, studied)
         for index, name in enumerate(usual.router.cuts.names)
     ]
-    changes_state = any(each.changes_state for each in studied)
+    may_read_stores = any(map(study.may_read_stores, studied))
     return Split(
-        pieces, shared, study, changes_state, usual.has_metrics, usual.router.tracer.touched
+        pieces, shared, study, may_read_stores, usual.has_metrics, usual.router.tracer.touched
     )
 
 

@@ -1,9 +1,9 @@
 """Traces a model on an example, plans its layers, and checks them against the unsplit run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from ppc._base.errors import Error, Location, bad_input
 from ppc._base.layers import Layer, own_frame, split_metrics
 from ppc._base.progress import progress
 from ppc._fakes.side_losses import Backward
+from ppc._fakes.stand_ins import Store
 from ppc._split import hollow, hugging_face
 from ppc._split.blocks import Finder, starts_of
 from ppc._split.cuts import choose_cuts
@@ -39,9 +40,20 @@ class Findings:
     router: Router
     routes: list[Route]
     results: list[Any]  # the labels of what the run returned
-    changes_state: bool
+    stores: list[Store]  # what it left in Python objects
     writes_data: bool
     has_metrics: bool
+
+
+class _Untouchable:
+    def __bool__(self) -> NoReturn:
+        raise TypeError("this value was left by another run")
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
+
+    def __hash__(self) -> int:
+        return bool(self)
 
 
 class Study:
@@ -55,27 +67,29 @@ class Study:
         self.program, self.device, self.autocast = program, device, autocast
         self._fields, self._target = program.fields_of(example[0]), example[1]
         model = program.model
-        hugging_face.prepare(model, self._fields)
+        hugging_face.remove_gradient_hooks(model)
         self._layer = Layer(type(model).__name__, model, program.loss_fn)
         self.containers = find_containers(self._layer)
         self._modules = {path: each for path, each in model.named_modules() if has_tensors(each)}
         self.large_fields = {path for path, each in leaves(self._fields) if is_large(each)}
 
     @contextmanager
-    def without_weights(self) -> Iterator[tuple[Any, hollow.MadeUpValues]]:
+    def without_weights(
+        self, planted: Sequence[Store] = ()
+    ) -> Iterator[tuple[Any, hollow.MadeUpValues]]:
         with (
             hollow.without_weights(
-                self.containers, self._layer.modules(), self.device
+                self.containers, self._layer.modules(), self.device, planted
             ) as stand_ins,
             hollow.hollow_run(self.device, self.autocast) as made_up,
         ):
             yield stand_ins, made_up
 
     @contextmanager
-    def _tracer(self) -> Iterator[tuple[Tracer, Any]]:
+    def _tracer(self, planted: Sequence[Store] = ()) -> Iterator[tuple[Tracer, Any]]:
         model = self.program.model
         own = set(map(id, (*model.parameters(), *model.buffers())))
-        with self.without_weights() as (stand_ins, made_up):
+        with self.without_weights(planted) as (stand_ins, made_up):
             yield Tracer(self._modules, stand_ins, made_up, own), stand_ins
 
     def _batch(self, tracer: Tracer) -> tuple[Fields, Any]:
@@ -107,7 +121,9 @@ class Study:
             values = [found for each in tensors if (found := tracer.value_of(each))]
             loss = self._loss_in(result, tracer)
             self._refuse_side_losses(tensors, stand_ins.tensors, tracer.hooked)
-        changes_state = any(not each.container.is_opaque for each in stand_ins.stores)
+        if hugging_face.keep_collecting_hooks(self.program.model, stand_ins.stores):
+            return self.trace(blocks)
+        stores = [each for each in stand_ins.stores if not each.container.is_opaque]
         given = dict(leaves(fields))
         writes_data = any(isinstance(x, torch.Tensor) and x._version for x in given.values())
         model = self.program.model
@@ -122,9 +138,7 @@ class Study:
         large = {path: tracer.values[id(given[path])] for path in self.large_fields}
         cuts = choose_cuts(tracer, starts, loss)
         router = Router(tracer, cuts, values, large, self.program.has_own_loss)
-        return Findings(
-            router, [], labels, changes_state, writes_data, isinstance(result, tuple)
-        ), blocks
+        return Findings(router, [], labels, stores, writes_data, isinstance(result, tuple)), blocks
 
     def _optional_fields(self, given: dict[Path, Any]) -> set[Any]:
         """Beside text, that is all that describes pictures or sound."""
@@ -182,7 +196,7 @@ class Study:
         router = findings.router
         findings.routes = router.routes()
         # Blocks that share nothing but tensors behave alike if they look alike.
-        are_apart = not findings.changes_state and not any(
+        are_apart = not findings.stores and not any(
             call.shares_objects for span in router.spans for call in router.own_calls(span)
         )
         seen = set()
@@ -202,6 +216,20 @@ class Study:
                     findings.routes = router.routes()
                     if fault := self._fault(findings, index, tracer, remembered):
                         raise fault
+
+    def may_read_stores(self, findings: Findings) -> bool:
+        """False if no layer looks at what an earlier run has left, unless it wrote that itself."""
+        if not all(isinstance(each.container.holder, dict) for each in findings.stores):
+            return True
+        for value in (_Untouchable(), None) if findings.stores else ():
+            planted = [Store(x.container, dict.fromkeys(x.written, value)) for x in findings.stores]
+            with self._tracer(planted) as (tracer, _), tracer.tracing():
+                for index in range(len(findings.routes)):
+                    for each in planted:
+                        each.container.update(each.written)
+                    if self._fault(findings, index, tracer, {}):
+                        return True
+        return False
 
     def _fault(
         self, findings: Findings, index: int, tracer: Tracer, remembered: dict[Any, Any]

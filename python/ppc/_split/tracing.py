@@ -101,6 +101,20 @@ class Event:
             event = event.parent
 
 
+@dataclass(eq=False)
+class Step:
+    """An operation on data alone."""
+
+    key: Key
+    sources: list["Step"]
+
+
+class _Data(NamedTuple):
+    tensor: torch.Tensor
+    fields: frozenset[Any]
+    step: Step | None = None
+
+
 def has_tensors(module: nn.Module) -> bool:
     return any(True for each in module.modules() for _ in (*each._parameters, *each._buffers))
 
@@ -120,12 +134,14 @@ class Tracer(TorchFunctionMode):
         self.calls: list[Event] = []
         self.values: dict[int, Value] = {}  # by the id of the tensor
         self.touched: set[Any] = set()  # the fields that the model looks at
+        self.steps_read: list[tuple[int, Step]] = []  # with the time of the event before
+        self.data_answers: dict[Key, Any] = {}  # what operations on data told Python
         self.hooked = False
         self.time = 0
         self.modules, self._made_up = modules, made_up
         pairs = zip(stand_ins.tensors, stand_ins.originals, strict=True)
         self._weights = {id(made): original for made, original in pairs if id(original) in own}
-        self._data: dict[int, tuple[torch.Tensor, frozenset[Any]]] = {}  # with its fields
+        self._data: dict[int, _Data] = {}
         self._by_storage: dict[int, list[Value]] = defaultdict(list)
         self._scope, self._event = Scope(), self.root
         self._checkpoints = 0
@@ -140,7 +156,7 @@ class Tracer(TorchFunctionMode):
             yield
 
     def add_data(self, tensor: torch.Tensor, name: Any) -> None:
-        self._data[id(tensor)] = tensor, frozenset([name])
+        self._data[id(tensor)] = _Data(tensor, frozenset([name]))
 
     def add_value(
         self,
@@ -198,7 +214,7 @@ class Tracer(TorchFunctionMode):
 
     def _fields_of(self, tensors: list[torch.Tensor]) -> frozenset[Any]:
         known = (self.values.get(id(each)) for each in tensors)
-        data = (self._data[id(each)][1] for each in tensors if id(each) in self._data)
+        data = (self._data[id(each)].fields for each in tensors if id(each) in self._data)
         return frozenset().union(*(each.fields for each in known if each), *data)
 
     def __torch_function__(
@@ -223,9 +239,11 @@ class Tracer(TorchFunctionMode):
         draws, looks = made_up.draws, made_up.looks
         result = function(*arguments, **keywords)
         self._event.looks |= made_up.looks > looks or name in ("tolist", "numpy")
+        steps = [x.step for each in operands if (x := self._data.get(id(each))) and x.step]
+        self.steps_read += [(self.time, each) for each in steps]
+        written = [e for e, old in zip(operands, versions, strict=True) if e._version != old]
         if not (inputs or uses or made_up.draws > draws):
-            for each in operands_in([result]):
-                self._data[id(each)] = each, fields
+            self._note_data(Step(key, steps), result, written, fields)
             return result
         time = self.tick()
         event = Event(key, self._event, time, time, inputs=inputs, uses=uses)
@@ -242,10 +260,18 @@ class Tracer(TorchFunctionMode):
         self._event.children.append(event)
         self.operations.append(event)
         label = label or self._label_of(name, arguments, keywords)
-        written = [e for e, old in zip(operands, versions, strict=True) if e._version != old]
         for tensor in written:
             self._write(event, tensor, label, fields)
         return self._return(event, name, result, written, label, fields)
+
+    def _note_data(
+        self, step: Step, result: Any, written: list[torch.Tensor], fields: frozenset[Any]
+    ) -> None:
+        made = operands_in([result])
+        if not made and result is not None:
+            self.data_answers[step.key] = result
+        for each in (*made, *written, *(x._base for x in written if x._base is not None)):
+            self._data[id(each)] = _Data(each, fields | self._fields_of([each]), step)
 
     def _label_of(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int:
         position = functions.taken_by_type(name)
@@ -360,14 +386,14 @@ class Tracer(TorchFunctionMode):
 
     def _note_stored(self, event: Event) -> None:
         """As in `self.aux_loss = ...`, which the model's `forward` collects later."""
-        assert event.module
+        assert event.module is not None
         found = {
             (STORED, event.path, name): value
             for name, each in vars(event.module).items()
             if isinstance(each, torch.Tensor) and (value := self.value_of(each))
             if value.born > event.start
         }
-        for child in (each for each in event.children if each.module):
+        for child in (each for each in event.children if each.module is not None):
             found |= {at: each for at, each in child.outputs.items() if at[0] == STORED}
         event.outputs |= found
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ppc._base.errors import bad_input
-from ppc._base.layers import Layer, Piece, unshelled
+from ppc._base.layers import Layer, Piece, reset_method, unshelled
 from ppc._cluster import absent
 from ppc._cluster.distributed import own_random_state
 from ppc._pretrained.catalog import tensors_of
@@ -88,15 +88,11 @@ def _is_empty(module: nn.Module, blank: Tensors, awaited: Tensors) -> bool:
     return not blank.isdisjoint(own_tensors(module)) or (bool(below) and below <= blank)
 
 
-def _reset_method(module: nn.Module) -> Callable[[], object] | None:
-    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-
-
 def _check_initializer(
     layer: Layer, modules: list[nn.Module], init: Initializer | None, blank: Tensors
 ) -> None:
     for module, _ in slots(modules, blank):
-        if init is None and not isinstance(layer.module, Piece) and _reset_method(module) is None:
+        if init is None and not isinstance(layer.module, Piece) and reset_method(module) is None:
             raise bad_input(
                 f"a {type(module).__name__} is on the meta device, and has no reset_parameters",
                 "give it one, or pass Pipeline an init= function that fills a module's own "
@@ -161,5 +157,5 @@ def _fill(layer: Layer, module: nn.Module, init: Initializer | None) -> None:
         init(unshelled(module))
     elif isinstance(layer.module, Piece):
         layer.module.initialize(unshelled(module))
-    elif reset := _reset_method(module):
+    elif reset := reset_method(module):
         reset()

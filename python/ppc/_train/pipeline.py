@@ -13,6 +13,7 @@ from ppc import _native
 from ppc._base.errors import Error, bad_input
 from ppc._base.layers import Layers, LossFunction, read_layers
 from ppc._cluster import distributed
+from ppc._cluster.background import finish_saving
 from ppc._loss.loss import Loss
 from ppc._loss.mean_over import MeanOver, StatedMean
 from ppc._model.plan import Plan
@@ -256,7 +257,10 @@ class Pipeline(Part):
 
     def close(self) -> None:
         """Frees the connections and buffers. That also happens on deletion, and at exit."""
-        self._close()
+        try:
+            finish_saving()
+        finally:
+            self._close()
 
     def train(self, mode: bool = True) -> Self:
         for each in self._around:

@@ -18,6 +18,7 @@ from ppc._model.data import Data, Dim, Dynamic
 from ppc._model.model import Model
 from ppc._model.plan import compile
 from ppc._model.settings import Settings, checked
+from ppc._pretrained.conversions import widen
 from ppc._split import hugging_face
 from ppc._split.blocks import Blocks
 from ppc._split.pieces import ModelLoss
@@ -76,6 +77,8 @@ def parallelize(
     given = _read_example(example, loss_fn)
     x, y, numbers = _first_ranks(given, device, starting.get("startup_timeout", 600))
 
+    if "pretrained" in starting:
+        widen(model)
     program = Program(model, True, loss_fn, metrics, numbers)
     program.fit_to(x)
     # Until the trials have shown which fields have rows, any optional one may be left empty.

@@ -51,7 +51,7 @@ def capture_sampled(
         )
         for index, layer in enumerate(layers)
     ]
-    if split.changes_state:
+    if split.may_read_stores:
         with capturing():
             point = data.typical_point()
             side_channels.check([side_channels.survey(call, point) for call in calls])

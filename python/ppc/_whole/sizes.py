@@ -213,7 +213,10 @@ class Explorer:
         if 0 < len(decoder) < len(axes):
             yield decoder
         if len(axes) > 1 and self.sizes.main != "x.input_ids":
-            yield from ([each] for each in axes if [each] != decoder)
+            places = sorted({axis for _, axis in axes})  # as the height and width of pictures
+            parts = [[each for each in axes if each[1] == at] for at in places]
+            parts = parts[1:] or [[each] for each in axes]
+            yield from (each for each in parts if each != decoder)
 
     def _name(self, axes: list[Axis]) -> None:
         taken = set(self.sizes.symbols.values())

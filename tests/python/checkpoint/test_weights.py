@@ -22,7 +22,6 @@ from checkpoint.tiny_models import (
     step,
     tensors_in,
 )
-from ppc._pretrained.conversions import widen
 from ranks import run
 from saving import assert_is_part_of, linears, pipeline, refused
 from torch import nn
@@ -306,7 +305,7 @@ def test_plain_layers_use_their_own_names(tmp_path):
 
 def test_what_from_pretrained_keeps_in_float32_is_not_rounded(tmp_path):
     make("t5").save_pretrained(tmp_path)
-    widen(model := make("t5", "meta", dtype=torch.float16))
+    model = make("t5", "meta", dtype=torch.float16)
     pipe = spread(model, "t5", 1, pretrained=tmp_path)
     assert_holds(pipe, kind_of("t5").from_pretrained(tmp_path, dtype=torch.float16))
 

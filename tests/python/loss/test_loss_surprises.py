@@ -110,20 +110,27 @@ def test_a_count_with_a_threshold_on_a_length_is_right_or_refused():
     assert len(refused) < 2
 
 
-def by_int(out, y):
-    return masked(out, y) / (int(y["mask"].sum()) if y["mask"].any() else 1)
+def by_float(out, y):
+    return masked(out, y) / (float(y["mask"].sum()) if y["mask"].any() else 1)
 
 
-def term_by_int(out, y):
+def term_by_float(out, y):
     loss, chosen = out.square().mean(), out[:, 0, 0] > 1e3
-    return loss + out[chosen].sum() / int(chosen.sum()) if chosen.any() else loss
+    return loss + out[chosen].sum() / float(chosen.sum()) if chosen.any() else loss
+
+
+def test_a_count_as_a_python_integer():
+    def by_int(out, y):
+        return masked(out, y) / (int(y["mask"].sum()) if y["mask"].any() else 1)
+
+    check_step(pipeline(by_int), by_int, *batch())
 
 
 def test_a_branch_that_needs_data_is_refused_where_it_is_taken():
     with pytest.raises(ppc.Error, match="a branch that fails without data"):
-        pipeline(by_int).train_step(*batch())
-    pipe, (x, y) = pipeline(term_by_int), batch()
-    check_step(pipe, term_by_int, x, y)
+        pipeline(by_float).train_step(*batch())
+    pipe, (x, y) = pipeline(term_by_float), batch()
+    check_step(pipe, term_by_float, x, y)
     x[4, 0], x[5, 0] = 1e6, -1e6  # In a later microbatch than the first.
     with pytest.raises(ppc.Error, match="a branch that fails without data"):
         pipe.train_step(x, y)

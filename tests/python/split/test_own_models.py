@@ -73,7 +73,8 @@ def trains_a_u_net(rank):
     pipe, reference = start(own.UNet(), (image, target), loss_fn=F.mse_loss, schedule="zb_v")
     layers = pipe.plan.model.layers
     # Each skip connection, and the image, travels just as far as it is read.
-    assert [sum(not each.shape[-1] == "0" for each in x.outputs) for x in layers] == [2, 3, 4, 3, 2, 1]
+    sent = [sum("0" not in each.shape for each in layer.outputs) for layer in layers[:-1]]
+    assert sent == [2, 3, 4, 3, 2]
     for x, y in ((image, target), torch.randn(2, 3, 3, 24, 32)):
         assert_same_step(pipe, reference, pipe.train_step(x, y), F.mse_loss(reference(x), y))
     loader = pipe.loader(torch.utils.data.TensorDataset(image, target), training=False)
@@ -180,6 +181,17 @@ def test_offsets_are_never_cut_even_if_there_are_as_many_as_rows():
     assert_same_step(pipe, reference, pipe.train_step(parts), expected)
     with pytest.raises(ppc.Error, match="list"):
         pipe.train_step(packed(4, 7, [0, 3, 9, 20]))
+
+
+class DividesByAnOffset(Packed):
+    def forward(self, ids, targets, offsets):
+        return super().forward(ids, targets, offsets) / offsets.tolist()[-1]
+
+
+def test_a_number_from_the_batch_is_not_taken_for_a_constant():
+    with pytest.raises(ppc.Error, match="divides by"):
+        pipe, _ = start(DividesByAnOffset(), packed(2, 7, [0, 3, 9]))
+        pipe.train_step([packed(2, 7, [0, 3, 9]), packed(2, 7, [0, 3, 5])])
 
 
 def test_a_layer_that_needs_two_rows_is_found_before_the_short_batch():
