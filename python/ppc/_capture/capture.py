@@ -1,9 +1,6 @@
 """Turns PyTorch modules into a model that the compiler can read."""
 
 import functools
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +11,7 @@ from ppc._base.capturing import capturing
 from ppc._base.capturing import is_capturing as is_capturing
 from ppc._base.errors import Diagnostic, Error, bad_input, fault
 from ppc._base.expressions import ROWS, Expr, to_text
+from ppc._base.garbage import collecting_rarely
 from ppc._base.layers import Layer, Layers, LossFunction, Piece, read_layers, shared_parameters
 from ppc._base.progress import progress
 from ppc._base.values import NOTHING, TENSOR, TensorType, Values, check_sendable
@@ -30,7 +28,6 @@ from ppc._model.model import CapturedLayer, Model, Tie, Weights
 from ppc._state.reach import find_containers
 
 _DEFAULT_MAX_ROWS = 64
-_OBJECTS_PER_COLLECTION = 100_000
 
 
 def capture(
@@ -63,7 +60,7 @@ def capture(
     where = choose_device(device, given)
     autocast = choose_autocast(autocast, where)
     reader = _Reader(given, data, where, autocast, max_rows)
-    with capturing(), _collecting_rarely():
+    with capturing(), collecting_rarely():
         with progress("capturing layers", len(given)) as report:
             for done, layer in enumerate(given):
                 report(done, layer.title)
@@ -109,17 +106,6 @@ def assemble(
         eval_fault=eval_fault,
         device_type=calls[0].device.type,
     )
-
-
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Runs make so many objects that the collector would keep searching the whole heap."""
-    first, *others = gc.get_threshold()
-    gc.set_threshold(first and max(first, _OBJECTS_PER_COLLECTION), *others)
-    try:
-        yield
-    finally:
-        gc.set_threshold(first, *others)
 
 
 class _Reader:

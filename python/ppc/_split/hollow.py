@@ -5,6 +5,7 @@ router does, it gets made-up ones. Integers are always really computed, so they 
 """
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,7 +22,7 @@ from ppc._cluster.distributed import own_random_state
 from ppc._fakes.fake_run import quietly
 from ppc._fakes.labels import by_name, reads_only_the_type, written_by
 from ppc._fakes.stand_ins import StandIns, Store, standing_in
-from ppc._split.quick_fakes import active_fake_mode, fake, run_fake
+from ppc._split.quick_fakes import active_fake_mode, fake, outline, run_fake
 from ppc._split.structures import operands_in
 from ppc._state.containers import Container
 
@@ -57,6 +58,7 @@ class MadeUpValues(TorchDispatchMode):
         super().__init__()
         self.draws = 0
         self.looks = 0
+        self._known: dict[Any, Any] = {}
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
@@ -72,6 +74,8 @@ class MadeUpValues(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in operation.tags:
             self.draws += 1
             torch.default_generator.manual_seed(0)  # So that all runs take the same branches.
+        if not operands and _is_large_size(arguments[0] if arguments else ()):  # as for a mask
+            return run_fake(operation, arguments, keywords)
         if not any(isinstance(each, FakeTensor) for each in operands):
             result = operation(*arguments, **keywords)
             return _cleared(operation, result)
@@ -91,16 +95,29 @@ class MadeUpValues(TorchDispatchMode):
                 raise
             return _really(operation, arguments, keywords)
         outputs = operands_in([result])
-        if operation.is_view or written or any(each.numel() > _AFFORDABLE for each in outputs):
+        if operation.is_view or written or any(each.numel() > SMALL for each in outputs):
             return result
-        if reads_only_the_type(operation) and all(each.numel() <= SMALL for each in outputs):
+        if reads_only_the_type(operation):
             return _cleared(operation, _really(operation, arguments, keywords, keep=True))
-        if outputs and not is_continuous(outputs[0]) or operation.overloadpacket in _RANKING:
-            return _really(operation, arguments, keywords)
+        if (outputs and not is_continuous(outputs[0])) or operation.overloadpacket in _RANKING:
+            return self._integers(operation, arguments, keywords, operands)
         return result
+
+    def _integers(self, operation: Any, arguments: Any, keywords: Any, operands: Any) -> Any:
+        """Made-up values follow from their types, so every router gives the same result."""
+        if not all(isinstance(each, FakeTensor) for each in operands):
+            return _really(operation, arguments, keywords)
+        key = operation, outline(arguments), outline(tuple(keywords.items()))
+        if key not in self._known:
+            self._known[key] = _really(operation, arguments, keywords)
+        return tree_map_only(torch.Tensor, torch.clone, self._known[key])
 
 
 _RANKING = {getattr(torch.ops.aten, each) for each in ("topk", "sort", "max", "min", "kthvalue")}
+
+
+def _is_large_size(value: Any) -> bool:
+    return isinstance(value, list | tuple) and math.prod(value) > SMALL
 
 
 def _needs_values(operation: Any, operands: list[torch.Tensor]) -> bool:

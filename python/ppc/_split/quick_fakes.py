@@ -39,7 +39,7 @@ def run_fake(operation: Any, arguments: Any, keywords: Any) -> Any:
         if isinstance(views, torch.Tensor):
             return FakeTensor(mode, views, first.fake_device)
         return [FakeTensor(mode, each, first.fake_device) for each in views]
-    key = operation, _outline(arguments), _outline(tuple(keywords.items()))
+    key = operation, outline(arguments), outline(tuple(keywords.items()))
     if (known := _RESULTS.get(key)) is not None:
         shape, strides, dtype, device = known
         with torch._C._DisableTorchDispatch():
@@ -55,8 +55,8 @@ def run_fake(operation: Any, arguments: Any, keywords: Any) -> Any:
     return result
 
 
-def _outline(value: Any) -> Any:
+def outline(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         device = value.fake_device if isinstance(value, FakeTensor) else value.device
         return value.shape, value.layout == torch.strided and value.stride(), value.dtype, device
-    return tuple(map(_outline, value)) if isinstance(value, tuple | list) else (type(value), value)
+    return tuple(map(outline, value)) if isinstance(value, tuple | list) else (type(value), value)

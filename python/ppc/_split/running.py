@@ -59,7 +59,8 @@ class Run(TorchFunctionMode):
         # Data that an earlier layer wrote its results to, and what stands for it, by its id.
         self._written: dict[int, tuple[torch.Tensor, Placeholder]] = {}
         self._filled: list[Placeholder] = []
-        self._stored: list[tuple[nn.Module, str, Any]] = []
+        self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = []  # with their earlier entries
+        self._stored: list[tuple[dict[str, Any], str, Any]] = []  # to put back, in order
 
     def perform(self, action: Callable[[], Any]) -> Any:
         """Gives the layer's outputs, or for the last one the result of `action`."""
@@ -89,8 +90,14 @@ class Run(TorchFunctionMode):
         """Nothing of this microbatch may serve the next one."""
         for each in self._filled:
             each.received = None
-        for module, name, earlier in reversed(self._stored):
-            vars(module).pop(name) if earlier is ABSENT else vars(module).update({name: earlier})
+        for table, earlier in reversed(self._tables):
+            left = [name for name, each in table.items() if isinstance(each, Placeholder)]
+            self._stored += [(table, name, earlier.get(name, ABSENT)) for name in left]
+        for table, name, value in self._stored:
+            if value is ABSENT:
+                table.pop(name, None)
+            else:
+                table[name] = value
 
     def _outputs(self) -> list[torch.Tensor]:
         outputs = []
@@ -166,6 +173,7 @@ class Run(TorchFunctionMode):
             result = self._unobserved(functools.partial(call, *given, **named))
         else:
             outer, self._scope = self._scope, Scope(key)
+            self._tables += [(each, each.copy()) for each in (vars(module), module._buffers)]
             try:
                 result = call(*given, **named)
             finally:
@@ -210,7 +218,7 @@ class Run(TorchFunctionMode):
             return _Lost() if outlined is object else outlined
 
         for path, holder in stub.stored:
-            self._stored.append((holder, path[2], vars(holder).get(path[2], ABSENT)))
+            self._stored.insert(0, (vars(holder), path[2], vars(holder).get(path[2], ABSENT)))
             vars(holder)[path[2]] = leaf(path, torch.Tensor)
         return mapped(stub.outline, leaf, (RESULT,))
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ppc._base.errors import Diagnostic, Error, bad_input
+from ppc._base.garbage import collecting_rarely
 from ppc._base.layers import Layer, Piece, refuse_lazy
 from ppc._base.modes import with_modes
 from ppc._split import hugging_face
@@ -76,6 +77,7 @@ def check_model(model: nn.Module) -> None:
     refuse_lazy(model, "the model")
 
 
+@collecting_rarely()
 def cut(study: Study, blocks: Blocks | None) -> Split:
     """The layers have one type for both modes, which the model's present one decides."""
     model = study.program.model

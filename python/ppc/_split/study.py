@@ -1,5 +1,6 @@
 """Traces a model on an example, plans its layers, and checks them against the unsplit run."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from ppc._split.routes import Route, Router, Span
 from ppc._split.running import Run
 from ppc._split.structures import Path, leaves, mapped
 from ppc._split.tracing import Tracer, Value, has_tensors
+from ppc._state.containers import MEMOIZED
 from ppc._state.reach import find_containers
 
 
@@ -123,7 +125,7 @@ class Study:
             self._refuse_side_losses(tensors, stand_ins.tensors, tracer.hooked)
         if hugging_face.keep_collecting_hooks(self.program.model, stand_ins.stores):
             return self.trace(blocks)
-        stores = [each for each in stand_ins.stores if not each.container.is_opaque]
+        stores = self._beyond_caches(stand_ins.stores)
         given = dict(leaves(fields))
         writes_data = any(isinstance(x, torch.Tensor) and x._version for x in given.values())
         model = self.program.model
@@ -139,6 +141,17 @@ class Study:
         cuts = choose_cuts(tracer, starts, loss)
         router = Router(tracer, cuts, values, large, self.program.has_own_loss)
         return Findings(router, [], labels, stores, writes_data, isinstance(result, tuple)), blocks
+
+    def _beyond_caches(self, stores: list[Store]) -> list[Store]:
+        """Python's own: those of `functools`, `copy` and `warnings`."""
+        memoized = (each.holder for each in self.containers if isinstance(each.holder, MEMOIZED))
+        tables = set(map(id, gc.get_referents(*memoized)))
+        return [
+            each
+            for each in stores
+            if not (each.container.is_opaque or id(each.container.holder) in tables)
+            if each.written.keys() - {"__slotnames__", "__warningregistry__"}
+        ]
 
     def _optional_fields(self, given: dict[Path, Any]) -> set[Any]:
         """Beside text, that is all that describes pictures or sound."""

@@ -145,7 +145,7 @@ class Tracer(TorchFunctionMode):
         self._by_storage: dict[int, list[Value]] = defaultdict(list)
         self._scope, self._event = Scope(), self.root
         self._checkpoints = 0
-        self._generators = [generators.state_of(each) for each in generators.GLOBAL]
+        self._generators = [pickle.dumps(generators.state_of(x)) for x in generators.GLOBAL]
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -400,10 +400,9 @@ class Tracer(TorchFunctionMode):
     def _note_draws(self) -> None:
         """The generators are put back, so that a module draws the same whatever ran before it."""
         for generator, state in zip(generators.GLOBAL, self._generators, strict=True):
-            now = generators.state_of(generator)
-            if pickle.dumps(now) != pickle.dumps(state):
+            if pickle.dumps(generators.state_of(generator)) != state:
                 self._event.draws.append(self.time + 1)
-                generators.set_state(generator, state)
+                generators.set_state(generator, pickle.loads(state))
 
 
 def _is_never_below(event: Event, arguments: tuple[Any, ...]) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ppc._base.errors import Error, bad_input, unknown_name
+from ppc._base.garbage import collecting_rarely
 from ppc._base.layers import Layer, LossFunction, read_layers
 from ppc._base.values import flatten
 from ppc._capture.capture import capture, choose_autocast
@@ -44,6 +45,7 @@ def _keywords_of(function: Callable[..., Any]) -> list[str]:
     return [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
 
 
+@collecting_rarely()
 def parallelize(
     model: nn.Module,
     example: Any,

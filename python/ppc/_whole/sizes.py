@@ -3,19 +3,22 @@
 The model runs without weights on the example at other sizes. What it takes is a dimension.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+import sympy
 import torch
 
-from ppc._base.expressions import Expr, Point
+from ppc._base.expressions import Expr, Point, symbol
 from ppc._model.data import resized
 from ppc._whole.fitting import fit
-from ppc._whole.rehearsal import LayerFailedError, Returned
+from ppc._whole.rehearsal import LayerFailedError, Returned, Seen
 
 Tensors = dict[str, torch.Tensor]
 Axis = tuple[str, int]
+Shape = tuple[Expr | None, ...]  # None where nothing fits
 _MOST_ROWS_TRIED = 64
 _OF_THE_DECODER = re.compile(r"y(\..*)?|x\.(labels|decoder_.*)")
 
@@ -36,34 +39,42 @@ class Sizes:
         sizes = {name: tensors[each].size(axis) for (each, axis), name in self.symbols.items()}
         return {"b": tensors[self.main].size(0), **sizes}
 
-    def expressions(self) -> list[list[tuple[Expr | None, ...]]]:
-        """For each size of each tensor that each layer returns. None where nothing fits."""
+    def expressions(self) -> list[list[Shape]]:
+        """For each tensor that each layer returns."""
         points = [self.point(tensors) for tensors, _ in self.samples]
-        fixed = [name for name in points[0] if len({each[name] for each in points}) == 1]
-        lengths = {x for (each, at), x in self.symbols.items() if at and each == self.main}
-        fitted: dict[tuple[bool, bool, tuple[int, ...]], Expr | None] = {}
-
-        def of(axis: int, rank: int, dtype: torch.dtype, sizes: tuple[int, ...]) -> Expr | None:
-            key = axis == 0, axis + 1 < rank or not dtype.is_floating_point, sizes
-            if key not in fitted:
-                likely = [
-                    x for x in fixed if (x != "b" and x not in lengths) or (x == "b") == key[0]
-                ]
-                guesses = {points[0][x]: x for x in reversed(likely) if key[0] or key[1]}
-                fitted[key] = fit(sizes, points, guesses)
-            return fitted[key]
-
-        by_layer = zip(*(returned for _, returned in self.samples), strict=True)
-        return [
-            [
-                tuple(
-                    of(axis, len(seen[0].shape), seen[0].dtype, sizes)
-                    for axis, sizes in enumerate(zip(*(x.shape for x in seen), strict=True))
-                )
-                for seen in zip(*(each.tensors for each in layer), strict=True)
-            ]
-            for layer in by_layer
+        fixed = {name for name in points[0] if len({each[name] for each in points}) == 1}
+        # A dimension that could not be varied is known by its value and its place.
+        first = ["b", *(name for (_, axis), name in self.symbols.items() if not axis)]
+        inner = [name for (each, _), name in self.symbols.items() if each == self.main]
+        guesses = [
+            {points[0][name]: name for name in reversed(names) if name in fixed}
+            for names in (first, inner, ())
         ]
+        fitted = functools.cache(lambda place, sizes: fit(sizes, points, guesses[place]))
+
+        def shape(name: str, *seen: Seen) -> Shape:
+            if name != "x" and (field := _passed_field(name)) in self.samples[0][0]:
+                return self._shape_of(field, seen[0].shape)
+            by_axis = enumerate(zip(*(each.shape for each in seen), strict=True))
+            last = len(seen[0].shape) - 1 if seen[0].dtype.is_floating_point else None
+            return tuple(fitted(axis and 1 + (axis == last), sizes) for axis, sizes in by_axis)
+
+        return [
+            list(map(shape, layer[0].layout.names("x"), *(each.tensors for each in layer)))
+            for layer in zip(*(returned for _, returned in self.samples), strict=True)
+        ]
+
+    def _shape_of(self, field: str, seen: tuple[int, ...]) -> Shape:
+        names = {(field, 0): "b"} | self.symbols
+        return tuple(
+            symbol(names[field, axis]) if (field, axis) in names else sympy.Integer(size)
+            for axis, size in enumerate(seen)
+        )
+
+
+def _passed_field(name: str) -> str:
+    """The layers pass the model's positional arguments on under names."""
+    return re.sub(r"^x\.argument(?=\d)", "x.", name)
 
 
 class Explorer:
