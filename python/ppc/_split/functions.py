@@ -1,5 +1,6 @@
 """What each function of PyTorch's API needs of the tensors that it is given."""
 
+import functools
 import re
 from typing import Any
 
@@ -38,6 +39,7 @@ def describes(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -
     return name in _DESCRIBING or (name == "type" and len(arguments) == 1 and not keywords)
 
 
+@functools.cache
 def taken_by_type(name: str) -> int | None:
     """The position of an argument whose values do not matter."""
     if name in _SECOND_BY_TYPE:

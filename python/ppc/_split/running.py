@@ -230,10 +230,7 @@ class Run(TorchFunctionMode):
             return function(*arguments, **keywords)
         name = functions.name_of(function)
         if functions.describes(name, arguments, keywords):
-            of_device = name == "__get__" and functions.attribute_of(function) in _OF_DEVICES
-            if isinstance(arguments[0], Placeholder) or of_device:
-                arguments = substituted(arguments, self._by_type)
-            return function(*arguments, **keywords)
+            return self._describe(name, function, arguments, keywords)
         route = self._route
         key = self._scope.next_operation(name) if route.names_operations or not self._is_own else ()
         if (position := functions.taken_by_type(name)) is not None and position < len(arguments):
@@ -253,6 +250,17 @@ class Run(TorchFunctionMode):
             result = function(*arguments, **keywords)
         self._pass(key, False)
         return result
+
+    def _describe(self, name: str, function: Any, arguments: Any, keywords: Any) -> Any:
+        first = arguments[0]
+        attribute = functions.attribute_of(function) if name == "__get__" else ""
+        if type(first) is Placeholder:
+            if attribute in Kind._fields:
+                return getattr(first.kind(), attribute)
+            arguments = substituted(arguments, self._by_type)
+        elif attribute in _OF_DEVICES and first.device != self._kinds.device:
+            arguments = (self._by_type(first),)
+        return function(*arguments, **keywords)
 
     def _is_data(self, name: str, arguments: Any, keywords: Any) -> bool:
         operands = functions.read_by(name, arguments, keywords)

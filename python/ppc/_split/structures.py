@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 import torch
 
 Path: TypeAlias = tuple[Any, ...]
+_PLAIN = {type(None), bool, int, float, str, type}  # a shortcut, since each step asks often
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    if isinstance(value, torch.Tensor):
+    if type(value) in _PLAIN or isinstance(value, torch.Tensor):
         return None
     if isinstance(value, tuple | list):
         return enumerate(value)
@@ -57,6 +58,8 @@ def mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> A
 
 def substituted(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """Lists and dicts are changed in place, since the callee may add to its caller's."""
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, slice):

@@ -168,10 +168,10 @@ def milliseconds_around_blocks() -> float:
 
 
 def report_forward(step_milliseconds: float) -> bool:
-    """It counts the layers of both ranks against the step, although they overlap."""
-    extra = milliseconds_around_blocks() * MICROBATCHES
+    """Each rank has half of the layers."""
+    extra = milliseconds_around_blocks() * MICROBATCHES / dist.get_world_size()
     share = extra / step_milliseconds
-    line = f"\nThe model's forward around the blocks: {extra:.1f} ms, {share:.2%} of a step"
+    line = f"\nThe model's forward around the blocks: {extra:.1f} ms a rank, {share:.2%} of a step"
     say(line if share < MOST_AROUND_BLOCKS else f"{line}  MISSED {MOST_AROUND_BLOCKS:.0%}")
     return share < MOST_AROUND_BLOCKS
 
