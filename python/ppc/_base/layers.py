@@ -40,7 +40,7 @@ class Shell(nn.Module):
 
     def __init__(self, owner: nn.Module) -> None:
         super().__init__()
-        vars(self)["owner"] = owner
+        object.__setattr__(self, "owner", owner)
         _share_tensors(self, owner)
 
 
@@ -75,7 +75,9 @@ class Piece(nn.Module):
 
     def __init__(self, name: str, whole: nn.Module, members: dict[str, nn.Module]) -> None:
         super().__init__()
-        vars(self)["whole"] = whole  # No submodule, or its parameters would be this layer's.
+        object.__setattr__(
+            self, "whole", whole
+        )  # No submodule, or its parameters would be this layer's.
         self.name = name
         self.members = members
         self.likeness: Hashable = None
@@ -87,7 +89,8 @@ class Piece(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """The code around its members asks the whole model for the mode."""
         self.whole.train(mode)
-        return super().train(mode)
+        super().train(mode)
+        return self
 
     def initialize(self, module: nn.Module) -> None:
         """Gives values to the tensors of one submodule that was on the meta device."""
@@ -108,10 +111,10 @@ class OwnLoss(nn.Module):
         self.loss_fn: Any
         self.has_sides = self.keeps_sides_apart = self.skips_data = False
         self.outputs: Values | None = None  # what the last layer gives it, if that is known
-        vars(self)["loss_fn"] = loss_fn
+        object.__setattr__(self, "loss_fn", loss_fn)
         if isinstance(loss_fn, nn.Module):  # Its tensors keep their names.
             _share_tensors(self, loss_fn)
-            vars(self)["_modules"] = loss_fn._modules
+            object.__setattr__(self, "_modules", loss_fn._modules)
 
     def model_output(self, output: Any, target: Any) -> Any:
         """What the unsplit model would have returned, less what other stages keep."""

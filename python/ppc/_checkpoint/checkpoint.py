@@ -19,7 +19,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
@@ -46,6 +46,24 @@ _LOADERS = "ppc.loaders"  # in `extra`
 _SAME_MODEL = "load it into the model that was saved"
 
 
+@overload
+def save_checkpoint(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Mapping[str, Any] | None = None,
+    *,
+    background: Literal[True],
+) -> Saving: ...
+@overload
+def save_checkpoint(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Mapping[str, Any] | None = None,
+    *,
+    background: bool = False,
+) -> Saving | None: ...
 def save_checkpoint(
     folder: str | os.PathLike[str],
     model: nn.Module,

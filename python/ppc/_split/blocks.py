@@ -158,9 +158,9 @@ def starts_of(blocks: list[nn.Module], model: nn.Module, calls: list[Event]) -> 
     outermost = [
         call for call in calls if call in owners and not any(x in owners for x in call.ancestors())
     ]
-    starts = [
+    later = [
         call
-        for before, call in pairwise([None, *outermost])
-        if before is None or owners[before] is not owners[call] or call.module is owners[call]
+        for before, call in pairwise(outermost)
+        if owners[before] is not owners[call] or call.module is owners[call]
     ]
-    return starts + outermost[-1:]
+    return outermost[:1] + later + outermost[-1:]

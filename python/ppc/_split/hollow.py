@@ -28,6 +28,7 @@ from ppc._state.containers import Container
 
 SMALL = 1 << 22  # elements
 _AFFORDABLE = 1 << 25
+_SOFTMAXES = (torch.ops.aten._softmax, torch.ops.aten._safe_softmax)
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -58,6 +59,9 @@ class MadeUpValues(TorchDispatchMode):
         super().__init__()
         self.draws = 0
         self.looks = 0
+        self.has_made_up = False
+        self.spreads = False  # Its values then lie far apart, on both sides of zero.
+        self.attended: set[int] = set()  # the lengths that attention or a softmax ran over
         self._known: dict[Any, Any] = {}
 
     def __torch_dispatch__(
@@ -71,6 +75,10 @@ class MadeUpValues(TorchDispatchMode):
         operands = operands_in((*arguments, *keywords.values()))
         looks = _needs_values(operation, operands)
         self.looks += looks
+        if operation.__name__.startswith("_scaled_dot_product"):
+            self.attended.add(arguments[1].size(-2))
+        elif operation.overloadpacket in _SOFTMAXES and arguments[0].dim():
+            self.attended.add(arguments[0].size(arguments[1]))
         if torch.Tag.nondeterministic_seeded in operation.tags:
             self.draws += 1
             torch.default_generator.manual_seed(0)  # So that all runs take the same branches.
@@ -85,20 +93,20 @@ class MadeUpValues(TorchDispatchMode):
         if real := [each for each in written if not isinstance(each, FakeTensor)]:
             if len(written) == 1 and is_continuous(real[0]):
                 return real[0]
-            return _really(operation, arguments, keywords)
+            return self._really(operation, arguments, keywords)
         if looks:
-            return _really(operation, arguments, keywords)
+            return self._really(operation, arguments, keywords)
         try:
             result = run_fake(operation, arguments, keywords)
         except Exception:  # The real kernel has the last word.
             if operation.is_view or sum(each.numel() for each in operands) > _AFFORDABLE:
                 raise
-            return _really(operation, arguments, keywords)
+            return self._really(operation, arguments, keywords)
         outputs = operands_in([result])
         if operation.is_view or written or any(each.numel() > SMALL for each in outputs):
             return result
         if reads_only_the_type(operation):
-            return _cleared(operation, _really(operation, arguments, keywords, keep=True))
+            return _cleared(operation, self._really(operation, arguments, keywords, keep=True))
         if (outputs and not is_continuous(outputs[0])) or operation.overloadpacket in _RANKING:
             return self._integers(operation, arguments, keywords, operands)
         return result
@@ -106,11 +114,31 @@ class MadeUpValues(TorchDispatchMode):
     def _integers(self, operation: Any, arguments: Any, keywords: Any, operands: Any) -> Any:
         """Made-up values follow from their types, so every router gives the same result."""
         if not all(isinstance(each, FakeTensor) for each in operands):
-            return _really(operation, arguments, keywords)
-        key = operation, outline(arguments), outline(tuple(keywords.items()))
+            return self._really(operation, arguments, keywords)
+        key = operation, self.spreads, outline(arguments), outline(tuple(keywords.items()))
         if key not in self._known:
-            self._known[key] = _really(operation, arguments, keywords)
+            self._known[key] = self._really(operation, arguments, keywords)
         return tree_map_only(torch.Tensor, torch.clone, self._known[key])
+
+    def _really(self, operation: Any, arguments: Any, keywords: Any, keep: bool = False) -> Any:
+        given = {id(each): each for each in operands_in((*arguments, *keywords.values()))}
+        made = {
+            key: _made_up(each, self.spreads)
+            for key, each in given.items()
+            if isinstance(each, FakeTensor)
+        }
+        self.has_made_up |= not keep
+        given |= {id(each): given[key] for key, each in made.items()}
+        real = tree_map_only(FakeTensor, lambda each: made[id(each)], (arguments, keywords))
+
+        def returned(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) in given:
+                return given[id(tensor)]
+            if keep or not is_continuous(tensor):
+                return tensor
+            return fake(tensor.shape, tensor.dtype, tensor.device)
+
+        return tree_map_only(torch.Tensor, returned, operation(*real[0], **real[1]))
 
 
 _RANKING = {getattr(torch.ops.aten, each) for each in ("topk", "sort", "max", "min", "kthvalue")}
@@ -130,26 +158,11 @@ def _cleared(operation: Any, result: Any) -> Any:
     return result.zero_() if "empty" in operation.__name__ and result.numel() <= SMALL else result
 
 
-def _really(operation: Any, arguments: Any, keywords: Any, keep: bool = False) -> Any:
-    given = {id(each): each for each in operands_in((*arguments, *keywords.values()))}
-    made = {key: _made_up(each) for key, each in given.items() if isinstance(each, FakeTensor)}
-    given |= {id(each): given[key] for key, each in made.items()}
-    real = tree_map_only(FakeTensor, lambda each: made[id(each)], (arguments, keywords))
-
-    def returned(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in given:
-            return given[id(tensor)]
-        if keep or not is_continuous(tensor):
-            return tensor
-        return fake(tensor.shape, tensor.dtype, tensor.device)
-
-    return tree_map_only(torch.Tensor, returned, operation(*real[0], **real[1]))
-
-
-def _made_up(tensor: torch.Tensor) -> torch.Tensor:
-    """Between 0 and 1, which suits probabilities too."""
+def _made_up(tensor: torch.Tensor, spreads: bool) -> torch.Tensor:
+    """Usually between 0 and 1, which suits probabilities too."""
     shape = tensor.shape if tensor.numel() <= _AFFORDABLE else tensor.shape[-1:]
     values = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    values = 16 * values - 8 if spreads and is_continuous(tensor) else values
     return values.to(tensor.device, tensor.dtype).expand(tensor.shape)
 
 

@@ -75,7 +75,9 @@ def intercepting(modules: Mapping[str, nn.Module], handle: Callable[..., Any]) -
 
 
 @contextmanager
-def without_checkpoints(applies: Callable[[], bool], note: Callable[[int], None]) -> Iterator[None]:
+def without_checkpoints(
+    applies: Callable[[], bool], note: Callable[[int], object]
+) -> Iterator[None]:
     """Makes `torch.utils.checkpoint` call its function plainly. `note` hears 1 and then -1.
 
     The function would run again in the backward pass, where nothing stands in for other stages.

@@ -70,7 +70,7 @@ class Shared:
             return leaf
 
         passed = {_NAME.format(at): _packed(each) for at, each in enumerate(outputs)}
-        return passed | mapped(fields, sent)
+        return {**passed, **mapped(fields, sent)}
 
 
 def _fields_in(route: Route, passed: Passed) -> Fields:

@@ -73,7 +73,7 @@ class Program:
             for name, each in fields.items()
             if not (name in self.omitted_if_empty and each.shape[0] == 0)
         }
-        arguments = []
+        arguments: list[Any] = []
         while (name := f"{_POSITIONAL}{len(arguments)}") in given:
             arguments.append(given.pop(name))
         return self.model(*arguments, **self._settings | given)
@@ -94,9 +94,9 @@ class Program:
         scalars = [each for _, each in found if not each.dim() and each.is_floating_point()]
         if len(scalars) == 1 and not isinstance(output, Mapping):
             return scalars[0]
+        what = "several scalars" if scalars[1:] else "no loss"
         raise bad_input(
-            f"{type(self.model).__name__} returns {'several scalars' if scalars[1:] else 'no loss'} "
-            "for the example",
+            f"{type(self.model).__name__} returns {what} for the example",
             "put its labels in the example; or pass loss_fn= and example=(x, y)",
         )
 

@@ -121,7 +121,8 @@ class Router:
     def _crossing(cut: Cut, values: list[Value]) -> list[Value | None]:
         live = [each for each in values if each.born < cut.time <= each.reads[-1]]
         first = list(cut.event.inputs.values() if cut.is_before else cut.event.outputs.values())
-        return sorted(live, key=lambda x: (first.index(x) if x in first else len(first), x.born))
+        live.sort(key=lambda x: (first.index(x) if x in first else len(first), x.born))
+        return [*live]
 
     def own_calls(self, span: Span) -> list[Event]:
         """The outermost that lie wholly in the layer."""
@@ -175,7 +176,7 @@ class Router:
         return routes
 
     def _route(self, span: Span) -> Route:
-        route = Route(span.start and span.start.mark, span.end and span.end.mark)
+        route = Route(span.start.mark if span.start else None, span.end.mark if span.end else None)
         route.has_checkpoints = self._has_checkpoints
         route.dtypes = [each.tensor.dtype if each else torch.float32 for each in span.inputs]
         route.given_fields = self._fields_read_from(span.low)

@@ -21,7 +21,7 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return value.items()
     is_record = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
     if is_record and not isinstance(value, type) and hasattr(value, "__dict__"):
-        return vars(value).items()
+        return dict(vars(value)).items()
     return None
 
 

@@ -6,7 +6,7 @@ Any other is a `Value`, which one layer computes and sends to those that read it
 
 import pickle
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -248,7 +248,7 @@ class Tracer(TorchFunctionMode):
         time = self.tick()
         event = Event(key, self._event, time, time, inputs=inputs, uses=uses)
         event.looks, event.in_function = made_up.looks > looks, not torch._C._is_fwd_grad_enabled()
-        event.sources = [found for each in inputs.values() if (found := each.versions[-1].event)]
+        event.sources = _writers(inputs.values())
         event.is_chance = not uses and all(each.is_chance for each in event.sources)
         event.is_chance &= made_up.draws > draws or bool(event.sources)
         if name in ("lt", "__lt__") and _is_never_below(event, arguments):
@@ -335,7 +335,7 @@ class Tracer(TorchFunctionMode):
         arguments = dict(leaves((given, named)))
         with torch._C.DisableTorchFunction():
             event.inputs = {at: x for at, each in arguments.items() if (x := self.value_of(each))}
-        event.sources = [x for each in event.inputs.values() if (x := each.versions[-1].event)]
+        event.sources = _writers(event.inputs.values())
         event.shares_objects = not _is_immutable((*given, *named.values()))
         outer.children.append(event)
         self.calls.append(event)
@@ -377,7 +377,7 @@ class Tracer(TorchFunctionMode):
         last = Event((), call, call.end, call.end)
         if earlier:
             earlier.reads.append(call.end)
-            last.sources = [each.event for each in earlier.versions[-1:] if each.event]
+            last.sources = _writers([earlier])
         last.uses = [self._weights[id(tensor)]] if id(tensor) in self._weights else []
         self.operations.append(last)
         label, fields = self.label(tensor), self._fields_of([tensor])
@@ -403,6 +403,10 @@ class Tracer(TorchFunctionMode):
             if pickle.dumps(generators.state_of(generator)) != state:
                 self._event.draws.append(self.time + 1)
                 generators.set_state(generator, pickle.loads(state))
+
+
+def _writers(values: Iterable[Value]) -> list[Event]:
+    return [event for each in values if (event := each.versions[-1].event)]
 
 
 def _is_never_below(event: Event, arguments: tuple[Any, ...]) -> bool:

@@ -265,7 +265,8 @@ class Pipeline(Part):
     def train(self, mode: bool = True) -> Self:
         for each in self._around:
             each.train(mode)
-        return super().train(mode)
+        super().train(mode)
+        return self
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         raise bad_input("a pipeline has no forward of its own", "call train_step or eval_step")

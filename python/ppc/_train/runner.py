@@ -142,11 +142,7 @@ class Runner:
                     _check_no_totals(output, rows)
                 output, target = (_without_padding(x, rows, real_rows) for x in (output, target))
             if self.outputs is not None:
-                loss_fn = self._layer.loss_fn
-                is_own = isinstance(loss_fn, OwnLoss)
-                self.outputs.append(
-                    _copy_of(loss_fn.model_output(output, target) if is_own else output)
-                )
+                self.outputs.append(_copy_of(_as_returned(self._layer.loss_fn, output, target)))
             output = self._loss(output, target, index, replay)
         if self._returns is TENSOR and isinstance(output, torch.Tensor):
             return [output]
@@ -167,6 +163,10 @@ class Runner:
 def _outline(layout: Layout) -> list[str]:
     leaves = layout.named("output")
     return [name if leaf is torch.Tensor else f"{name} = {leaf!r}" for name, leaf in leaves]
+
+
+def _as_returned(loss_fn: Any, output: Any, target: Any) -> Any:
+    return loss_fn.model_output(output, target) if isinstance(loss_fn, OwnLoss) else output
 
 
 def _copy_of(output: Any) -> Any:

@@ -34,6 +34,7 @@ class Form:
     main: str = ""  # a field that has the rows, as in "x.input_ids"
     without_rows: set[str] = field(default_factory=set)
     by_row: set[str] = field(default_factory=set)
+    attends_over_rows: bool = False
 
     def is_list(self, x: Any) -> bool:
         """Of microbatches. The default collator also makes a list, of the fields of one batch."""

@@ -30,7 +30,7 @@ from ppc._split.study import Study, is_large
 from ppc._train.pipeline import Pipeline
 from ppc._whole.batches import Form, is_number, plain
 from ppc._whole.pipeline import ModelPipeline
-from ppc._whole.rehearsal import LayerFailedError, rehearse
+from ppc._whole.rehearsal import LayerFailedError, Rehearsals
 from ppc._whole.sampled import capture_sampled
 from ppc._whole.sizes import Explorer, Sizes, Tensors
 
@@ -81,6 +81,7 @@ def parallelize(
 
     if "pretrained" in starting:
         widen(model)
+    y = x if loss_fn is None else y
     program = Program(model, True, loss_fn, metrics, numbers)
     program.fit_to(x)
     # Until the trials have shown which fields have rows, any optional one may be left empty.
@@ -94,7 +95,7 @@ def parallelize(
     captured = _capture(split, layers, (x, y), sizes, capturing, bool(_LIMITS & settings.keys()))
     if distributed.world_size() is None and not _CLUSTER & settings.keys():
         settings["world_size"] = 1
-    form = Form(x, main, sizes.without_rows, sizes.by_row)
+    form = Form(x, main, sizes.without_rows, sizes.by_row, sizes.attends_over_rows)
     return ModelPipeline(compile(captured, **settings), split, loss, form, **starting)
 
 
@@ -111,7 +112,7 @@ def _read_example(example: Any, loss_fn: Any) -> tuple[Any, Any, frozenset[str]]
         (name for name, each in x.items() if is_number(each)) if isinstance(x, Mapping) else ()
     )
     layout, tensors = flatten((plain(x), y), "the example")
-    return *layout.build(tensors), frozenset(numbers)  # type: ignore[return-value]
+    return *layout.build(tensors), frozenset(numbers)
 
 
 def _first_ranks(given: Any, device: torch.device, seconds: float) -> Any:
@@ -127,8 +128,7 @@ def _first_ranks(given: Any, device: torch.device, seconds: float) -> Any:
     team = Team(name, where.rank, where.world, where.store_host, seconds)
     with team.meeting("ppc.parallelize") as meeting:
         own = mapped(given, to_send) if where.rank == 0 else None
-        x, y, numbers = meeting.decide(own, lambda all_: all_[:1] * len(all_))
-    return x, x if y is None and given[1] is None else y, numbers
+        return meeting.decide(own, lambda all_: all_[:1] * len(all_))
 
 
 def _tensors(value: Any, root: str) -> Tensors:
@@ -168,9 +168,9 @@ def _explore(split: Split, layers: list[Layer], x: Any, y: Any, main: str, micro
         {} if program.has_own_loss else {"y": flatten(y, "y")[0]}
     )
 
-    def run(tensors: Tensors, weights: list[torch.Tensor] | None = None) -> Any:
+    def run(tensors: Tensors, counts_work: bool = False) -> Any:
         values = [each.build(map(tensors.get, each.names(root))) for root, each in layouts.items()]
-        return rehearse(layers, values[0], values[-1], split.study.device, weights)
+        return rehearsals.run(values[0], values[-1], counts_work)
 
     example = _tensors(x, "x") | ({} if program.has_own_loss else _tensors(y, "y"))
     names = {f"x.{each}" for each in x} if isinstance(x, dict) and not program.takes_one else set()
@@ -179,11 +179,13 @@ def _explore(split: Split, layers: list[Layer], x: Any, y: Any, main: str, micro
         for group in (program.omitted_if_empty, program.numbers, split.touched)
     )
     ignored = (names & example.keys()) - touched - numbers
-    with split.study.without_weights() as (stand_ins, _):
+    with split.study.without_weights() as (stand_ins, made_up):
+        rehearsals = Rehearsals(layers, split.study.device, stand_ins.tensors, made_up)
         try:
-            seen = run(example, stand_ins.tensors)
+            seen = run(example, counts_work=True)
         except LayerFailedError as error:
             raise error.__cause__ or error from None
+        rehearsals.refuse_sizes_from_values(x, y, seen)
         sizes = Explorer(example, main, run, optional, ignored, numbers).explore(seen, micro)
     program.omitted_if_empty &= {each.removeprefix("x.") for each in sizes.without_rows}
     return sizes

@@ -22,15 +22,16 @@ class ModelPipeline(Pipeline):
         super().__init__(plan, split.pieces, loss, **options)
         self._form = form
         self._has_own_loss = split.shared.program.has_own_loss
+        self._has_y = not self._has_own_loss and bool(plan.model and plan.model.y.types)
 
     def loader(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Loader:
         micro = self.plan.micro if options.get("training", True) else self.plan.eval_micro
         collate = options.pop("collate_fn", None) or default_collate
-        collator = MicrobatchCollator(collate, self._form, micro, not self._has_own_loss)
+        collator = MicrobatchCollator(collate, self._form, micro, self._has_y)
         return super().loader(dataset, batch_size, collate_fn=collator, **options)
 
     def _as_pair(self, batch: Any) -> Any:
-        return (batch, None) if self._has_own_loss else batch
+        return batch if self._has_y else (batch, None)
 
     def _is_listed(self, x: Any, y: Any) -> bool:
         return self._form.is_list(x)
@@ -44,7 +45,7 @@ class ModelPipeline(Pipeline):
                     "put the labels in the batch, as in the example; or pass parallelize a loss_fn",
                 )
             x, y = (x, y), None
-        if isinstance(x, list) and y is None and not self._has_own_loss:
+        if isinstance(x, list) and y is None and self._has_y:
             x, y = map(list, zip(*x, strict=True)) if x else ([], [])
         if form.is_list(x):
             x = list(map(plain, x))
@@ -52,6 +53,13 @@ class ModelPipeline(Pipeline):
         x = plain(x)
         y = x if self._has_own_loss else y
         micro = self.plan.micro if training else self.plan.eval_micro
+        if form.attends_over_rows and form.rows(x) > micro:
+            raise bad_input(
+                f"the model attends along the first axis of `{form.main}`, so cutting that into "
+                f"microbatches of {micro} would change its results",
+                "put the batch on the first axis, and transpose inside the model; or pass a list "
+                "of microbatches that are each whole in themselves",
+            )
         if not form.without_rows or (parts := form.cut(x, y, micro)) is None:
             return x, y
         self._loss.check_cut(form.rows(x), training)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ppc._base.errors import Error, bad_input
 from ppc._base.layers import Layer, Piece, split_metrics
 from ppc._base.values import Layout, check_sendable, flatten
 from ppc._costs.costs import Meter, Usage
@@ -28,6 +29,7 @@ class Returned:
     tensors: tuple[Seen, ...]
     writes_input: bool
     usage: Usage | None
+    attended: frozenset[int]  # as in `MadeUpValues`
 
     @property
     def form(self) -> Any:
@@ -42,33 +44,67 @@ class LayerFailedError(Exception):
         self.layer = layer
 
 
-def rehearse(
-    layers: list[Layer], x: Any, y: Any, device: torch.device, weights: list[torch.Tensor] | None
-) -> list[Returned]:
-    """Within `Study.without_weights`. Given the stand-ins for those, it counts the work too."""
+def unknown_size(name: str) -> Error:
+    return bad_input(
+        f"a size of what `{name}` passes on does not follow from the sizes of the batch, so the "
+        "next rank cannot know it",
+        "pad it to a fixed size; or name larger blocks with blocks=",
+    )
 
-    def on_device(path: Path, leaf: Any) -> Any:
+
+class Rehearsals:
+    """They take place within `Study.without_weights`, which gives `weights` and `made_up`."""
+
+    def __init__(
+        self,
+        layers: list[Layer],
+        device: torch.device,
+        weights: list[torch.Tensor],
+        made_up: hollow.MadeUpValues,
+    ) -> None:
+        self._layers, self._device, self._weights, self._made_up = layers, device, weights, made_up
+
+    def run(self, x: Any, y: Any, counts_work: bool) -> list[Returned]:
+        results: list[Returned] = []
+        known: dict[Any, tuple[Any, list[Returned]]] = {}  # Layers that are alike run once.
+        value, target = mapped((x, y), self._on_device)
+        for layer in self._layers:
+            assert isinstance(layer.module, Piece)
+            given = results[-1].tensors if results else ()
+            if (key := (layer.module.likeness, layer.loss_fn is None, given)) not in known:
+                try:
+                    meter = Meter(self._weights) if counts_work else None
+                    known[key] = _run(layer, value, target, meter, self._made_up)
+                except Exception as error:
+                    raise LayerFailedError(layer) from error
+            value, returned = known[key]
+            results += returned
+        return results
+
+    def refuse_sizes_from_values(self, x: Any, y: Any, seen: list[Returned]) -> None:
+        """`seen` is what that batch has just given."""
+        if not self._made_up.has_made_up:
+            return
+        self._made_up.spreads = True
+        try:
+            again = self.run(x, y, counts_work=False)
+        except LayerFailedError:
+            return  # These values are not for it.
+        finally:
+            self._made_up.spreads = False
+        for layer, one, other in zip(self._layers, seen, again, strict=False):
+            if one.tensors != other.tensors:
+                raise unknown_size(layer.name)
+
+    def _on_device(self, path: Path, leaf: Any) -> Any:
         if is_large(leaf):
-            return fake(leaf.shape, leaf.dtype, device)
-        return hollow.with_values(leaf, device) if isinstance(leaf, torch.Tensor) else leaf
-
-    results: list[Returned] = []
-    known: dict[Any, tuple[Any, list[Returned]]] = {}  # Layers that are alike run once.
-    value, target = mapped((x, y), on_device)
-    for layer in layers:
-        assert isinstance(layer.module, Piece)
-        key = layer.module.likeness, layer.loss_fn is None, results[-1].tensors if results else ()
-        if key not in known:
-            try:
-                known[key] = _run(layer, value, target, None if weights is None else Meter(weights))
-            except Exception as error:
-                raise LayerFailedError(layer) from error
-        value, returned = known[key]
-        results += returned
-    return results
+            return fake(leaf.shape, leaf.dtype, self._device)
+        return hollow.with_values(leaf, self._device) if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _run(layer: Layer, value: Any, target: Any, meter: Meter | None) -> tuple[Any, list[Returned]]:
+def _run(
+    layer: Layer, value: Any, target: Any, meter: Meter | None, made_up: hollow.MadeUpValues
+) -> tuple[Any, list[Returned]]:
     layout, given = flatten(value, "the batch")
     inputs = [each.detach().requires_grad_(each.requires_grad).clone() for each in given]
     value, targets = layout.build(inputs), flatten(target, "y")[1] if layer.loss_fn else []
@@ -79,7 +115,7 @@ def _run(layer: Layer, value: Any, target: Any, meter: Meter | None) -> tuple[An
             [output, split_metrics(layer.loss_fn(output, target))[0]] if layer.loss_fn else [output]
         )
 
-    usage = None
+    usage, made_up.attended = None, set()
     if meter is None:
         outputs = call()
     else:
@@ -93,5 +129,5 @@ def _run(layer: Layer, value: Any, target: Any, meter: Meter | None) -> tuple[An
         for each in tensors:
             check_sendable(each, f"a tensor that `{layer.name}` passes on")
         seen = tuple(Seen(tuple(x.shape), x.dtype, x.requires_grad) for x in tensors)
-        returned.append(Returned(layout, seen, writes, usage))
+        returned.append(Returned(layout, seen, writes, usage, frozenset(made_up.attended)))
     return outputs[0], returned

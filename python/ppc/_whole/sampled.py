@@ -11,20 +11,20 @@ from typing import Any
 import sympy
 
 from ppc._base.capturing import capturing
-from ppc._base.errors import Diagnostic, Error, bad_input
+from ppc._base.errors import Diagnostic, Error
 from ppc._base.expressions import ROWS, Expr
 from ppc._base.layers import Layer, OwnLoss
 from ppc._base.values import NOTHING, TensorType, Values
 from ppc._capture import side_channels
 from ppc._capture.capture import assemble, describe_layer
-from ppc._costs.costs import EstimatedCost, MeasuredCost
+from ppc._costs.costs import EstimatedCost, MeasuredCost, Times
 from ppc._fakes.fake_run import Call
 from ppc._fakes.signature import Refusal, Signature
 from ppc._model.data import Data
 from ppc._model.model import CapturedLayer, Model
 from ppc._split.split import Split
 from ppc._state.reach import find_containers
-from ppc._whole.rehearsal import Returned
+from ppc._whole.rehearsal import Returned, unknown_size
 from ppc._whole.sizes import Sizes
 
 
@@ -76,18 +76,14 @@ def _as_sampled(layer: CapturedLayer, rows: int) -> CapturedLayer:
     return replace(
         layer,
         sampled=True,
-        costs=MeasuredCost({0: layer.counted.at({})._make((0, 0, 0)), rows: layer.counted.at({})}),
+        costs=MeasuredCost({0: Times(0, 0, 0), rows: layer.counted.at({})}),
         weights=replace(layer.weights, in_eval_mode=()),
     )
 
 
 def _values(name: str, returned: Returned, shapes: list[tuple[Expr | None, ...]]) -> Values:
     if any(None in each for each in shapes):
-        raise bad_input(
-            f"a size of what `{name}` passes on does not follow from the sizes of the batch, so "
-            "the next rank cannot know it",
-            "pad it to a fixed size; or name larger blocks with blocks=",
-        )
+        raise unknown_size(name)
     members = zip(returned.layout.names("output"), returned.tensors, shapes, strict=True)
     types = (TensorType(path, x.dtype, shape, x.requires_grad) for path, x, shape in members)
     return Values(returned.layout, tuple(types))

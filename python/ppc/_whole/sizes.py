@@ -33,6 +33,7 @@ class Sizes:
     without_rows: set[str] = field(default_factory=set)
     by_row: set[str] = field(default_factory=set)  # of those: seen to have one entry for each row
     bad_rows: dict[int, LayerFailedError] = field(default_factory=dict)
+    attends_over_rows: bool = False
     main: str = ""
 
     def point(self, tensors: Tensors) -> Point:
@@ -109,8 +110,8 @@ class Explorer:
             self._keep(
                 [{name: torch.cat([x, x]) if x.dim() else x for name, x in self._example.items()}]
             )
-        for axes in self._classes():
-            self._vary_length(axes)
+        for alike in self._classes():
+            self._vary_length(alike)
         return sizes
 
     def _try(self, tensors: Tensors) -> list[Returned] | None:
@@ -192,11 +193,14 @@ class Explorer:
                 tensors = self._with_rows(rows, self._base, self._have_rows())
                 if (returned := self._try(tensors)) is not None:
                     sizes.samples.append((tensors, returned))
+                    attended[rows] = [each.attended for each in returned[:-2]]
                 elif self._failure:
                     sizes.bad_rows[rows] = self._failure
 
-        tried = {sizes.rows}
+        tried: set[int] = set()
+        attended: dict[int, list[frozenset[int]]] = {}  # The loss has rules of its own.
         attempt((1, 2, 3))
+        sizes.attends_over_rows = attended.keys() >= {2, 3} and attended[2] != attended[3]
         if sizes.bad_rows.keys() - {1}:
             attempt((*range(min(micro, _MOST_ROWS_TRIED)), micro))
 

@@ -12,7 +12,9 @@ def start(model, example, **options):
     """The pipeline, and a copy of the model for one process."""
     reference = copy.deepcopy(model)
     world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else None
-    return ppc.parallelize(model, example=example, **{"pipeline": world, **JOB, **options}), reference
+    return ppc.parallelize(
+        model, example=example, **{"pipeline": world, **JOB, **options}
+    ), reference
 
 
 def assert_same_step(pipe, reference, loss, expected):

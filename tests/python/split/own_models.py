@@ -195,7 +195,9 @@ class Moe(Gpt):
 
 class Convolutions(nn.Sequential):
     def __init__(self, inputs, outputs):
-        super().__init__(nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(2, outputs), nn.ReLU(True))
+        super().__init__(
+            nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(2, outputs), nn.ReLU(True)
+        )
 
 
 class Down(nn.Module):
@@ -270,6 +272,19 @@ class ReadsANumber(Gpt):
 class SharesStatistics(SharedBlock):
     def __init__(self):
         super().__init__(lambda _: nn.Sequential(nn.BatchNorm1d(7), Block()))
+
+
+class Pruning(Block):
+    def forward(self, x, mask):
+        return super().forward(x)[:, self.norm(x).mean((0, 2)) > 0]
+
+
+class PrunesTokens(Gpt):
+    def __init__(self):
+        super().__init__(Pruning)
+
+    def body(self, x, ids):
+        return x + super().body(x, ids).sum(1, keepdim=True)
 
 
 class BranchesOnData(Gpt):

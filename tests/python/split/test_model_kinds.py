@@ -30,7 +30,9 @@ def text(rows=5, length=8):
 
 
 def llama(**options):
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **SMALL, **options))
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=50, **SMALL, **options)
+    )
 
 
 def bert():
@@ -56,7 +58,9 @@ def vit():
 def t5():
     """In the example, the labels are as long as the input by chance."""
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
-    config = transformers.T5Config(vocab_size=50, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    config = transformers.T5Config(
+        vocab_size=50, dropout_rate=0.0, decoder_start_token_id=0, **sizes
+    )
     batches = [text(), text(3, 11) | {"labels": text(3, 4)["labels"]}]
     return transformers.T5ForConditionalGeneration(config), batches
 
@@ -218,7 +222,13 @@ def qwen_batch(grids, length=12):
 def qwen_vl():
     rope = {"rope_type": "default", "mrope_section": [2, 1, 1]}
     config = transformers.Qwen2VLConfig(
-        vision_config={"depth": 2, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "patch_size": 2},
+        vision_config={
+            "depth": 2,
+            "embed_dim": 16,
+            "hidden_size": 16,
+            "num_heads": 2,
+            "patch_size": 2,
+        },
         text_config={"vocab_size": 50, "num_key_value_heads": 2, "rope_parameters": rope, **SMALL},
         image_token_id=IMAGE_TOKEN,
     )
@@ -249,7 +259,9 @@ def trains_a_resnet(rank):
 
     join()
     torch.manual_seed(0)
-    model = timm.create_model("resnet18", num_classes=3, channels=(8, 8, 16, 16), zero_init_last=False)
+    model = timm.create_model(
+        "resnet18", num_classes=3, channels=(8, 8, 16, 16), zero_init_last=False
+    )
     x, y = torch.randn(6, 3, 64, 64), torch.arange(6) % 3
     pipe, reference = start(model, (x, y), loss_fn=F.cross_entropy)
     assert len(pipe.plan.model.layers) == 10

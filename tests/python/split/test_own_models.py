@@ -93,6 +93,7 @@ def test_a_u_net():
         (own.Mixup, "draws from Python's or NumPy's generator"),
         (own.DropsLayers, "decides by chance"),
         (own.ReadsANumber, "reads a number from a tensor"),
+        (own.PrunesTokens, "`block0` passes on does not follow from the sizes"),
         (own.SharesStatistics, "one of them changes"),
     ],
 )
@@ -127,7 +128,9 @@ def test_the_layers_of_a_split(blocks, count):
     assert names == ["embeddings", *(f"block{each}" for each in range(count)), "head"]
     output = nn.Sequential(*rest)(first(*own.text(2, 4)))
     torch.testing.assert_close(output, before(*own.text(2, 4)))
-    assert {name for each in (first, *rest) for name in each.state_dict()} == set(model.state_dict())
+    assert {name for each in (first, *rest) for name in each.state_dict()} == set(
+        model.state_dict()
+    )
     for ours, theirs in zip(model.modules(), before.modules(), strict=True):
         assert vars(ours).keys() == vars(theirs).keys()
 
@@ -192,6 +195,27 @@ def test_a_number_from_the_batch_is_not_taken_for_a_constant():
     with pytest.raises(ppc.Error, match="divides by"):
         pipe, _ = start(DividesByAnOffset(), packed(2, 7, [0, 3, 9]))
         pipe.train_step([packed(2, 7, [0, 3, 9]), packed(2, 7, [0, 3, 5])])
+
+
+def test_a_first_axis_that_is_time_is_not_cut():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0)
+    model, (x, y) = (
+        nn.TransformerEncoder(layer, 2, enable_nested_tensor=False),
+        torch.randn(2, 6, 5, 4),
+    )
+    pipe, _ = start(model, (x, y), loss_fn=F.mse_loss)
+    with pytest.raises(ppc.Error, match="attends along the first axis"):
+        pipe.train_step(x, y)
+
+
+def test_a_loss_with_no_target():
+    def loss_fn(output, _):
+        return output.square().mean()
+
+    x = torch.randn(3, 3, 8, 8)
+    pipe, reference = start(own.UNet(), (x, None), loss_fn=loss_fn)
+    for given in (x, list(x.split(2))):
+        assert_same_step(pipe, reference, pipe.train_step(given), loss_fn(reference(x), None))
 
 
 def test_a_layer_that_needs_two_rows_is_found_before_the_short_batch():

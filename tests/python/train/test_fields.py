@@ -152,7 +152,7 @@ def ragged_losses(rank):
         [{"text": torch.randn(b, 4), "boxes": torch.randn(n, 4)} for b, n in sizes] for _ in "xy"
     )
     x, y = ({key: torch.cat([each[key] for each in part]) for key in part[0]} for part in (xs, ys))
-    dynamic = dict.fromkeys(("x.boxes", "y.boxes"), {0: ppc.Dim("n", 0, 30)})
+    dynamic = {name: {0: ppc.Dim("n", 0, 30)} for name in ("x.boxes", "y.boxes")}
     for loss_fn in losses:
         layers = nn.Sequential(Detect(4, 4))
         reference = copy.deepcopy(layers)

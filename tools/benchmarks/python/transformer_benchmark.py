@@ -170,7 +170,7 @@ def milliseconds_around_blocks() -> float:
 def report_forward(step_milliseconds: float) -> bool:
     """Each rank has half of the layers."""
     extra = milliseconds_around_blocks() * MICROBATCHES / dist.get_world_size()
-    share = extra / step_milliseconds
+    share: float = extra / step_milliseconds
     line = f"\nThe model's forward around the blocks: {extra:.1f} ms a rank, {share:.2%} of a step"
     say(line if share < MOST_AROUND_BLOCKS else f"{line}  MISSED {MOST_AROUND_BLOCKS:.0%}")
     return share < MOST_AROUND_BLOCKS
