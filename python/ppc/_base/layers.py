@@ -100,7 +100,7 @@ class Piece(nn.Module):
 class OwnLoss(nn.Module):
     """The `loss_fn` that `ppc.parallelize` cuts from the end of a model.
 
-    An auxiliary loss, such as a router's, may be no mean over anything. With `keeps_sides_apart`, a
+    A router's auxiliary loss is no mean over anything. With `keeps_sides_apart`, a
     call returns the main loss alone, to be read, and the whole as its attribute `with_sides`.
 
     With `skips_data`, a call on fake tensors takes the example's way up to the loss.

@@ -21,15 +21,10 @@ def read_any_recipe(setting: Setting) -> Recipe:
 
 
 def _read(setting: Setting, own: OwnLoss) -> Recipe:
-    """Auxiliary losses that are no means of their own are weighed as the main loss is."""
-    own.keeps_sides_apart = False
-    if own.has_sides:
-        whole = read_recipe(setting, own.outputs, looks_into_layers=False)
-        if whole.obstacle is None:
-            return whole
-        own.keeps_sides_apart = True
-        main = read_recipe(setting, own.outputs)
-        if not any(each.results[0].tail for each in main.branches):
-            return main
-        own.keeps_sides_apart = False
-    return read_recipe(setting, own.outputs)
+    """A router's loss is no mean over anything, so it is weighed as the main loss is."""
+    own.keeps_sides_apart = own.has_sides
+    recipe = read_recipe(setting, own.outputs)
+    if own.has_sides and any(each.results[0].tail for each in recipe.branches):
+        own.keeps_sides_apart = False  # The main loss has no one weight.
+        return read_recipe(setting, own.outputs)
+    return recipe

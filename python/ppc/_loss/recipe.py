@@ -100,9 +100,7 @@ class Recipe:
         return branches, self.metrics, self.obstacle and self.obstacle.is_doubt
 
 
-def read_recipe(
-    setting: Setting, outputs: Values | None = None, looks_into_layers: bool = True
-) -> Recipe:
+def read_recipe(setting: Setting, outputs: Values | None = None) -> Recipe:
     branches = None
     try:
         outputs = outputs or read_outputs(setting)
@@ -110,7 +108,7 @@ def read_recipe(
         recipe = replace(_recipe(branches), outputs=outputs)
     except Obstacle as obstacle:
         recipe = Recipe(obstacle=obstacle.with_traceback(None))
-    if recipe.obstacle and recipe.obstacle.needs_count and looks_into_layers:
+    if recipe.obstacle and recipe.obstacle.needs_count:
         with suppress(Obstacle):  # The first obstacle says more.
             whole = run_branches(setting, None)
             recipe = _with_layers(setting, whole) or replace(recipe, obstacle=_branching_layers())

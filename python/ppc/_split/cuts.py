@@ -1,11 +1,14 @@
 """Chooses the moments of a traced run at which one layer ends and the next begins."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from ppc._split.interception import Key
 from ppc._split.structures import Path
-from ppc._split.tracing import Event, Tracer, Value
+from ppc._split.tracing import TARGET, Event, Tracer, Value
 
 
 class Mark(NamedTuple):
@@ -33,7 +36,7 @@ class Cut:
 class Cuts:
     names: list[str]  # of the layers. Any part after them is the loss.
     between: list[Cut]
-    main_loss: tuple[Event, Path] | None  # what the loss adds its auxiliary terms to
+    main_loss: tuple[Event, Path] | None  # what the loss adds its routers' terms to
 
 
 def choose_cuts(tracer: Tracer, block_calls: list[Event], loss: Value | None) -> Cuts:
@@ -51,7 +54,7 @@ def choose_cuts(tracer: Tracer, block_calls: list[Event], loss: Value | None) ->
     names = ["embeddings"] * has_embeddings + [name for name, _ in named]
     between = [cut for _, cut in named[not has_embeddings :]]
     if loss and head and loss_cut:
-        return Cuts(names, [*between, loss_cut], _main_term(loss, _following(head, tracer)))
+        return Cuts(names, [*between, loss_cut], _main_term(loss, _following(head, tracer), tracer))
     return Cuts(names, between, None)
 
 
@@ -92,14 +95,32 @@ def _cut_before_loss(head: Event, tracer: Tracer) -> Cut:
     return Cut((around or [head])[-1], False)
 
 
-def _main_term(loss: Value, following: set[Event]) -> tuple[Event, Path] | None:
-    """None if nothing is added to what follows from the head."""
-    event, has_sides = loss.versions[-1].event, False
+def _main_term(loss: Value, following: set[Event], tracer: Tracer) -> tuple[Event, Path] | None:
+    """What follows from the head, if a router's loss is added to that."""
+    event, sides = loss.versions[-1].event, []
     while event and len(mains := [each for each in event.sources if each in following]) == 1:
         if event.key and event.key[1][0].strip("_") not in ("add", "iadd", "radd"):
             break
-        has_sides |= len(event.sources) == 2
+        sides += [each for each in event.sources if each not in following]
         event = mains[0]
-    if not (has_sides and event and event.key):
+    if not (sides and event and event.key):
         return None
-    return event, next(iter(event.outputs), ("target",))
+    of_main = _leading_to([event], lambda _: False)
+    choices = [each for each in tracer.operations if each.inputs and _gives_integers(each)]
+    routers = _leading_to(choices, lambda each: bool(each.uses))
+    if routers.isdisjoint(_leading_to(sides, of_main.__contains__)):
+        return None
+    return event, next(iter(event.outputs), (TARGET,))
+
+
+def _gives_integers(event: Event) -> bool:
+    return any(each.tensor.dtype == torch.int64 for each in event.outputs.values())
+
+
+def _leading_to(ends: list[Event], is_first: Callable[[Event], bool]) -> set[Event]:
+    found, waiting = set(ends), list(ends)
+    while waiting:
+        if not is_first(event := waiting.pop()):
+            waiting += (new := set(event.sources) - found)
+            found |= new
+    return found

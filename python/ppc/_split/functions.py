@@ -19,8 +19,17 @@ _SECOND_BY_TYPE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _IN_PLACE = re.compile(
     r"\w*[^_]_|__(set|setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))__"
 )
+_DRAWING = re.compile(
+    r"rand(n|int|perm)?(_like)?|\w*dropout\w*|gumbel_softmax|multinomial|poisson"
+    r"|(bernoulli|normal|uniform|random|exponential|geometric|cauchy|log_normal|rrelu)_?"
+)
 # They return no tensor, and yet read no value.
 ANNOTATING = {"register_hook", "retain_grad", "record_stream", "__set__"}
+
+
+@functools.cache
+def may_draw(name: str) -> bool:
+    return _DRAWING.fullmatch(name) is not None
 
 
 def name_of(function: Any) -> str:

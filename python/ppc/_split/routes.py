@@ -187,6 +187,13 @@ class Router:
                 "calls this block inside a custom autograd function",
                 "call the function inside the block, or name larger blocks with blocks=",
             )
+        for hook in (x for x in self.operations(span) if x.key and x.key[1][0] == "register_hook"):
+            if any(each.reads[0] < span.low for each in hook.inputs.values()):
+                _refuse(
+                    hook.key,
+                    "hooks the gradient of a tensor that earlier blocks have used",
+                    "register the hook as soon as the tensor is made",
+                )
         opened: set[Event] = set()
         while hidden := self._hidden(span, opened):
             more = {each for value in hidden if value.origin for each in value.origin.ancestors()}

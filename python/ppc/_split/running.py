@@ -98,6 +98,7 @@ class Run(TorchFunctionMode):
                 table.pop(name, None)
             else:
                 table[name] = value
+        self._tables.clear()  # They lead back here, and a cycle would keep the activations.
 
     def _outputs(self) -> list[torch.Tensor]:
         outputs = []
@@ -264,7 +265,8 @@ class Run(TorchFunctionMode):
 
     def _is_data(self, name: str, arguments: Any, keywords: Any) -> bool:
         operands = functions.read_by(name, arguments, keywords)
-        return all(self._kinds.is_data(self._resolved(each)) for each in operands)
+        is_data = all(self._kinds.is_data(self._resolved(each)) for each in operands)
+        return is_data and not functions.may_draw(name)
 
     def skipping_data(self, fields: Any) -> Any:
         """For fields with no values: it leaves out what the loss does not read, and takes the

@@ -26,6 +26,7 @@ from ppc._split.routes import Route, Router, Span
 from ppc._split.running import Run
 from ppc._split.structures import Path, leaves, mapped
 from ppc._split.tracing import Tracer, Value, has_tensors
+from ppc._state import generators
 from ppc._state.containers import MEMOIZED
 from ppc._state.reach import find_containers
 
@@ -92,7 +93,9 @@ class Study:
         model = self.program.model
         own = set(map(id, (*model.parameters(), *model.buffers())))
         with self.without_weights(planted) as (stand_ins, made_up):
-            yield Tracer(self._modules, stand_ins, made_up, own), stand_ins
+            holders = (each.holder for each in self.containers)
+            sources = [each for each in holders if isinstance(each, generators.KINDS[1:])]
+            yield Tracer(self._modules, stand_ins, made_up, own, sources), stand_ins
 
     def _batch(self, tracer: Tracer) -> tuple[Fields, Any]:
         def field(path: Path, leaf: Any) -> Any:
@@ -214,13 +217,14 @@ class Study:
         )
         seen = set()
         with (
-            self._tracer() as (tracer, _),
+            self._tracer() as (tracer, stand_ins),
             tracer.tracing(),
             progress("checking the split", len(router.spans)) as report,
         ):
             remembered: dict[Any, Any] = {}
-            for index, span in enumerate(router.spans):
-                report(index, "")
+            # From the last, so that none finds what the one before it leaves, or cleans up after it.
+            for done, (index, span) in enumerate(reversed(list(enumerate(router.spans)))):
+                report(done, "")
                 if are_apart and (look := likeness(router, span, findings.routes[index])) in seen:
                     continue
                 seen.add(look if are_apart else None)
@@ -229,6 +233,20 @@ class Study:
                     findings.routes = router.routes()
                     if fault := self._fault(findings, index, tracer, remembered):
                         raise fault
+        self._refuse_leftovers(self._beyond_caches(stand_ins.stores), findings.stores)
+
+    def _refuse_leftovers(self, stores: list[Store], of_whole: list[Store]) -> None:
+        lasting = {id(each.container.holder) for each in of_whole}
+        for store in (each for each in stores if id(each.container.holder) not in lasting):
+            name = next(
+                (key for key in store.written if isinstance(key, str)), store.container.name
+            )
+            raise bad_input(
+                f"the model cannot be split, since its forward changes `{name}` and puts that back "
+                "after later blocks, where a stage does not go on",
+                "reset it at the start of forward, or in a `finally:`",
+                self._layer.location,
+            )
 
     def may_read_stores(self, findings: Findings) -> bool:
         """False if no layer looks at what an earlier run has left, unless it wrote that itself."""
@@ -269,8 +287,9 @@ class Study:
         fault = bad_input(
             f"the model cannot be split, since {[*map('`{}`'.format, names), 'the loss'][index]} "
             f"{how} when the layers before it do not run with it",
-            "it depends on something that they leave behind. Pass that from block to block as a "
-            "tensor; or name larger blocks with blocks=",
+            "it depends on a Python value that they leave behind, or on a tensor that they change "
+            "in place. Pass that from block to block as a new tensor; or name larger blocks with "
+            "blocks=",
             *(_place_of(cause) or ([location_of(cut.event.key)] if cut else [])),
         )
         fault.__cause__ = cause

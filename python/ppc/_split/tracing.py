@@ -88,7 +88,7 @@ class Event:
     outline: Any = None  # What a call returns and stores, with `torch.Tensor` for each new tensor.
     draws: list[int] = field(default_factory=list)  # when its own code drew in Python or NumPy
     is_checkpointed: bool = False
-    shares_objects: bool = False  # It is given something that it could write to.
+    shares_objects: bool = False  # It may write to something that it did not make.
 
     @property
     def path(self) -> str:
@@ -113,6 +113,7 @@ class _Data(NamedTuple):
     tensor: torch.Tensor
     fields: frozenset[Any]
     step: Step | None = None
+    born: int = -1
 
 
 def has_tensors(module: nn.Module) -> bool:
@@ -126,8 +127,9 @@ class Tracer(TorchFunctionMode):
         stand_ins: StandIns,
         made_up: MadeUpValues,
         own: set[int],
+        sources: list[Any],
     ) -> None:
-        """`own` has the ids of the model's parameters and buffers."""
+        """`own` has the ids of the model's parameters and buffers, and `sources` its generators."""
         super().__init__()
         self.root = Event((), None, -1, -1)
         self.operations: list[Event] = []
@@ -145,7 +147,7 @@ class Tracer(TorchFunctionMode):
         self._by_storage: dict[int, list[Value]] = defaultdict(list)
         self._scope, self._event = Scope(), self.root
         self._checkpoints = 0
-        self._generators = [pickle.dumps(generators.state_of(x)) for x in generators.GLOBAL]
+        self._generators = [(x, pickle.dumps(generators.state_of(x))) for x in sources]
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -192,7 +194,7 @@ class Tracer(TorchFunctionMode):
         with torch._C._DisableTorchDispatch():
             step = 1 + 2 * (value.numel() // (2 * _SAMPLE))
             sample = value.take(torch.arange(0, value.numel(), step, device=value.device))
-            return hash((value.shape, value.dtype, repr(sample.tolist())))
+            return hash((value.shape, value.dtype, value._version, repr(sample.tolist())))
 
     def value_of(self, tensor: Any) -> Value | None:
         if not isinstance(tensor, torch.Tensor) or isinstance(tensor, Placeholder):
@@ -242,7 +244,7 @@ class Tracer(TorchFunctionMode):
         steps = [x.step for each in operands if (x := self._data.get(id(each))) and x.step]
         self.steps_read += [(self.time, each) for each in steps]
         written = [e for e, old in zip(operands, versions, strict=True) if e._version != old]
-        if not (inputs or uses or made_up.draws > draws):
+        if not (inputs or uses or made_up.draws > draws or functions.may_draw(name)):
             self._note_data(Step(key, steps), result, written, fields)
             return result
         time = self.tick()
@@ -270,8 +272,13 @@ class Tracer(TorchFunctionMode):
         made = operands_in([result])
         if not made and result is not None:
             self.data_answers[step.key] = result
-        for each in (*made, *written, *(x._base for x in written if x._base is not None)):
-            self._data[id(each)] = _Data(each, fields | self._fields_of([each]), step)
+        written = [*written, *(x._base for x in written if x._base is not None)]
+        born = {id(x): self._data[id(x)].born if id(x) in self._data else -1 for x in written}
+        for call in (self._event, *self._event.ancestors()) if written else ():
+            call.shares_objects |= min(born.values()) < call.start
+        for each in (*made, *written):
+            known = fields | self._fields_of([each])
+            self._data[id(each)] = _Data(each, known, step, born.get(id(each), self.time))
 
     def _label_of(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int:
         position = functions.taken_by_type(name)
@@ -399,7 +406,7 @@ class Tracer(TorchFunctionMode):
 
     def _note_draws(self) -> None:
         """The generators are put back, so that a module draws the same whatever ran before it."""
-        for generator, state in zip(generators.GLOBAL, self._generators, strict=True):
+        for generator, state in self._generators:
             if pickle.dumps(generators.state_of(generator)) != state:
                 self._event.draws.append(self.time + 1)
                 generators.set_state(generator, pickle.loads(state))

@@ -287,6 +287,83 @@ class PrunesTokens(Gpt):
         return x + super().body(x, ids).sum(1, keepdim=True)
 
 
+class Advancing(Block):
+    def forward(self, x, position):
+        position += 1
+        return super().forward(x) * position
+
+
+class WritesToData(Gpt):
+    def __init__(self):
+        super().__init__(Advancing)
+
+    def body(self, x, ids):
+        position = torch.zeros(())
+        for block in self.blocks:
+            x = block(x, position)
+        return x
+
+
+COLLECTED = []
+
+
+class Collecting(Block):
+    def forward(self, x, mask):
+        COLLECTED.append(self.mix(x).square().mean())
+        return super().forward(x, mask)
+
+
+class ClearsAtTheEnd(Gpt):
+    def __init__(self):
+        super().__init__(Collecting)
+
+    def more_loss(self):
+        total = sum(COLLECTED)
+        COLLECTED.clear()
+        return total
+
+
+class HasAGenerator(Gpt):
+    def __init__(self):
+        super().__init__()
+        self.generator = random.Random(0)
+
+    def forward(self, ids, targets):
+        if self.generator.random() < 0.01:
+            ids, targets = ids.flip(1), targets.flip(1)
+        return super().forward(ids, targets)
+
+
+class HooksLate(Gpt):
+    def body(self, x, ids):
+        output = super().body(x, ids)
+        x.register_hook(lambda gradient: 0.1 * gradient)
+        return output
+
+
+class NoisyLater(Gpt):
+    noise = 0
+
+    def body(self, x, ids):
+        mask = torch.zeros(ids.shape[1], ids.shape[1])
+        mask = mask + self.noise * torch.randn(mask.shape) if self.noise else mask
+        for block in self.blocks:
+            x = block(x, mask)
+        return x
+
+
+class AddsASum(Gpt):
+    """As a variational autoencoder does."""
+
+    def forward(self, ids, targets):
+        z = self.blocks[0](self.tokens(ids))
+        penalty = 0.01 * z.square().sum()
+        for block in self.blocks[1:]:
+            z = block(z)
+        logits = F.linear(z, self.tokens.weight)
+        return logits, F.cross_entropy(logits.mT, targets, ignore_index=-1) + penalty
+
+
 class BranchesOnData(Gpt):
     def body(self, x, ids):
         first = x

@@ -1,6 +1,7 @@
 """Models that users wrote: each trains as in one process, or is refused with the reason."""
 
 import copy
+import gc
 
 import ppc
 import pytest
@@ -23,6 +24,7 @@ SPLITTABLE = [
     own.SharesADict,
     own.Hooked,
     own.Penalized,
+    own.AddsASum,
 ]
 
 
@@ -88,12 +90,16 @@ def test_a_u_net():
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        (own.PassesAFlag, "`block1` gives other results"),
+        (own.PassesAFlag, "`block3` gives other results"),
         (own.Counts, "left by layer .* in `steps`"),
         (own.Mixup, "draws from Python's or NumPy's generator"),
         (own.DropsLayers, "decides by chance"),
         (own.ReadsANumber, "reads a number from a tensor"),
         (own.PrunesTokens, "`block0` passes on does not follow from the sizes"),
+        (own.WritesToData, "change in place"),
+        (own.ClearsAtTheEnd, "changes `COLLECTED` and puts that back"),
+        (own.HasAGenerator, "draws from Python's or NumPy's generator"),
+        (own.HooksLate, "hooks the gradient"),
         (own.SharesStatistics, "one of them changes"),
     ],
 )
@@ -107,6 +113,27 @@ def test_a_branch_that_the_example_did_not_take_stops_the_step():
     ids, targets = own.text()
     with pytest.raises(ppc.Error, match="did not use for the example"):
         pipe.train_step(torch.full_like(ids, own.WORDS - 1), targets)
+
+
+def test_a_draw_that_begins_later_stops_the_step():
+    pipe, _ = start(model := own.NoisyLater(), own.text())
+    model.noise = 1
+    with pytest.raises(ppc.Error, match="did not use for the example"):
+        pipe.train_step(own.text())
+
+
+def test_a_step_leaves_no_tensor_to_the_cycle_collector():
+    pipe, _ = start(own.Gpt(), own.text())
+    pipe.train_step(own.text())
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        pipe.train_step(own.text())
+        gc.collect()
+        assert not [each for each in gc.garbage if type(each) is torch.Tensor]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_a_failed_check_between_blocks_stops_the_step():
