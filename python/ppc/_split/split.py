@@ -25,7 +25,7 @@ class Split:
     pieces: list[Piece]
     shared: Shared
     study: Study
-    may_read_stores: bool  # as `Study.may_read_stores` says
+    reading_modes: list[bool]  # those in which `Study.may_read_stores` holds
     has_metrics: bool
     touched: set[Any]  # the fields that it looks at
 
@@ -83,7 +83,7 @@ def cut(study: Study, blocks: Blocks | None) -> Split:
     model = study.program.model
     usual, found = study.trace(None if blocks is None else named_blocks(model, blocks))
     study.plan(usual)
-    studied = [usual]
+    studied, reading_modes = [usual], [model.training] * study.may_read_stores(usual)
     routes: dict[bool, list[Route] | Diagnostic] = {model.training: usual.routes}
     is_training = not model.training
     try:
@@ -91,6 +91,7 @@ def cut(study: Study, blocks: Blocks | None) -> Split:
             other = study.trace(found)[0]
             _align(other.router, usual.router)
             study.plan(other)
+            reading_modes += [is_training] * study.may_read_stores(other)
         routes[is_training] = other.routes
         studied.append(other)
     except Error as error:  # The job may never need that mode.
@@ -102,9 +103,8 @@ def cut(study: Study, blocks: Blocks | None) -> Split:
         _piece(index, name, members[index], shared, studied)
         for index, name in enumerate(usual.router.cuts.names)
     ]
-    may_read_stores = any(map(study.may_read_stores, studied))
     return Split(
-        pieces, shared, study, may_read_stores, usual.has_metrics, usual.router.tracer.touched
+        pieces, shared, study, reading_modes, usual.has_metrics, usual.router.tracer.touched
     )
 
 

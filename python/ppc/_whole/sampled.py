@@ -9,11 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 import sympy
+from torch import nn
 
 from ppc._base.capturing import capturing
 from ppc._base.errors import Diagnostic, Error
 from ppc._base.expressions import ROWS, Expr
 from ppc._base.layers import Layer, OwnLoss
+from ppc._base.modes import with_modes
 from ppc._base.values import NOTHING, TensorType, Values
 from ppc._capture import side_channels
 from ppc._capture.capture import assemble, describe_layer
@@ -51,10 +53,8 @@ def capture_sampled(
         )
         for index, layer in enumerate(layers)
     ]
-    if split.may_read_stores:
-        with capturing():
-            point = data.typical_point()
-            side_channels.check([side_channels.survey(call, point) for call in calls])
+    for mode in split.reading_modes:
+        _check_side_channels(calls, data, None if mode == study.program.model.training else mode)
     costs: dict[int, EstimatedCost] = {}  # Layers that are alike share theirs.
     captured = []
     for index, (call, returned) in enumerate(zip(calls, seen, strict=False)):
@@ -69,6 +69,14 @@ def capture_sampled(
     fault = split.shared.routes[False]
     eval_fault = fault if isinstance(fault, Diagnostic) else None
     return assemble(name, calls, captured, data, data.assumptions, eval_fault)
+
+
+def _check_side_channels(calls: list[Call], data: Data, other_mode: bool | None) -> None:
+    def trains(module: nn.Module) -> bool:
+        return module.training if other_mode is None else other_mode
+
+    with capturing(), with_modes([each.layer for each in calls], trains):
+        side_channels.check([side_channels.survey(each, data.typical_point()) for each in calls])
 
 
 def _as_sampled(layer: CapturedLayer, rows: int) -> CapturedLayer:
