@@ -43,7 +43,7 @@ def choose_cuts(tracer: Tracer, block_calls: list[Event], loss: Value | None) ->
     """`block_calls` is as `starts_of` gives it."""
     *starts, last = block_calls
     uses = [each for each in tracer.operations if each.uses]
-    head = _last_use_before(loss, tracer) if loss else None
+    head = _find_head(loss, tracer, last.end) if loss else None
     loss_cut = _cut_before_loss(head, tracer) if head else None
     end = loss_cut.time if loss_cut else tracer.time + 1
     named = [(f"block{index}", Cut(each, True)) for index, each in enumerate(starts)]
@@ -54,7 +54,9 @@ def choose_cuts(tracer: Tracer, block_calls: list[Event], loss: Value | None) ->
     names = ["embeddings"] * has_embeddings + [name for name, _ in named]
     between = [cut for _, cut in named[not has_embeddings :]]
     if loss and head and loss_cut:
-        return Cuts(names, [*between, loss_cut], _main_term(loss, _following(head, tracer), tracer))
+        return Cuts(
+            names, [*between, loss_cut], _main_term(loss, _following([head], tracer), tracer)
+        )
     return Cuts(names, between, None)
 
 
@@ -62,34 +64,36 @@ def _is_scalar(event: Event) -> bool:
     return bool(event.outputs) and not any(each.tensor.dim() for each in event.outputs.values())
 
 
-def _last_use_before(loss: Value, tracer: Tracer) -> Event | None:
-    """The last operation on the way to the loss that applies a weight to the batch."""
-    needed = {loss.versions[-1].event}
-    for event in reversed(tracer.operations):
-        if event in needed:
-            is_of_batch = any(each.fields for each in event.outputs.values()) or event.inputs
-            if event.uses and event.key and is_of_batch and not _is_scalar(event):
-                return event
-            needed.update(event.sources)
-            needed.update(
-                each for source in event.sources for each in source.sources * (not source.key)
-            )
-    return next((each for each in reversed(tracer.operations) if each.uses and each.key), None)
+def _find_head(loss: Value, tracer: Tracer, blocks_end: int) -> Event | None:
+    """The last operation that applies a weight to the batch, before a term of the loss is formed."""
+    needed = _leading_to([x.event for x in loss.versions[-1:] if x.event], lambda _: False)
+    uses = [each for each in tracer.operations if each.uses and each.key]
+    applied = [
+        each
+        for each in uses
+        if each in needed and not _is_scalar(each)
+        if each.inputs or any(value.fields for value in each.outputs.values())
+    ]
+    if late := [each for each in applied if each.start > blocks_end]:
+        totals = (x.start for x in _following(late, tracer) if x in needed and _is_scalar(x))
+        first = min(totals, default=tracer.time + 1)
+        return [each for each in late if each.start < first][-1]
+    return (applied or uses or [None])[-1]
 
 
-def _following(head: Event, tracer: Tracer) -> set[Event]:
-    found = {head}
+def _following(heads: list[Event], tracer: Tracer) -> set[Event]:
+    found = set(heads)
     for event in tracer.operations:
         # A source without a key was made out of sight, and may not be listed.
         sources = (x for each in event.sources for x in (each, *each.sources * (not each.key)))
-        if event.start > head.start and not found.isdisjoint(sources):
+        if event.start > heads[0].start and not found.isdisjoint(sources):
             found.add(event)
     return found
 
 
 def _cut_before_loss(head: Event, tracer: Tracer) -> Cut:
     """After the largest call around the head that does not reduce its rows yet."""
-    totals = [each.start for each in _following(head, tracer) if _is_scalar(each)]
+    totals = [each.start for each in _following([head], tracer) if _is_scalar(each)]
     first = min(totals, default=tracer.time + 1)
     around = [each for each in head.ancestors() if each.module is not None and each.end < first]
     return Cut((around or [head])[-1], False)

@@ -27,6 +27,7 @@ from ppc._split.structures import operands_in
 from ppc._state.containers import Container
 
 SMALL = 1 << 22  # elements
+UNIT = (0, 1)  # It suits probabilities too.
 _AFFORDABLE = 1 << 25
 _SOFTMAXES = (torch.ops.aten._softmax, torch.ops.aten._safe_softmax)
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -60,7 +61,7 @@ class MadeUpValues(TorchDispatchMode):
         self.draws = 0
         self.looks = 0
         self.has_made_up = False
-        self.spreads = False  # Its values then lie far apart, on both sides of zero.
+        self.range = UNIT  # of its values
         self.attended: set[int] = set()  # the lengths that attention or a softmax ran over
         self._known: dict[Any, Any] = {}
 
@@ -115,7 +116,7 @@ class MadeUpValues(TorchDispatchMode):
         """Made-up values follow from their types, so every router gives the same result."""
         if not all(isinstance(each, FakeTensor) for each in operands):
             return self._really(operation, arguments, keywords)
-        key = operation, self.spreads, outline(arguments), outline(tuple(keywords.items()))
+        key = operation, self.range, outline(arguments), outline(tuple(keywords.items()))
         if key not in self._known:
             self._known[key] = self._really(operation, arguments, keywords)
         return tree_map_only(torch.Tensor, torch.clone, self._known[key])
@@ -123,7 +124,7 @@ class MadeUpValues(TorchDispatchMode):
     def _really(self, operation: Any, arguments: Any, keywords: Any, keep: bool = False) -> Any:
         given = {id(each): each for each in operands_in((*arguments, *keywords.values()))}
         made = {
-            key: _made_up(each, self.spreads)
+            key: _made_up(each, self.range)
             for key, each in given.items()
             if isinstance(each, FakeTensor)
         }
@@ -158,11 +159,11 @@ def _cleared(operation: Any, result: Any) -> Any:
     return result.zero_() if "empty" in operation.__name__ and result.numel() <= SMALL else result
 
 
-def _made_up(tensor: torch.Tensor, spreads: bool) -> torch.Tensor:
-    """Usually between 0 and 1, which suits probabilities too."""
+def _made_up(tensor: torch.Tensor, between: tuple[int, int]) -> torch.Tensor:
     shape = tensor.shape if tensor.numel() <= _AFFORDABLE else tensor.shape[-1:]
     values = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    values = 16 * values - 8 if spreads and is_continuous(tensor) else values
+    if is_continuous(tensor):
+        values = between[0] + values * (between[1] - between[0])
     return values.to(tensor.device, tensor.dtype).expand(tensor.shape)
 
 

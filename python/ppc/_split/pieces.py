@@ -58,7 +58,7 @@ class Shared:
                 return leaf
             return Placeholder.of_kind(Kind(leaf.shape[:-1], leaf.dtype, leaf.device))
 
-        return Run(route, inputs, kinds), mapped(fields, given)
+        return Run(route, inputs, kinds), mapped(self.program.as_given(fields), given)
 
     def passed_on(self, route: Route, outputs: list[torch.Tensor], fields: Fields) -> Passed:
         """A large field that nothing reads any more goes on as its sizes, with no elements."""

@@ -67,12 +67,16 @@ class Program:
         names = [*self._names, *(f"{_POSITIONAL}{at}" for at in range(len(arguments)))]
         return dict(zip(names, arguments, strict=False)) | keywords
 
-    def call(self, fields: Fields) -> Any:
-        given = {
+    def as_given(self, fields: Fields) -> Fields:
+        """Back from the form in which they travel."""
+        return {
             name: each.shape[0] if name in self.numbers else each
             for name, each in fields.items()
             if not (name in self.omitted_if_empty and each.shape[0] == 0)
         }
+
+    def call(self, fields: Fields) -> Any:
+        given = dict(fields)
         arguments: list[Any] = []
         while (name := f"{_POSITIONAL}{len(arguments)}") in given:
             arguments.append(given.pop(name))

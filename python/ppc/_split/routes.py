@@ -17,6 +17,7 @@ from ppc._split.tracing import RESULT, STORED, Event, Tracer, Value
 
 INPUT: Key = ("input",)
 ARGUMENT: Key = ("argument",)  # of the call before which the layer ends
+_MODEL: Key = ((), "", 0)
 _INTO_A_BLOCK = "move that code into a block, or into a module that runs before the first block"
 
 
@@ -201,7 +202,7 @@ class Router:
                 origin = hidden[0].origin
                 around = (x.key for x in (origin, *origin.ancestors()) if x.key) if origin else ()
                 _refuse(
-                    next(iter(around)),
+                    next(iter(around), _MODEL),
                     "computes a tensor for a later block where ppc cannot "
                     "follow it, such as in TorchScript or through a view",
                     _INTO_A_BLOCK,
@@ -285,7 +286,7 @@ class Router:
 
     @staticmethod
     def _check_repeatable(call: Event, span: Span) -> None:
-        key = call.key or ((), "", 0)
+        key = call.key or _MODEL
         if any(each < span.low for each in call.draws):
             _refuse(
                 key,

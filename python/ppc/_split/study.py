@@ -111,7 +111,9 @@ class Study:
                 tracer.add_data(leaf, path[0])
             return leaf
 
-        return mapped(self._fields, field), mapped(self._target, data, (None,))
+        return mapped(self.program.as_given(self._fields), field), mapped(
+            self._target, data, (None,)
+        )
 
     def _whole(self, fields: Fields, target: Any) -> Any:
         return self.program.finish(self.program.call(fields), target)
@@ -140,7 +142,7 @@ class Study:
                 'name its blocks, as in blocks=["encoder", "decoder"]; or give ppc.capture a list '
                 "of layers",
             )
-        large = {path: tracer.values[id(given[path])] for path in self.large_fields}
+        large = {path: tracer.values[id(given[path])] for path in self.large_fields & given.keys()}
         cuts = choose_cuts(tracer, starts, loss)
         router = Router(tracer, cuts, values, large, self.program.has_own_loss)
         return Findings(router, [], labels, stores, writes_data, isinstance(result, tuple)), blocks

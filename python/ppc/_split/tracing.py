@@ -143,7 +143,8 @@ class Tracer(TorchFunctionMode):
         self.modules, self._made_up = modules, made_up
         pairs = zip(stand_ins.tensors, stand_ins.originals, strict=True)
         self._weights = {id(made): original for made, original in pairs if id(original) in own}
-        self._data: dict[int, _Data] = {}
+        others = (each for each in stand_ins.tensors if id(each) not in self._weights)
+        self._data = {id(each): _Data(each, frozenset()) for each in others}
         self._by_storage: dict[int, list[Value]] = defaultdict(list)
         self._scope, self._event = Scope(), self.root
         self._checkpoints = 0
@@ -205,7 +206,8 @@ class Tracer(TorchFunctionMode):
             if id(tensor) in self._data:
                 return None
             # Compiled code made it, presumably from what came just before.
-            unseen = Event((), self._event, self.time, self.time, sources=self.operations[-1:])
+            time = self.tick()
+            unseen = Event((), self._event, time, time, sources=self.operations[-1:])
             return self.add_value(tensor, _form(tensor), frozenset(), unseen)
         # A view of data that has been written to since. No event has it among its outputs.
         others = self._by_storage.get(storage_of(tensor), ())

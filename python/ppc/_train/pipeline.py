@@ -304,7 +304,7 @@ class Pipeline(Part):
             raise bad_input(
                 f"autocast is {self._autocast or around} here, but the model was captured with "
                 f"{self.plan.autocast}, and the types that ranks exchange depend on it",
-                "pass the same autocast= to ppc.capture",
+                "pass the same autocast= to ppc.capture or ppc.parallelize",
             )
         if self._autocast is None:
             yield

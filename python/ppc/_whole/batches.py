@@ -44,6 +44,15 @@ class Form:
             return True
         return _depth(x) > _depth(self.example)
 
+    def as_x_and_y(self, given: Any) -> tuple[Any, Any]:
+        """One pair, as a DataLoader gives it, or a list of pairs; or else an x alone."""
+        extra = _depth(given) - _depth(self.example)
+        if extra == 1 and len(given) == 2:
+            return given[0], given[1]
+        if extra == 2 and all(len(each) == 2 for each in given):
+            return [each[0] for each in given], [each[1] for each in given]
+        return given, None
+
     def rows(self, x: Any) -> int:
         return len(_named(x, "x").get(self.main, ()))
 
@@ -67,7 +76,10 @@ class Form:
 
 
 def _depth(value: Any) -> int:
-    return len(next(leaves(value), ((),))[0])
+    """A tokenizer's batch is a mapping, but no dict."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return 1 + _depth(value[0]) if isinstance(value, tuple | list) and value else 0
 
 
 def _named(value: Any, root: str) -> dict[str, torch.Tensor]:

@@ -25,7 +25,7 @@ from ppc._split.blocks import Blocks
 from ppc._split.pieces import ModelLoss
 from ppc._split.program import Program
 from ppc._split.split import Split, check_model, cut
-from ppc._split.structures import Path, mapped
+from ppc._split.structures import Path, leaves, mapped
 from ppc._split.study import Study, is_large
 from ppc._train.pipeline import Pipeline
 from ppc._whole.batches import Form, is_number, plain
@@ -173,12 +173,15 @@ def _explore(split: Split, layers: list[Layer], x: Any, y: Any, main: str, micro
         return rehearsals.run(values[0], values[-1], counts_work)
 
     example = _tensors(x, "x") | ({} if program.has_own_loss else _tensors(y, "y"))
-    names = {f"x.{each}" for each in x} if isinstance(x, dict) and not program.takes_one else set()
-    optional, numbers, touched = (
-        {f"x.{each}" for each in group}
-        for group in (program.omitted_if_empty, program.numbers, split.touched)
+    fields = program.fields_of(layouts["x"].build(layouts["x"].names("x")))
+    optional, numbers, ignored = (
+        {name for each in group for _, name in leaves(fields[each])}
+        for group in (
+            program.omitted_if_empty,
+            program.numbers,
+            fields.keys() - split.touched - program.numbers,
+        )
     )
-    ignored = (names & example.keys()) - touched - numbers
     with split.study.without_weights() as (stand_ins, made_up):
         rehearsals = Rehearsals(layers, split.study.device, stand_ins.tensors, made_up)
         try:

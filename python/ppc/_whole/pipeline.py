@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.utils.data import default_collate
 
 from ppc._base.errors import bad_input
@@ -45,8 +46,10 @@ class ModelPipeline(Pipeline):
                     "put the labels in the batch, as in the example; or pass parallelize a loss_fn",
                 )
             x, y = (x, y), None
-        if isinstance(x, list) and y is None and self._has_y:
-            x, y = map(list, zip(*x, strict=True)) if x else ([], [])
+        if isinstance(x, tuple | list) and y is None and self._has_y:
+            x, y = form.as_x_and_y(x)
+        if isinstance(form.example, tuple) and isinstance(x, torch.Tensor):
+            x = (x,)
         if form.is_list(x):
             x = list(map(plain, x))
             return x, x if self._has_own_loss else y

@@ -1,5 +1,6 @@
 """Runs the layers of a split one after another on a batch, and notes their types."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from ppc._split import hollow
 from ppc._split.quick_fakes import fake
 from ppc._split.structures import Path, mapped
 from ppc._split.study import is_large
+
+
+_OTHER_RANGES = ((-8, 8), (8, 9))
 
 
 class Seen(NamedTuple):
@@ -83,18 +87,13 @@ class Rehearsals:
 
     def refuse_sizes_from_values(self, x: Any, y: Any, seen: list[Returned]) -> None:
         """`seen` is what that batch has just given."""
-        if not self._made_up.has_made_up:
-            return
-        self._made_up.spreads = True
-        try:
-            again = self.run(x, y, counts_work=False)
-        except LayerFailedError:
-            return  # These values are not for it.
-        finally:
-            self._made_up.spreads = False
-        for layer, one, other in zip(self._layers, seen, again, strict=False):
-            if one.tensors != other.tensors:
-                raise unknown_size(layer.name)
+        for self._made_up.range in _OTHER_RANGES if self._made_up.has_made_up else ():
+            with suppress(LayerFailedError):  # These values are not for it.
+                again = self.run(x, y, counts_work=False)
+                for layer, one, other in zip(self._layers, seen, again, strict=False):
+                    if one.tensors != other.tensors:
+                        raise unknown_size(layer.name)
+        self._made_up.range = hollow.UNIT
 
     def _on_device(self, path: Path, leaf: Any) -> Any:
         if is_large(leaf):

@@ -364,6 +364,21 @@ class AddsASum(Gpt):
         return logits, F.cross_entropy(logits.mT, targets, ignore_index=-1) + penalty
 
 
+class TwoHeads(Gpt):
+    """It forms one term of the loss before it calls the other head."""
+
+    def __init__(self):
+        super().__init__()
+        self.score = nn.Linear(WIDTH, 1)
+        self.register_buffer("weights", torch.rand(WORDS))
+
+    def forward(self, ids, targets):
+        x = self.norm(self.body(self.tokens(ids), ids))
+        logits = F.linear(x, self.tokens.weight)
+        loss = F.cross_entropy(logits.mT, targets, self.weights, ignore_index=-1)
+        return logits, loss + F.mse_loss(self.score(x[:, 0]), ids[:, :1] / WORDS)
+
+
 class BranchesOnData(Gpt):
     def body(self, x, ids):
         first = x

@@ -25,6 +25,7 @@ SPLITTABLE = [
     own.Hooked,
     own.Penalized,
     own.AddsASum,
+    own.TwoHeads,
 ]
 
 
@@ -233,6 +234,27 @@ def test_a_first_axis_that_is_time_is_not_cut():
     pipe, _ = start(model, (x, y), loss_fn=F.mse_loss)
     with pytest.raises(ppc.Error, match="attends along the first axis"):
         pipe.train_step(x, y)
+
+
+def test_a_loss_module_with_class_weights_and_the_forms_of_a_batch():
+    loss_fn, x, y = (
+        nn.CrossEntropyLoss(torch.rand(3)),
+        torch.randn(4, 3, 8, 8),
+        torch.randint(3, (4, 8, 8)),
+    )
+    pipe, reference = start(own.UNet(), [x, y], loss_fn=loss_fn)
+    for given in ([x, y], (x, y), list(zip(x.split(2), y.split(2), strict=True))):
+        assert_same_step(pipe, reference, pipe.train_step(given), loss_fn(reference(x), y))
+
+
+def test_a_field_that_the_model_ignores_is_cut():
+    class Ignores(own.Gpt):
+        def forward(self, ids, targets, **others):
+            return super().forward(ids, targets)
+
+    batch = dict(zip(("ids", "targets"), own.text(), strict=True), index=torch.arange(5))
+    pipe, reference = start(Ignores(), batch)
+    assert_same_step(pipe, reference, pipe.train_step(batch), reference(**batch)[1])
 
 
 def test_a_loss_with_no_target():
