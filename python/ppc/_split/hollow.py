@@ -28,6 +28,7 @@ from ppc._state.containers import Container
 
 SMALL = 1 << 22  # elements
 UNIT = (0, 1)  # It suits probabilities too.
+OTHER_RANGES = ((-8, 8), (8, 9))
 _AFFORDABLE = 1 << 25
 _SOFTMAXES = (torch.ops.aten._softmax, torch.ops.aten._safe_softmax)
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -182,8 +183,9 @@ def without_weights(
 
 
 @contextmanager
-def made_up_values(device: torch.device) -> Iterator[MadeUpValues]:
+def made_up_values(device: torch.device, between: tuple[int, int] = UNIT) -> Iterator[MadeUpValues]:
     with own_random_state(device), MadeUpValues() as values:
+        values.range = between
         yield values
 
 

@@ -74,8 +74,23 @@ class Kinds:
         if key not in self._remembered:
             if len(self._remembered) > _MOST_REMEMBERED:
                 self._remembered.clear()
-            self._remembered[key] = self._work_out(origin, None)
+            self._remembered[key] = self._for_any_values(origin)
         return self._remembered[key]
+
+    def _for_any_values(self, origin: "Origin") -> Any:
+        result = self._work_out(origin, None)
+        for between in hollow.OTHER_RANGES if origin.looks else ():
+            try:
+                other = self._work_out(origin, None, between)
+            except Exception:  # These values do not suit it.
+                continue
+            if _kinds_in(other) != _kinds_in(result):
+                raise bad_input(
+                    "the model's forward asks for a size that depends on the values of a tensor, "
+                    "which only another layer has",
+                    "move that code into a block",
+                )
+        return result
 
     def _outline(self, value: Any, with_values: bool) -> Any:
         if isinstance(value, slice):
@@ -87,7 +102,7 @@ class Kinds:
             return self.of(value), digest(value.cpu())
         return self.of(value)
 
-    def _work_out(self, origin: "Origin", mode: Any) -> Any:
+    def _work_out(self, origin: "Origin", mode: Any, between: tuple[int, int] = hollow.UNIT) -> Any:
         def ghost(path: Path, value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
@@ -103,7 +118,7 @@ class Kinds:
             with ExitStack() as stack:
                 for each in (_disable_current_modes(), torch.no_grad()):
                     stack.enter_context(each)
-                stack.enter_context(mode or hollow.made_up_values(self.device))
+                stack.enter_context(mode or hollow.made_up_values(self.device, between))
                 arguments, keywords = mapped(origin.given, ghost)
                 # In a context of its own, so that hooks do not collect what it makes.
                 result = contextvars.Context().run(origin.function, *arguments, **keywords)
@@ -117,6 +132,10 @@ class _Typed:
 
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
+
+
+def _kinds_in(result: Any) -> list[Kind]:
+    return [each.kind for _, each in leaves(result) if isinstance(each, _Typed)]
 
 
 class Origin:

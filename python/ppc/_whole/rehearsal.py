@@ -1,6 +1,5 @@
 """Runs the layers of a split one after another on a batch, and notes their types."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +13,6 @@ from ppc._split import hollow
 from ppc._split.quick_fakes import fake
 from ppc._split.structures import Path, mapped
 from ppc._split.study import is_large
-
-
-_OTHER_RANGES = ((-8, 8), (8, 9))
 
 
 class Seen(NamedTuple):
@@ -43,9 +39,9 @@ class Returned:
 class LayerFailedError(Exception):
     """Its cause says how."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, before: list[Returned]) -> None:
         super().__init__(layer.name)
-        self.layer = layer
+        self.layer, self.before = layer, before
 
 
 def unknown_size(name: str) -> Error:
@@ -80,19 +76,21 @@ class Rehearsals:
                     meter = Meter(self._weights) if counts_work else None
                     known[key] = _run(layer, value, target, meter, self._made_up)
                 except Exception as error:
-                    raise LayerFailedError(layer) from error
+                    raise LayerFailedError(layer, results) from error
             value, returned = known[key]
             results += returned
         return results
 
     def refuse_sizes_from_values(self, x: Any, y: Any, seen: list[Returned]) -> None:
         """`seen` is what that batch has just given."""
-        for self._made_up.range in _OTHER_RANGES if self._made_up.has_made_up else ():
-            with suppress(LayerFailedError):  # These values are not for it.
+        for self._made_up.range in hollow.OTHER_RANGES if self._made_up.has_made_up else ():
+            try:
                 again = self.run(x, y, counts_work=False)
-                for layer, one, other in zip(self._layers, seen, again, strict=False):
-                    if one.tensors != other.tensors:
-                        raise unknown_size(layer.name)
+            except LayerFailedError as error:  # These values may not suit that layer.
+                again = error.before
+            for layer, one, other in zip(self._layers, seen, again, strict=False):
+                if one.tensors != other.tensors:
+                    raise unknown_size(layer.name)
         self._made_up.range = hollow.UNIT
 
     def _on_device(self, path: Path, leaf: Any) -> Any:

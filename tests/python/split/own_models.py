@@ -379,6 +379,12 @@ class TwoHeads(Gpt):
         return logits, loss + F.mse_loss(self.score(x[:, 0]), ids[:, :1] / WORDS)
 
 
+class CountsActivations(Gpt):
+    def body(self, x, ids):
+        count = len(x[x > 0])
+        return super().body(x, ids) / count
+
+
 class BranchesOnData(Gpt):
     def body(self, x, ids):
         first = x

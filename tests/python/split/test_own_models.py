@@ -101,6 +101,7 @@ def test_a_u_net():
         (own.ClearsAtTheEnd, "changes `COLLECTED` and puts that back"),
         (own.HasAGenerator, "draws from Python's or NumPy's generator"),
         (own.HooksLate, "hooks the gradient"),
+        (own.CountsActivations, "a size that depends on the values"),
         (own.SharesStatistics, "one of them changes"),
     ],
 )
