@@ -165,6 +165,8 @@ def _made_up(tensor: torch.Tensor, between: tuple[int, int]) -> torch.Tensor:
     values = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
     if is_continuous(tensor):
         values = between[0] + values * (between[1] - between[0])
+    elif between != UNIT:
+        values = values < 0.5
     return values.to(tensor.device, tensor.dtype).expand(tensor.shape)
 
 
