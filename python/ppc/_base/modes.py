@@ -4,7 +4,7 @@ Capture has then seen neither the memory nor the side channels of its code for t
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -87,6 +87,11 @@ def refuse_training(modules: Mapping[nn.Module, str]) -> None:
                 "call train() before ppc.capture, since from_pretrained returns a model in eval "
                 "mode; or call eval() on this module again",
             )
+
+
+def in_mode(layers: list[Layer], is_training: bool | None) -> AbstractContextManager[None]:
+    """None leaves each module as it is."""
+    return with_modes(layers, lambda each: each.training if is_training is None else is_training)
 
 
 @contextmanager

@@ -65,7 +65,7 @@ def _is_scalar(event: Event) -> bool:
 
 
 def _find_head(loss: Value, tracer: Tracer, blocks_end: int) -> Event | None:
-    """The last operation that applies a weight to the batch, before a term of the loss is formed."""
+    """The last operation that applies a weight to the batch before a term of the loss is made."""
     needed = _leading_to([x.event for x in loss.versions[-1:] if x.event], lambda _: False)
     uses = [each for each in tracer.operations if each.uses and each.key]
     applied = [
@@ -78,7 +78,7 @@ def _find_head(loss: Value, tracer: Tracer, blocks_end: int) -> Event | None:
         totals = (x.start for x in _following(late, tracer) if x in needed and _is_scalar(x))
         first = min(totals, default=tracer.time + 1)
         return [each for each in late if each.start < first][-1]
-    return (applied or uses or [None])[-1]
+    return next(reversed(applied or uses), None)
 
 
 def _following(heads: list[Event], tracer: Tracer) -> set[Event]:

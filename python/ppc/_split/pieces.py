@@ -18,9 +18,14 @@ from ppc._split.running import Run
 from ppc._split.structures import Path, leaves, mapped
 
 Passed = dict[str, Any]  # the tensors that cross a cut, and then the fields of the batch
+Modes = tuple[bool, ...]
 _NAME = "passed{}"
 _FEW_ANSWERS = 4  # With more, code that runs on fake tensors has too many ways to go.
 _WIDENED = (torch.int8, torch.int16)
+
+
+def modes_of(modules: list[Any]) -> Modes:
+    return tuple(each.training for each in modules)
 
 
 @dataclass
@@ -28,7 +33,8 @@ class Shared:
     """What all the layers of one split have in common."""
 
     program: Program
-    routes: dict[bool, list[Route] | Diagnostic]  # by whether the model is in training mode
+    around: list[Any]  # the model, and its other modules that span layers
+    routes: dict[Modes, list[Route] | Diagnostic]  # by their modes
     large_fields: set[Path]
     writes_data: bool
     remembered: dict[Any, Any] = field(default_factory=dict)
@@ -38,7 +44,8 @@ class Shared:
         return hugging_face.initializers(self.program.model)
 
     def route(self, index: int) -> Route:
-        routes = self.routes[self.program.model.training]
+        modes = modes_of(self.around)
+        routes = self.routes.get(modes) or self.routes[modes[:1] * len(modes)]
         if isinstance(routes, Diagnostic):
             raise Error([routes])
         return routes[index]

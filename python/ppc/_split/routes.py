@@ -58,7 +58,6 @@ class Route:
     given_fields: set[Path] = field(default_factory=set)  # the large ones that come with values
     sent_fields: set[Path] = field(default_factory=set)
     names_operations: bool = False
-    has_checkpoints: bool = False
     is_eager: bool = False  # It follows the inside of a compiled module.
 
 
@@ -110,7 +109,6 @@ class Router:
             Span(marks[at], marks[at + 1], crossing[at], crossing[at + 1])
             for at in range(len(marks) - 1)
         ]
-        self._has_checkpoints = any(each.is_checkpointed for each in tracer.calls)
 
     def _layer_at(self, time: int) -> int:
         return bisect.bisect_right(self._times, time)
@@ -178,7 +176,6 @@ class Router:
 
     def _route(self, span: Span) -> Route:
         route = Route(span.start.mark if span.start else None, span.end.mark if span.end else None)
-        route.has_checkpoints = self._has_checkpoints
         route.dtypes = [each.tensor.dtype if each else torch.float32 for each in span.inputs]
         route.given_fields = self._fields_read_from(span.low)
         route.sent_fields = self._fields_read_from(span.high)

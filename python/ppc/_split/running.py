@@ -68,8 +68,7 @@ class Run(TorchFunctionMode):
         with ExitStack() as stack:
             stack.callback(self._clean_up)
             stack.enter_context(intercepting(route.modules, self._call))
-            if route.has_checkpoints:
-                stack.enter_context(without_checkpoints(lambda: not self._is_inside, int))
+            stack.enter_context(without_checkpoints(lambda: not self._is_inside, int))
             if route.is_eager:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             try:

@@ -8,15 +8,16 @@ from torch import nn
 
 from ppc._base.errors import Diagnostic, Error, bad_input
 from ppc._base.garbage import collecting_rarely
-from ppc._base.layers import Layer, Piece, refuse_lazy
-from ppc._base.modes import with_modes
+from ppc._base.layers import Piece, refuse_lazy
+from ppc._base.modes import in_mode
 from ppc._split import hugging_face
 from ppc._split.blocks import Blocks, named_blocks
+from ppc._split.checking import likeness, may_read_stores, plan_routes
 from ppc._split.ownership import find_members
-from ppc._split.pieces import FirstPiece, ModelPiece, Shared
+from ppc._split.pieces import FirstPiece, ModelPiece, Modes, Shared, modes_of
 from ppc._split.program import Program
 from ppc._split.routes import Route, Router
-from ppc._split.study import Findings, Study, likeness
+from ppc._split.study import Findings, Study
 from ppc._split.tracing import Value
 
 
@@ -25,7 +26,7 @@ class Split:
     pieces: list[Piece]
     shared: Shared
     study: Study
-    reading_modes: list[bool]  # those in which `Study.may_read_stores` holds
+    reading_modes: list[bool | None]  # in which `may_read_stores` holds; None is the present one
     has_metrics: bool
     touched: set[Any]  # the fields that it looks at
 
@@ -79,25 +80,32 @@ def check_model(model: nn.Module) -> None:
 
 @collecting_rarely()
 def cut(study: Study, blocks: Blocks | None) -> Split:
-    """The layers have one type for both modes, which the model's present one decides."""
+    """The layers have one type for all modes, which the model's present one decides."""
     model = study.program.model
     usual, found = study.trace(None if blocks is None else named_blocks(model, blocks))
-    study.plan(usual)
-    studied, reading_modes = [usual], [model.training] * study.may_read_stores(usual)
-    routes: dict[bool, list[Route] | Diagnostic] = {model.training: usual.routes}
-    is_training = not model.training
-    try:
-        with with_modes([Layer("", model, study.program.loss_fn)], lambda _: is_training):
-            other = study.trace(found)[0]
-            _align(other.router, usual.router)
-            study.plan(other)
-            reading_modes += [is_training] * study.may_read_stores(other)
-        routes[is_training] = other.routes
-        studied.append(other)
-    except Error as error:  # The job may never need that mode.
-        routes[is_training] = _in_mode(error.diagnostics[0], is_training)
+    plan_routes(study, usual)
+    router = usual.router
+    around = [model, *(x.module for x in router.tracer.calls if router.is_cut(x))]
+    present = modes_of(around)
+    studied = [usual]
+    reading_modes: list[bool | None] = [None] * may_read_stores(study, usual)
+    routes: dict[Modes, list[Route] | Diagnostic] = {present: usual.routes}
+    for is_training in (True, False):
+        with in_mode([study.layer], is_training):
+            if (modes := modes_of(around)) == present:
+                continue
+            try:
+                other = study.trace(found)[0]
+                _align(other.router, router)
+                plan_routes(study, other)
+            except Error as error:  # The job may never need that mode.
+                routes[modes] = _in_mode(error.diagnostics[0], is_training)
+                continue
+            reading_modes += [is_training] * may_read_stores(study, other)
+            routes[modes] = other.routes
+            studied.append(other)
     writes_data = any(each.writes_data for each in studied)
-    shared = Shared(study.program, routes, study.large_fields, writes_data)
+    shared = Shared(study.program, around, routes, study.large_fields, writes_data)
     members = find_members(model, [each.router for each in studied])
     pieces = [
         _piece(index, name, members[index], shared, studied)

@@ -83,7 +83,8 @@ class Rehearsals:
 
     def refuse_sizes_from_values(self, x: Any, y: Any, seen: list[Returned]) -> None:
         """`seen` is what that batch has just given."""
-        for self._made_up.range in hollow.OTHER_RANGES if self._made_up.has_made_up else ():
+        for between in hollow.OTHER_RANGES if self._made_up.has_made_up else ():
+            self._made_up.range = between
             try:
                 again = self.run(x, y, counts_work=False)
             except LayerFailedError as error:  # These values may not suit that layer.

@@ -9,13 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import sympy
-from torch import nn
 
 from ppc._base.capturing import capturing
 from ppc._base.errors import Diagnostic, Error
 from ppc._base.expressions import ROWS, Expr
 from ppc._base.layers import Layer, OwnLoss
-from ppc._base.modes import with_modes
+from ppc._base.modes import in_mode
 from ppc._base.values import NOTHING, TensorType, Values
 from ppc._capture import side_channels
 from ppc._capture.capture import assemble, describe_layer
@@ -54,7 +53,8 @@ def capture_sampled(
         for index, layer in enumerate(layers)
     ]
     for mode in split.reading_modes:
-        _check_side_channels(calls, data, None if mode == study.program.model.training else mode)
+        with capturing(), in_mode(layers, mode):
+            side_channels.check([side_channels.survey(x, data.typical_point()) for x in calls])
     costs: dict[int, EstimatedCost] = {}  # Layers that are alike share theirs.
     captured = []
     for index, (call, returned) in enumerate(zip(calls, seen, strict=False)):
@@ -66,17 +66,9 @@ def capture_sampled(
             False, types[index], accepts, refusals, None, cost, returned.writes_input, ()
         )
         captured.append(_as_sampled(describe_layer(call, signature, index), data.rows))
-    fault = split.shared.routes[False]
+    fault = split.shared.routes[(False,) * len(split.shared.around)]
     eval_fault = fault if isinstance(fault, Diagnostic) else None
     return assemble(name, calls, captured, data, data.assumptions, eval_fault)
-
-
-def _check_side_channels(calls: list[Call], data: Data, other_mode: bool | None) -> None:
-    def trains(module: nn.Module) -> bool:
-        return module.training if other_mode is None else other_mode
-
-    with capturing(), with_modes([each.layer for each in calls], trains):
-        side_channels.check([side_channels.survey(each, data.typical_point()) for each in calls])
 
 
 def _as_sampled(layer: CapturedLayer, rows: int) -> CapturedLayer:

@@ -151,6 +151,17 @@ def test_train_and_eval_reach_the_code_between_the_blocks():
     assert model.training
 
 
+def test_an_adapter_on_a_model_in_eval_mode_is_switched_to_training_later():
+    peft = pytest.importorskip("peft")
+    model = llama().eval()
+    model.gradient_checkpointing_enable()
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    pipe, reference = start(model, text())
+    model.train()
+    assert_same_step(pipe, reference, pipe.train_step(text()), reference(**text()).loss)
+    assert any(each.recompute for each in pipe.plan._layers)
+
+
 def accuracy(output, batch):
     labels = batch["labels"][:, 1:]
     right = output.logits[:, :-1].argmax(-1) == labels
