@@ -57,7 +57,7 @@ class Route:
     dtypes: list[torch.dtype] = field(default_factory=list)  # of its inputs
     given_fields: set[Path] = field(default_factory=set)  # the large ones that come with values
     sent_fields: set[Path] = field(default_factory=set)
-    names_operations: bool = False
+    functions: set[str] = field(default_factory=set)  # Only their calls need a key.
     is_eager: bool = False  # It follows the inside of a compiled module.
 
 
@@ -169,7 +169,7 @@ class Router:
                     route.outlines[event.key] = dict(leaves(stubs[event.key].outline))
                 if event.key in answers:
                     route.answers[event.key] = answers.pop(event.key)
-                    route.names_operations = True
+            route.functions = _functions_in(route)
         for key in answers:
             _refuse_reading(key)
         return routes
@@ -216,8 +216,6 @@ class Router:
             event, path = self.cuts.main_loss
             route.main_loss = event.key, path
             route.opened |= {each.key for each in event.ancestors()}
-        keys = (*route.keeps, *(each[0] for each in (route.end, route.main_loss) if each))
-        route.names_operations = any(len(key) > 1 and not isinstance(key[1], str) for key in keys)
         return route
 
     def _note_data(self, span: Span, route: Route) -> None:
@@ -329,6 +327,12 @@ class Router:
                 key = event.key if event else ARGUMENT
                 route.sends.append((key, path))
                 route.keeps.setdefault(key, []).append(path)
+
+
+def _functions_in(route: Route) -> set[str]:
+    marked = (each[0] for each in (route.start, route.end, route.main_loss) if each)
+    keys = (*marked, *route.skipped, *route.takes, *route.keeps, *route.answers)
+    return {key[1][0] for key in keys if len(key) > 1 and not isinstance(key[1], str)}
 
 
 def _shown_by(event: Event, is_open: bool) -> list[tuple[Path, Value]]:

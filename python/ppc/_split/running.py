@@ -232,7 +232,8 @@ class Run(TorchFunctionMode):
         if functions.describes(name, arguments, keywords):
             return self._describe(name, function, arguments, keywords)
         route = self._route
-        key = self._scope.next_operation(name) if route.names_operations or not self._is_own else ()
+        needs_key = self._skips_data or name in route.functions
+        key = self._scope.next_operation(name) if needs_key else ()
         if (position := functions.taken_by_type(name)) is not None and position < len(arguments):
             typed = substituted(arguments[position], self._by_type)
             arguments = (*arguments[:position], typed, *arguments[position + 1 :])
@@ -245,6 +246,7 @@ class Run(TorchFunctionMode):
         elif (
             self._skips_data or key in route.skipped or not self._is_data(name, arguments, keywords)
         ):
+            key = key or self._scope.next_operation(name)
             result = self._skip(key, name, function, arguments, keywords)
         else:
             result = function(*arguments, **keywords)
@@ -263,9 +265,10 @@ class Run(TorchFunctionMode):
         return function(*arguments, **keywords)
 
     def _is_data(self, name: str, arguments: Any, keywords: Any) -> bool:
-        operands = functions.read_by(name, arguments, keywords)
-        is_data = all(self._kinds.is_data(self._resolved(each)) for each in operands)
-        return is_data and not functions.may_draw(name)
+        for each in functions.read_by(name, arguments, keywords):
+            if id(each) in self._written or not self._kinds.is_data(each):
+                return False
+        return not functions.may_draw(name)
 
     def skipping_data(self, fields: Any) -> Any:
         """For fields with no values: it leaves out what the loss does not read, and takes the

@@ -86,10 +86,20 @@ def a_stuck_disk_is_blamed(rank, folder):
     assert not (folder / ".metadata").exists()
 
 
+def closing_waits(folder):
+    pipe, gate = pipeline(linears()), threading.Event()
+    with disk(gate.wait):
+        saving = ppc.save_checkpoint(folder, pipe, background=True)
+        threading.Timer(0.1, gate.set).start()
+        pipe.close()
+        assert saving.done() and (folder / ".metadata").exists()
+
+
 def saves(rank, folder):
     it_holds_the_state_at_the_call(rank, folder / "stages", (2, 2))
     it_holds_the_state_at_the_call(rank, folder / "replicas", (4,))
     a_failure_is_raised_on_every_rank(rank, folder / "failures")
+    closing_waits(folder / "closed")
     a_stuck_disk_is_blamed(rank, folder / "stuck")
 
 
