@@ -31,10 +31,7 @@ def plan_routes(study: Study, findings: Findings) -> None:
     """Fills in the routes, once each layer has computed just what the unsplit model does."""
     router = findings.router
     findings.routes = router.routes()
-    # Blocks that share nothing but tensors behave alike if they look alike.
-    are_apart = not findings.stores and not any(
-        call.shares_objects for span in router.spans for call in router.own_calls(span)
-    )
+    are_apart = share_only_tensors(findings)
     seen = set()
     with (
         study.tracer() as (tracer, stand_ins),
@@ -48,12 +45,21 @@ def plan_routes(study: Study, findings: Findings) -> None:
             if are_apart and (look := likeness(router, span, findings.routes[index])) in seen:
                 continue
             seen.add(look if are_apart else None)
-            if _fault(study, findings, index, tracer, remembered):
+            if fault_of(study, findings, span, findings.routes[index], tracer, remembered):
                 span.opens_hooked = True
                 findings.routes = router.routes()
-                if fault := _fault(study, findings, index, tracer, remembered):
+                route = findings.routes[index]
+                if fault := fault_of(study, findings, span, route, tracer, remembered):
                     raise fault
     _refuse_leftovers(study, study.beyond_caches(stand_ins.stores), findings.stores)
+
+
+def share_only_tensors(findings: Findings) -> bool:
+    """Such layers behave alike if they look alike."""
+    router = findings.router
+    return not findings.stores and not any(
+        call.shares_objects for span in router.spans for call in router.own_calls(span)
+    )
 
 
 def _refuse_leftovers(study: Study, stores: list[Store], of_whole: list[Store]) -> None:
@@ -75,18 +81,22 @@ def may_read_stores(study: Study, findings: Findings) -> bool:
     for value in (_Untouchable(), None) if findings.stores else ():
         planted = [Store(x.container, dict.fromkeys(x.written, value)) for x in findings.stores]
         with study.tracer(planted) as (tracer, _), tracer.tracing():
-            for index in range(len(findings.routes)):
+            for span, route in zip(findings.router.spans, findings.routes, strict=True):
                 for each in planted:
                     each.container.update(each.written)
-                if _fault(study, findings, index, tracer, {}):
+                if fault_of(study, findings, span, route, tracer, {}):
                     return True
     return False
 
 
-def _fault(
-    study: Study, findings: Findings, index: int, tracer: Tracer, remembered: dict[Any, Any]
+def fault_of(
+    study: Study,
+    findings: Findings,
+    span: Span,
+    route: Route,
+    tracer: Tracer,
+    remembered: dict[Any, Any],
 ) -> Error | None:
-    span = findings.router.spans[index]
     with torch._C.DisableTorchFunction():
         fields, target = study.batch(tracer)
         inputs = [_as_sent(study, each, span, tracer) for each in span.inputs]
@@ -94,7 +104,7 @@ def _fault(
     kinds.received.update(id(each) for path, each in leaves(fields) if is_large(each))
     cause: BaseException | None = None
     try:
-        run = Run(findings.routes[index], inputs, kinds)
+        run = Run(route, inputs, kinds)
         result = run.perform(lambda: study.run_whole(fields, target))
     except Exception as error:
         cause = error
@@ -102,7 +112,7 @@ def _fault(
         with torch._C.DisableTorchFunction():
             if _agrees(result, span, findings, tracer):
                 return None
-    names = findings.router.cuts.names
+    names, index = findings.router.cuts.names, findings.router.layer_at(span.low)
     how = "gives other results" if cause is None else f"fails ({cause_of(cause)})"
     cut = span.start or span.end
     fault = bad_input(

@@ -81,7 +81,7 @@ class MadeUpValues(TorchDispatchMode):
             self.attended.add(arguments[1].size(-2))
         elif operation.overloadpacket in _SOFTMAXES and arguments[0].dim():
             self.attended.add(arguments[0].size(arguments[1]))
-        if torch.Tag.nondeterministic_seeded in operation.tags:
+        if _draws(operation, arguments, keywords):
             self.draws += 1
             torch.default_generator.manual_seed(0)  # So that all runs take the same branches.
         if not operands and _is_large_size(arguments[0] if arguments else ()):  # as for a mask
@@ -144,6 +144,14 @@ class MadeUpValues(TorchDispatchMode):
 
 
 _RANKING = {getattr(torch.ops.aten, each) for each in ("topk", "sort", "max", "min", "kthvalue")}
+
+
+def _draws(operation: Any, arguments: Any, keywords: Any) -> bool:
+    """Attention has the tag even with no dropout."""
+    if torch.Tag.nondeterministic_seeded not in operation.tags:
+        return False
+    is_attention = operation.__name__.startswith("_scaled_dot_product")
+    return not is_attention or bool(by_name(operation, arguments, keywords).get("dropout_p"))
 
 
 def _is_large_size(value: Any) -> bool:

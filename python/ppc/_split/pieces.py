@@ -38,6 +38,8 @@ class Shared:
     large_fields: set[Path]
     writes_data: bool
     remembered: dict[Any, Any] = field(default_factory=dict)
+    # What a layer runs in its stage instead of its own route. None if a neighbour does its work.
+    joined: dict[Route, Route | None] = field(default_factory=dict)
 
     @functools.cached_property
     def initializers(self) -> dict[nn.Module, Any]:
@@ -49,6 +51,10 @@ class Shared:
         if isinstance(routes, Diagnostic):
             raise Error([routes])
         return routes[index]
+
+    def route_in_stage(self, index: int) -> Route | None:
+        route = self.route(index)
+        return route if is_capturing() else self.joined.get(route, route)
 
     def begin(self, route: Route, passed: Passed, fields: Fields) -> tuple[Run, Fields]:
         inputs = [_unpacked(passed[_NAME.format(at)], x) for at, x in enumerate(route.dtypes)]
@@ -106,8 +112,8 @@ class ModelPiece(Piece):
         self._shared, self._index = shared, index
 
     def forward(self, passed: Passed) -> Any:
-        route = self._shared.route(self._index)
-        return self._run(route, passed, _fields_in(route, passed))
+        route = self._shared.route_in_stage(self._index)
+        return self._run(route, passed, _fields_in(route, passed)) if route else passed
 
     def _run(self, route: Route, passed: Passed, fields: Fields) -> Any:
         shared, program = self._shared, self._shared.program
@@ -134,7 +140,9 @@ class FirstPiece(ModelPiece):
         fields = program.fields_of(x)
         if arguments and keywords:
             fields |= program.fields_of(arguments)
-        return self._run(self._shared.route(0), {}, fields)
+        route = self._shared.route_in_stage(0)
+        assert route
+        return self._run(route, {}, fields)
 
 
 class ModelLoss(OwnLoss):

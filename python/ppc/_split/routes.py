@@ -33,7 +33,7 @@ class Skip(NamedTuple):
     answer: bool | None
 
 
-@dataclass
+@dataclass(eq=False)
 class Route:
     """One layer's way through the model's `forward`. It holds no tensor."""
 
@@ -101,7 +101,7 @@ class Router:
                 bisect.insort(value.reads, call.start)
         values = [each for each in tracer.values.values() if each.origin and each.reads]
         values = [
-            each for each in values if self._layer_at(each.born) < self._layer_at(each.reads[-1])
+            each for each in values if self.layer_at(each.born) < self.layer_at(each.reads[-1])
         ]
         crossing = [[], *(self._crossing(cut, values) for cut in cuts.between), []]
         marks = [None, *cuts.between, None]
@@ -110,11 +110,11 @@ class Router:
             for at in range(len(marks) - 1)
         ]
 
-    def _layer_at(self, time: int) -> int:
+    def layer_at(self, time: float) -> int:
         return bisect.bisect_right(self._times, time)
 
     def is_cut(self, call: Event) -> bool:
-        return self._layer_at(call.start) != self._layer_at(call.end)
+        return self.layer_at(call.start) != self.layer_at(call.end)
 
     @staticmethod
     def _crossing(cut: Cut, values: list[Value]) -> list[Value | None]:
@@ -157,7 +157,7 @@ class Router:
             yield event, is_open
 
     def routes(self) -> list[Route]:
-        routes = list(map(self._route, self.spans))
+        routes = [self._route(span, set()) for span in self.spans]
         stubs = {key: each for route in routes for key, each in route.stubs.items()}
         answers = {
             key: x.answer for r in routes for key, x in r.skipped.items() if x.answer is not None
@@ -174,7 +174,20 @@ class Router:
             _refuse_reading(key)
         return routes
 
-    def _route(self, span: Span) -> Route:
+    def joined(self, spans: list[Span], routes: list[Route]) -> tuple[Span, Route]:
+        """Neighbouring layers as one, which checks all that they did for later layers."""
+        first, last = spans[0], spans[-1]
+        hooked = any(each.opens_hooked for each in spans)
+        span = Span(first.start, last.end, first.inputs, last.outputs, last.zeros, hooked)
+        inside = (x for x in self.tracer.calls if span.low <= x.start < span.high)
+        route = self._route(span, set(filter(self.is_cut, inside)))
+        for each in routes:
+            route.outlines |= each.outlines
+            route.answers |= each.answers
+        route.functions = _functions_in(route)
+        return span, route
+
+    def _route(self, span: Span, opened: set[Event]) -> Route:
         route = Route(span.start.mark if span.start else None, span.end.mark if span.end else None)
         route.dtypes = [each.tensor.dtype if each else torch.float32 for each in span.inputs]
         route.given_fields = self._fields_read_from(span.low)
@@ -192,7 +205,6 @@ class Router:
                     "hooks the gradient of a tensor that earlier blocks have used",
                     "register the hook as soon as the tensor is made",
                 )
-        opened: set[Event] = set()
         while hidden := self._hidden(span, opened):
             more = {each for value in hidden if value.origin for each in value.origin.ancestors()}
             if more <= opened:

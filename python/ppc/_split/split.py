@@ -26,7 +26,8 @@ class Split:
     pieces: list[Piece]
     shared: Shared
     study: Study
-    reading_modes: list[bool | None]  # in which `may_read_stores` holds; None is the present one
+    findings: dict[bool | None, Findings]  # by the mode; None is the present one
+    reading_modes: list[bool | None]  # in which `may_read_stores` holds
     has_metrics: bool
     touched: set[Any]  # the fields that it looks at
 
@@ -87,7 +88,7 @@ def cut(study: Study, blocks: Blocks | None) -> Split:
     router = usual.router
     around = [model, *(x.module for x in router.tracer.calls if router.is_cut(x))]
     present = modes_of(around)
-    studied = [usual]
+    findings: dict[bool | None, Findings] = {None: usual}
     reading_modes: list[bool | None] = [None] * may_read_stores(study, usual)
     routes: dict[Modes, list[Route] | Diagnostic] = {present: usual.routes}
     for is_training in (True, False):
@@ -103,7 +104,8 @@ def cut(study: Study, blocks: Blocks | None) -> Split:
                 continue
             reading_modes += [is_training] * may_read_stores(study, other)
             routes[modes] = other.routes
-            studied.append(other)
+            findings[is_training] = other
+    studied = list(findings.values())
     writes_data = any(each.writes_data for each in studied)
     shared = Shared(study.program, around, routes, study.large_fields, writes_data)
     members = find_members(model, [each.router for each in studied])
@@ -111,9 +113,8 @@ def cut(study: Study, blocks: Blocks | None) -> Split:
         _piece(index, name, members[index], shared, studied)
         for index, name in enumerate(usual.router.cuts.names)
     ]
-    return Split(
-        pieces, shared, study, reading_modes, usual.has_metrics, usual.router.tracer.touched
-    )
+    touched = usual.router.tracer.touched
+    return Split(pieces, shared, study, findings, reading_modes, usual.has_metrics, touched)
 
 
 def _piece(

@@ -138,6 +138,7 @@ class Tracer(TorchFunctionMode):
         self.touched: set[Any] = set()  # the fields that the model looks at
         self.steps_read: list[tuple[int, Step]] = []  # with the time of the event before
         self.data_answers: dict[Key, Any] = {}  # what operations on data told Python
+        self.draws: list[int] = []  # when it drew from any generator
         self.hooked = False
         self.time = 0
         self.modules, self._made_up = modules, made_up
@@ -147,7 +148,7 @@ class Tracer(TorchFunctionMode):
         self._data = {id(each): _Data(each, frozenset()) for each in others}
         self._by_storage: dict[int, list[Value]] = defaultdict(list)
         self._scope, self._event = Scope(), self.root
-        self._checkpoints = 0
+        self._checkpoints = self._draws_noted = 0
         self._generators = [(x, pickle.dumps(generators.state_of(x))) for x in sources]
 
     @contextmanager
@@ -175,6 +176,9 @@ class Tracer(TorchFunctionMode):
 
     def tick(self) -> int:
         """Odd times are left for the cuts that follow an event."""
+        if self._made_up.draws > self._draws_noted:
+            self._draws_noted = self._made_up.draws
+            self.draws.append(self.time + 1)
         self.time += 2
         return self.time
 
@@ -411,6 +415,7 @@ class Tracer(TorchFunctionMode):
         for generator, state in self._generators:
             if pickle.dumps(generators.state_of(generator)) != state:
                 self._event.draws.append(self.time + 1)
+                self.draws.append(self.time + 1)
                 generators.set_state(generator, pickle.loads(state))
 
 

@@ -29,6 +29,7 @@ from ppc._split.structures import Path, leaves, mapped
 from ppc._split.study import Study, is_large
 from ppc._train.pipeline import Pipeline
 from ppc._whole.batches import Form, is_number, plain
+from ppc._whole.joining import join_layers
 from ppc._whole.pipeline import ModelPipeline
 from ppc._whole.rehearsal import LayerFailedError, Rehearsals
 from ppc._whole.sampled import capture_sampled
@@ -96,7 +97,9 @@ def parallelize(
     if distributed.world_size() is None and not _CLUSTER & settings.keys():
         settings["world_size"] = 1
     form = Form(x, main, sizes.without_rows, sizes.by_row, sizes.attends_over_rows)
-    return ModelPipeline(compile(captured, **settings), split, loss, form, **starting)
+    plan = compile(captured, **settings)
+    join_layers(split, plan)
+    return ModelPipeline(plan, split, loss, form, **starting)
 
 
 def _read_example(example: Any, loss_fn: Any) -> tuple[Any, Any, frozenset[str]]:

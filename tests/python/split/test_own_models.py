@@ -118,7 +118,8 @@ def test_a_branch_that_the_example_did_not_take_stops_the_step():
 
 
 def test_a_draw_that_begins_later_stops_the_step():
-    pipe, _ = start(model := own.NoisyLater(), own.text())
+    """Recomputed layers run the forward one by one, as those of different stages do."""
+    pipe, _ = start(model := own.NoisyLater(), own.text(), recompute=True)
     model.noise = 1
     with pytest.raises(ppc.Error, match="did not use for the example"):
         pipe.train_step(own.text())

@@ -3,8 +3,8 @@
     torchrun --standalone --nproc-per-node 2 transformer_benchmark.py
 
 Both have the same partition, run in the same processes, and take turns step by step. It also
-measures what it costs that each layer runs the model's own forward around its block. It exits with
-1 if a target is missed, or if the two do not compute the same gradients.
+measures what it costs to run the model's own forward around the blocks. It exits with 1 if a
+target is missed, or if the two do not compute the same gradients.
 """
 
 import argparse
@@ -23,6 +23,7 @@ import ppc
 import torch
 import torch.distributed as dist
 import transformers
+from ppc._train.runner import Runner
 from python_benchmark import milliseconds, pytorch_step, require_same_gradients, say
 from torch import nn
 
@@ -135,43 +136,54 @@ def compare(schedule: str, steps: int) -> tuple[bool, float]:
     return all_met, min(map(statistics.median, ours))
 
 
-def milliseconds_around_blocks() -> float:
-    """How much longer a microbatch spends outside the blocks in the layers than in the whole model.
+class Stopwatch:
+    """Adds up the CPU time of the calls of a class's `forward`."""
 
-    It counts CPU time, and takes the blocks' own out of each run, which leaves little noise.
+    def __init__(self, stack: ExitStack, kind: type) -> None:
+        self._seconds = 0.0
+        forward = kind.forward  # type: ignore[attr-defined]
+
+        def timed(*arguments: Any, **keywords: Any) -> Any:
+            begin = time.thread_time()
+            result = forward(*arguments, **keywords)
+            self._seconds += time.thread_time() - begin
+            return result
+
+        stack.enter_context(mock.patch.object(kind, "forward", timed))
+
+    def take(self) -> float:
+        seconds, self._seconds = self._seconds, 0.0
+        assert seconds > 0
+        return seconds
+
+
+def milliseconds_around_blocks(schedule: str) -> float:
+    """How much longer a step's forward passes spend outside the blocks than the whole model's do.
+
+    It is the mean over the ranks. The blocks' own time is taken out, which leaves little noise.
     """
-    whole, x = llama(), {"input_ids": tokens()[:1]}
-    kind = type(whole.model.layers[0])
-    forward, inside = kind.forward, list[float]()
-
-    def timed_forward(*arguments: Any, **keywords: Any) -> Any:
-        begin = time.thread_time()
-        result = forward(*arguments, **keywords)
-        inside.append(time.thread_time() - begin)
-        return result
-
-    def outside(run: Callable[[], object]) -> float:
-        inside.clear()
-        begin = time.thread_time()
-        run()
-        elapsed = time.thread_time() - begin
-        assert len(inside) == BLOCKS
-        return elapsed - sum(inside)
-
-    layers = nn.Sequential(*ppc.split(whole, example=x))
-    torch.testing.assert_close(layers(x), whole(**x).logits)
-    with mock.patch.object(kind, "forward", timed_forward):
-        return 1000 * statistics.median(
-            outside(lambda: layers(x)) - outside(lambda: whole(**x).logits)
-            for _ in range(FORWARD_TURNS)
-        )
+    ids, whole = tokens(), llama()
+    batch = {"input_ids": ids, "labels": ids}
+    turns = torch.zeros(FORWARD_TURNS, dtype=torch.float64)
+    with ExitStack() as stack:
+        blocks, layers = Stopwatch(stack, type(whole.model.layers[0])), Stopwatch(stack, Runner)
+        pipe = stack.enter_context(start(llama(), batch, schedule, True))
+        for turn in range(FORWARD_TURNS):
+            pipe.train_step(batch)
+            turns[turn] = layers.take() - blocks.take()
+            for row in ids[dist.get_rank() :: dist.get_world_size(), None]:
+                begin = time.thread_time()
+                loss = whole(input_ids=row, labels=row).loss
+                turns[turn] -= time.thread_time() - begin - blocks.take()
+                loss.backward()
+    dist.all_reduce(turns)
+    return 1000 * float(turns.median()) / int(dist.get_world_size())
 
 
-def report_forward(step_milliseconds: float) -> bool:
-    """Each rank has half of the layers."""
-    extra = milliseconds_around_blocks() * MICROBATCHES / dist.get_world_size()
-    share: float = extra / step_milliseconds
-    line = f"\nThe model's forward around the blocks: {extra:.1f} ms a rank, {share:.2%} of a step"
+def report_forward(schedule: str, step_milliseconds: float) -> bool:
+    extra = milliseconds_around_blocks(schedule)
+    share = extra / step_milliseconds
+    line = f"{schedule:12} around the blocks: {extra:.1f} ms a rank, {share:.2%} of a step"
     say(line if share < MOST_AROUND_BLOCKS else f"{line}  MISSED {MOST_AROUND_BLOCKS:.0%}")
     return share < MOST_AROUND_BLOCKS
 
@@ -185,10 +197,9 @@ def main() -> int:
     say(f"Llama: {BLOCKS} blocks of width {WIDTH}, {MICROBATCHES} microbatches of {TOKENS} tokens")
     say(f"{'schedule':12} {'ppc sends by':14} {'ppc ms':>8} {'PyTorch ms':>11} {'ratio':>6}")
     met, steps = zip(*(compare(each, arguments.steps) for each in PARTITIONS), strict=True)
-    is_cheap = dist.get_rank() != 0 or report_forward(min(steps))
-    dist.barrier()
+    are_cheap = list(map(report_forward, PARTITIONS, steps))
     dist.destroy_process_group()
-    return 0 if all(met) and is_cheap else 1
+    return 0 if all(met) and all(are_cheap) else 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,78 @@
+"""Lets neighbouring layers of a stage share one run of the model's `forward`.
+
+One of them does the work of all, and the others return what they are given. The plan stays true as
+long as those others keep the type of their input.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ppc._base.errors import Error
+from ppc._base.modes import in_mode
+from ppc._model.plan import Plan
+from ppc._split.checking import fault_of, likeness, share_only_tensors
+from ppc._split.routes import Router
+from ppc._split.split import Split
+from ppc._split.study import Findings
+
+
+def join_layers(split: Split, plan: Plan) -> None:
+    """A proof of memory, and measured costs, hold for the layers as they were captured."""
+    assert plan.model
+    if all(each.sampled for each in plan.model.layers):
+        for mode, findings in split.findings.items():
+            with in_mode([split.study.layer], mode):
+                _join(split, findings, plan)
+
+
+def _join(split: Split, findings: Findings, plan: Plan) -> None:
+    study, router, changing = split.study, findings.router, _changing_types(plan)
+    are_apart = share_only_tensors(findings)
+    agrees: dict[Any, bool] = {}
+    remembered: dict[Any, Any] = {}
+    with study.tracer() as (tracer, _), tracer.tracing():
+        for group in (each for each in _groups(plan, router, changing) if len(each) > 1):
+            routes = [findings.routes[index] for index in group]
+            try:
+                span, route = router.joined([router.spans[index] for index in group], routes)
+            except Error:  # They can still run one by one.
+                continue
+            look = likeness(router, span, route) if are_apart else route
+            if look not in agrees:
+                agrees[look] = not fault_of(study, findings, span, route, tracer, remembered)
+            if agrees[look]:
+                worker = next((index for index in group if index in changing), group[0])
+                split.shared.joined |= {**dict.fromkeys(routes), findings.routes[worker]: route}
+
+
+def _changing_types(plan: Plan) -> set[int]:
+    """The first and the last layer count, since they meet the batch and the loss."""
+    assert plan.model
+    layers = plan.model.layers
+    kept = {
+        index
+        for index in range(1, len(layers) - 1)
+        if layers[index].layout == layers[index + 1].layout
+        if layers[index].outputs == layers[index - 1].outputs
+    }
+    return set(range(len(layers))) - kept
+
+
+def _groups(plan: Plan, router: Router, changing: set[int]) -> Iterator[list[int]]:
+    for stage in plan.stages:
+        group: list[int] = []
+        for index in stage.layers:
+            is_alone = _runs_alone(plan, router, index)
+            if is_alone or (index in changing and not changing.isdisjoint(group)):
+                yield group
+                group = []
+            if not is_alone:
+                group.append(index)
+        yield group
+
+
+def _runs_alone(plan: Plan, router: Router, index: int) -> bool:
+    """The executor seeds each layer, so that its draws do not depend on the partition."""
+    span = router.spans[index]
+    draws = any(span.low <= time < span.high for time in router.tracer.draws)
+    return draws or plan._layers[index].recompute or plan._writes_input(index)

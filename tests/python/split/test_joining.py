@@ -1,0 +1,101 @@
+"""The layers of a stage share one run of the model's forward, where nobody can tell."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ranks import run
+from split import own_models as own
+from split.comparing import JOB, assert_same_step, join, start
+
+
+class Attends(own.Block):
+    dropout = 0.0
+
+    def forward(self, x, mask):
+        h = self.mix(self.norm(x))[:, None]
+        return x + F.scaled_dot_product_attention(h, h, h, mask, self.dropout)[:, 0]
+
+
+class DropsAttention(Attends):
+    dropout = 0.5
+
+
+class Drops(own.Block):
+    def forward(self, x, mask):
+        return F.dropout(super().forward(x, mask), 0.5 * (self.index % 3 > 0), self.training)
+
+
+class DrawsInPython(own.Block):
+    def forward(self, x, mask):
+        return super().forward(x, mask) * random.uniform(0.5, 1)
+
+
+def runs_of_forward(step):
+    """For each microbatch, on this rank."""
+    with mock.patch.object(own.Gpt, "body", autospec=True, side_effect=own.Gpt.body) as body:
+        step(own.text(6))
+    return body.call_count / JOB["accumulation"]
+
+
+def counts_runs(rank):
+    join()
+    counts = {}
+    for name, block, options in (
+        ("plain", own.Block, {}),
+        ("attention", Attends, {}),
+        ("recomputed", own.Block, {"recompute": True}),
+        ("memory limit", own.Block, {"memory_bytes": 1 << 30}),
+        ("dropout", Drops, {}),
+    ):
+        pipe, _ = start(own.Gpt(block), own.text(), layers_per_stage=[4, 2], **options)
+        if rank == 0:
+            counts[name] = runs_of_forward(pipe.train_step), runs_of_forward(pipe.eval_step)
+        else:
+            pipe.train_step(own.text(6))
+            pipe.eval_step(own.text(6))
+    return counts
+
+
+def test_how_often_a_stage_runs_the_forward():
+    """It has three blocks, and the embeddings, which end after `body` has begun."""
+    assert run(2, counts_runs)[0] == {
+        "plain": (1, 1),
+        "attention": (1, 1),
+        "recomputed": (4, 4),  # What a second run adds to the count is undone.
+        "memory limit": (4, 4),
+        "dropout": (3, 1),
+    }
+
+
+def losses_by_partition(rank, block):
+    join()
+    losses = []
+    for partition in ([1, 5], [3, 3], [5, 1]):
+        torch.manual_seed(0)
+        pipe, _ = start(own.Gpt(block), own.text(), layers_per_stage=partition)
+        losses.append([pipe.train_step(own.text()).item() for _ in range(2)])
+    return losses
+
+
+@pytest.mark.parametrize("block", [Drops, DropsAttention, DrawsInPython])
+def test_draws_do_not_depend_on_the_partition(block):
+    first, *others = run(2, losses_by_partition, block)[0]
+    assert first[0] != first[1]
+    assert others == [first, first]
+
+
+def follows_under_every_partition(rank, kinds):
+    join()
+    for kind in kinds:
+        for first in range(1, 6):
+            torch.manual_seed(0)
+            pipe, reference = start(kind(), own.text(), layers_per_stage=[first, 6 - first])
+            batch = own.text(3, 16)
+            assert_same_step(pipe, reference, pipe.train_step(*batch), reference(*batch)[1])
+
+
+def test_every_partition_follows_one_process():
+    run(2, follows_under_every_partition, [own.Gpt, own.Dense, own.SharesADict, own.Hooked])
