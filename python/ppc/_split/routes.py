@@ -47,7 +47,8 @@ class Route:
     in_functions: set[Key] = field(default_factory=set)  # of those, as in an `Event`
     sends: list[tuple[Key, Any] | torch.dtype] = field(default_factory=list)  # or else a zero
     keeps: dict[Key, list[Path]] = field(default_factory=dict)
-    # Later layers rely on these outlines and answers, so this one checks them.
+    # Later layers rely on these, so this one checks them.
+    places: dict[tuple[Key, Path], int] = field(default_factory=dict)  # that hold an output
     outlines: dict[Key, dict[Path, Any]] = field(default_factory=dict)
     answers: dict[Key, bool] = field(default_factory=dict)
     main_loss: tuple[Key, Path] | None = None
@@ -71,6 +72,8 @@ class Span:
     outputs: list[Value | None]
     zeros: list[torch.dtype] = field(default_factory=list)  # the type of an output that is None
     opens_hooked: bool = False  # whether the hooks of earlier layers have to run in it
+    # Where later layers put outputs of this one. None is the call before which it ends.
+    places: dict[tuple[Event | None, Path], Value] = field(default_factory=dict)
 
     @property
     def low(self) -> float:
@@ -93,6 +96,7 @@ class Router:
         self.tracer, self.cuts = tracer, cuts
         self._fields, self._target_has_fields = fields, target_has_fields
         self._times = [each.time for each in cuts.between]
+        self._events = {each.key: each for each in (*tracer.calls, *tracer.operations)}
         end = tracer.tick()
         for value in results:
             value.reads.append(end)
@@ -157,7 +161,12 @@ class Router:
             yield event, is_open
 
     def routes(self) -> list[Route]:
-        routes = [self._route(span, set()) for span in self.spans]
+        for span in self.spans:
+            span.places = {}
+        routes: list[Route] = []
+        for span in reversed(self.spans):
+            routes.insert(0, self._route(span, set()))
+            self._announce_places(span, routes[0])
         stubs = {key: each for route in routes for key, each in route.stubs.items()}
         answers = {
             key: x.answer for r in routes for key, x in r.skipped.items() if x.answer is not None
@@ -174,13 +183,32 @@ class Router:
             _refuse_reading(key)
         return routes
 
-    def joined(self, spans: list[Span], routes: list[Route]) -> tuple[Span, Route]:
+    def _announce_places(self, span: Span, route: Route) -> None:
+        """One tensor of the example may be two in another batch, as after `if rare: h = h * 2`."""
+        for key, takes in route.takes.items():
+            event = None if key is ARGUMENT else self._events[key]
+            owner = self.spans[self.layer_at(event.end if event else span.low - 1)]
+            for path, index in takes.items():
+                value = span.inputs[index]
+                assert value
+                owner.places[event, path] = value
+
+    def joined(self, spans: list[Span], routes: list[Route]) -> tuple[Span, Route] | None:
         """Neighbouring layers as one, which checks all that they did for later layers."""
         first, last = spans[0], spans[-1]
         hooked = any(each.opens_hooked for each in spans)
         span = Span(first.start, last.end, first.inputs, last.outputs, last.zeros, hooked)
+        span.places = {
+            (event, path): value
+            for each in spans
+            for (event, path), value in each.places.items()
+            if value in span.outputs and (event or each is last)
+        }
         inside = (x for x in self.tracer.calls if span.low <= x.start < span.high)
         route = self._route(span, set(filter(self.is_cut, inside)))
+        checked = {(key, path) for x in routes for key, takes in x.takes.items() for path in takes}
+        if any((key, path) not in checked for key, takes in route.takes.items() for path in takes):
+            return None
         for each in routes:
             route.outlines |= each.outlines
             route.answers |= each.answers
@@ -205,6 +233,7 @@ class Router:
                     "hooks the gradient of a tensor that earlier blocks have used",
                     "register the hook as soon as the tensor is made",
                 )
+        opened |= {each for event, _ in span.places if event for each in event.ancestors()}
         while hidden := self._hidden(span, opened):
             more = {each for value in hidden if value.origin for each in value.origin.ancestors()}
             if more <= opened:
@@ -246,10 +275,11 @@ class Router:
         return {path for path, times in reads if time == end or any(time <= t < end for t in times)}
 
     def _needed(self, span: Span) -> list[Value]:
+        checked = set(span.places.values())
         return [
             each
-            for each in span.inputs
-            if each and any(span.low <= time < span.high for time in each.reads)
+            for each in filter(None, span.inputs)
+            if each in checked or any(span.low <= time < span.high for time in each.reads)
         ]
 
     def _hidden(self, span: Span, opened: set[Event]) -> list[Value]:
@@ -338,6 +368,11 @@ class Router:
                 )
                 key = event.key if event else ARGUMENT
                 route.sends.append((key, path))
+                route.keeps.setdefault(key, []).append(path)
+        for (event, path), value in span.places.items():
+            key, index = event.key if event else ARGUMENT, span.outputs.index(value)
+            if route.sends[index] != (key, path):
+                route.places[key, path] = index
                 route.keeps.setdefault(key, []).append(path)
 
 

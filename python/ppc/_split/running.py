@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
+from ppc._base.capturing import is_capturing
 from ppc._base.errors import bad_input
 from ppc._split import functions, hollow
 from ppc._split.interception import (
@@ -107,11 +108,17 @@ class Run(TorchFunctionMode):
             elif isinstance(found := self._kept.get(source), torch.Tensor):
                 outputs.append(self._real(found))
             else:
-                key = (
-                    self._route.end.key if source[0] is ARGUMENT and self._route.end else source[0]
-                )
-                _refuse_other_way(key, "lacks a tensor here that a later layer needs")
+                self._refuse_at(source[0], "lacks a tensor here that a later layer needs")
+        # A trace gives each result an identity of its own.
+        for place, index in () if is_capturing() else self._route.places.items():
+            found = self._kept.get(place)
+            if isinstance(found, torch.Tensor) and self._if_received(found) is not outputs[index]:
+                self._refuse_at(place[0], "has two tensors here where the example had one")
         return outputs
+
+    def _refuse_at(self, key: Key, how: str) -> NoReturn:
+        end = self._route.end
+        _refuse_other_way(end.key if key is ARGUMENT and end else key, how)
 
     def _resolved(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._written[id(tensor)][1] if id(tensor) in self._written else tensor

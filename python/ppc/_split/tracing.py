@@ -148,6 +148,7 @@ class Tracer(TorchFunctionMode):
         self._data = {id(each): _Data(each, frozenset()) for each in others}
         self._by_storage: dict[int, list[Value]] = defaultdict(list)
         self._scope, self._event = Scope(), self.root
+        self._in_function: list[Value] = []  # They get their history when it returns.
         self._checkpoints = self._draws_noted = 0
         self._generators = [(x, pickle.dumps(generators.state_of(x))) for x in sources]
 
@@ -172,6 +173,8 @@ class Tracer(TorchFunctionMode):
         first = Version(self.time if event else -1, label, tensor.requires_grad, event)
         value = self.values[id(tensor)] = Value(tensor, [first], fields)
         self._by_storage[storage_of(tensor)].append(value)
+        if event and event.in_function:
+            self._in_function.append(value)
         return value
 
     def tick(self) -> int:
@@ -179,6 +182,10 @@ class Tracer(TorchFunctionMode):
         if self._made_up.draws > self._draws_noted:
             self._draws_noted = self._made_up.draws
             self.draws.append(self.time + 1)
+        while self._in_function and torch._C._is_fwd_grad_enabled():
+            value = self._in_function.pop()
+            needs_gradient = value.tensor.requires_grad
+            value.versions[-1] = value.versions[-1]._replace(requires_grad=needs_gradient)
         self.time += 2
         return self.time
 

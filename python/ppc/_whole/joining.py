@@ -7,11 +7,12 @@ long as those others keep the type of their input.
 from collections.abc import Iterator
 from typing import Any
 
+from torch.nn.modules.dropout import _DropoutNd
+
 from ppc._base.errors import Error
 from ppc._base.modes import in_mode
 from ppc._model.plan import Plan
 from ppc._split.checking import fault_of, likeness, share_only_tensors
-from ppc._split.routes import Router
 from ppc._split.split import Split
 from ppc._split.study import Findings
 
@@ -31,12 +32,15 @@ def _join(split: Split, findings: Findings, plan: Plan) -> None:
     agrees: dict[Any, bool] = {}
     remembered: dict[Any, Any] = {}
     with study.tracer() as (tracer, _), tracer.tracing():
-        for group in (each for each in _groups(plan, router, changing) if len(each) > 1):
+        for group in reversed([x for x in _groups(split, findings, plan, changing) if len(x) > 1]):
             routes = [findings.routes[index] for index in group]
             try:
-                span, route = router.joined([router.spans[index] for index in group], routes)
+                joined = router.joined([router.spans[index] for index in group], routes)
             except Error:  # They can still run one by one.
+                joined = None
+            if joined is None:
                 continue
+            span, route = joined
             look = likeness(router, span, route) if are_apart else route
             if look not in agrees:
                 agrees[look] = not fault_of(study, findings, span, route, tracer, remembered)
@@ -58,11 +62,13 @@ def _changing_types(plan: Plan) -> set[int]:
     return set(range(len(layers))) - kept
 
 
-def _groups(plan: Plan, router: Router, changing: set[int]) -> Iterator[list[int]]:
+def _groups(
+    split: Split, findings: Findings, plan: Plan, changing: set[int]
+) -> Iterator[list[int]]:
     for stage in plan.stages:
         group: list[int] = []
         for index in stage.layers:
-            is_alone = _runs_alone(plan, router, index)
+            is_alone = _runs_alone(findings, plan, index) or _may_draw(split, findings, index)
             if is_alone or (index in changing and not changing.isdisjoint(group)):
                 yield group
                 group = []
@@ -71,8 +77,23 @@ def _groups(plan: Plan, router: Router, changing: set[int]) -> Iterator[list[int
         yield group
 
 
-def _runs_alone(plan: Plan, router: Router, index: int) -> bool:
+def _runs_alone(findings: Findings, plan: Plan, index: int) -> bool:
+    """The last layer is not given the padding, which the blocks may need."""
+    job = plan._proof.job
+    pads = any(feed and feed.pads for feed in (job.train, job.eval))
+    return (
+        (pads and index == len(plan._layers) - 1)
+        or plan._layers[index].recompute
+        or plan._writes_input(index)
+        or findings.routes[index].is_eager
+    )
+
+
+def _may_draw(split: Split, findings: Findings, index: int) -> bool:
     """The executor seeds each layer, so that its draws do not depend on the partition."""
+    router, piece = findings.router, split.pieces[index]
     span = router.spans[index]
-    draws = any(span.low <= time < span.high for time in router.tracer.draws)
-    return draws or plan._layers[index].recompute or plan._writes_input(index)
+    drops = any(isinstance(each, _DropoutNd) and each.p for each in piece.modules())
+    return (drops and piece.whole.training) or any(
+        span.low <= time < span.high for time in router.tracer.draws
+    )

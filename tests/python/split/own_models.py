@@ -390,3 +390,66 @@ class BranchesOnData(Gpt):
         first = x
         x = super().body(x, ids)
         return x + first if (ids == WORDS - 1).all() else x
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+class DoublingBlock(Block):
+    def forward(self, x, mask):
+        return Doubling.apply(super().forward(x, mask))
+
+
+class EndsInFunctions(Gpt):
+    def __init__(self):
+        super().__init__(DoublingBlock)
+
+
+def is_rare(ids):
+    return bool((ids == WORDS - 1).all())
+
+
+class PartsFromItsSkip(Gpt):
+    def body(self, x, ids):
+        x = skip = self.blocks[0](x)
+        x = x * 2 if is_rare(ids) else x
+        for block in self.blocks[1:]:
+            x = block(x)
+        return x + skip
+
+
+class ChangesWhatBlocksShare(Gpt):
+    def body(self, x, ids):
+        mask = x @ x.mT
+        for index, block in enumerate(self.blocks):
+            mask = mask * 2 if index == 2 and is_rare(ids) else mask
+            x = block(x, mask)
+        return x
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(2))
+
+    def forward(self, x, ids):
+        for block in self.blocks:
+            x = block(x)
+        return x * 2 if is_rare(ids) else x
+
+
+class ChangesAResult(Gpt):
+    def __init__(self):
+        super().__init__()
+        self.encoder = Encoder()
+
+    def body(self, x, ids):
+        encoded = self.encoder(x, ids)
+        return super().body(encoded.tanh(), ids) + encoded

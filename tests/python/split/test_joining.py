@@ -1,5 +1,6 @@
 """The layers of a stage share one run of the model's forward, where nobody can tell."""
 
+import itertools
 import random
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from ranks import run
 from split import own_models as own
 from split.comparing import JOB, assert_same_step, join, start
+from torch import nn
 
 
 class Attends(own.Block):
@@ -26,6 +28,22 @@ class DropsAttention(Attends):
 class Drops(own.Block):
     def forward(self, x, mask):
         return F.dropout(super().forward(x, mask), 0.5 * (self.index % 3 > 0), self.training)
+
+
+class DropsLater(own.Block):
+    """It is put in training mode after the call."""
+
+    def __init__(self, index):
+        super().__init__(index)
+        self.dropout = nn.Dropout(0.5).eval()
+
+    def forward(self, x, mask):
+        return self.dropout(super().forward(x, mask))
+
+
+class NeedsTwoRows(own.Block):
+    def forward(self, x, mask):
+        return super().forward(x + 0 * x[1], mask)
 
 
 class DrawsInPython(own.Block):
@@ -76,26 +94,46 @@ def losses_by_partition(rank, block):
     for partition in ([1, 5], [3, 3], [5, 1]):
         torch.manual_seed(0)
         pipe, _ = start(own.Gpt(block), own.text(), layers_per_stage=partition)
+        pipe.train()
         losses.append([pipe.train_step(own.text()).item() for _ in range(2)])
     return losses
 
 
-@pytest.mark.parametrize("block", [Drops, DropsAttention, DrawsInPython])
+@pytest.mark.parametrize("block", [Drops, DropsAttention, DropsLater, DrawsInPython])
 def test_draws_do_not_depend_on_the_partition(block):
     first, *others = run(2, losses_by_partition, block)[0]
     assert first[0] != first[1]
     assert others == [first, first]
 
 
+def evaluates_with_padding(rank):
+    join()
+    torch.manual_seed(0)
+    pipe, reference = start(
+        own.Gpt(NeedsTwoRows), own.text(6), last_batch="drop", layers_per_stage=[3, 3]
+    )
+    torch.testing.assert_close(pipe.eval_step(own.text(5)), reference(*own.text(5))[1])
+
+
+def test_the_blocks_of_the_last_stage_get_their_padding():
+    run(2, evaluates_with_padding)
+
+
 def follows_under_every_partition(rank, kinds):
     join()
-    for kind in kinds:
-        for first in range(1, 6):
-            torch.manual_seed(0)
-            pipe, reference = start(kind(), own.text(), layers_per_stage=[first, 6 - first])
-            batch = own.text(3, 16)
-            assert_same_step(pipe, reference, pipe.train_step(*batch), reference(*batch)[1])
+    joined = set()
+    for kind, first in itertools.product(kinds, range(1, 6)):
+        torch.manual_seed(0)
+        pipe, reference = start(kind(), own.text(), layers_per_stage=[first, 6 - first])
+        batch = own.text(2, 16)
+        with mock.patch.object(kind, "body", autospec=True, side_effect=kind.body) as body:
+            loss = pipe.train_step(*batch)
+        assert_same_step(pipe, reference, loss, reference(*batch)[1])
+        if body.call_count < (first, 6 - first)[rank]:
+            joined.add(kind)
+    return joined
 
 
 def test_every_partition_follows_one_process():
-    run(2, follows_under_every_partition, [own.Gpt, own.Dense, own.SharesADict, own.Hooked])
+    kinds = [own.Gpt, own.SharesADict, own.ChangesWhatBlocksShare]
+    assert set().union(*run(2, follows_under_every_partition, kinds)) == set(kinds)

@@ -26,6 +26,7 @@ SPLITTABLE = [
     own.Penalized,
     own.AddsASum,
     own.TwoHeads,
+    own.EndsInFunctions,
 ]
 
 
@@ -114,6 +115,17 @@ def test_a_branch_that_the_example_did_not_take_stops_the_step():
     pipe, _ = start(own.BranchesOnData(), own.text())
     ids, targets = own.text()
     with pytest.raises(ppc.Error, match="did not use for the example"):
+        pipe.train_step(torch.full_like(ids, own.WORDS - 1), targets)
+
+
+@pytest.mark.parametrize(
+    "kind", [own.PartsFromItsSkip, own.ChangesWhatBlocksShare, own.ChangesAResult]
+)
+def test_a_branch_that_makes_two_tensors_of_one_stops_the_step(kind):
+    pipe, reference = start(kind(), own.text(), recompute=True)
+    ids, targets = own.text()
+    assert_same_step(pipe, reference, pipe.train_step(ids, targets), reference(ids, targets)[1])
+    with pytest.raises(ppc.Error, match="two tensors here where the example had one"):
         pipe.train_step(torch.full_like(ids, own.WORDS - 1), targets)
 
 
