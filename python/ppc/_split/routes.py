@@ -275,11 +275,10 @@ class Router:
         return {path for path, times in reads if time == end or any(time <= t < end for t in times)}
 
     def _needed(self, span: Span) -> list[Value]:
-        checked = set(span.places.values())
         return [
             each
-            for each in filter(None, span.inputs)
-            if each in checked or any(span.low <= time < span.high for time in each.reads)
+            for each in span.inputs
+            if each and any(span.low <= time < span.high for time in each.reads)
         ]
 
     def _hidden(self, span: Span, opened: set[Event]) -> list[Value]:
@@ -345,9 +344,10 @@ class Router:
     ) -> None:
         """An argument of the layer's block is named so, which holds whatever came before."""
         arguments = span.start.event.inputs if span.start and span.start.is_before else {}
-        for value in self._needed(span):
+        checked = [each for each in span.places.values() if each in span.inputs]
+        for value in (*self._needed(span), *checked):
             found = [(ARGUMENT, path) for path, each in arguments.items() if each is value]
-            earlier = [(event, path) for event, path in places[value] if event.end < span.low]
+            earlier = [each for each in places.get(value, ()) if each[0].end < span.low]
             for key, path in found or [(event.key, path) for event, path in earlier]:
                 route.takes.setdefault(key, {})[path] = span.inputs.index(value)
             route.in_functions |= {event.key for event, _ in earlier if event.in_function}
@@ -369,9 +369,11 @@ class Router:
                 key = event.key if event else ARGUMENT
                 route.sends.append((key, path))
                 route.keeps.setdefault(key, []).append(path)
+        # It does not go into earlier blocks only to check what it passes on, such as router logits.
+        taken = {span.inputs[index] for each in route.takes.values() for index in each.values()}
         for (event, path), value in span.places.items():
             key, index = event.key if event else ARGUMENT, span.outputs.index(value)
-            if route.sends[index] != (key, path):
+            if route.sends[index] != (key, path) and (value in taken or value not in span.inputs):
                 route.places[key, path] = index
                 route.keeps.setdefault(key, []).append(path)
 

@@ -9,7 +9,7 @@ from families.trial import Mismatch, Reference, Verdict, combine, compare_steps,
 DOZEN = [
     *("llama", "gpt2", "qwen3", "opt", "bloom"),
     *("gemma2", "gemma3n_text"),  # sliding windows; keys and values that later blocks share
-    *("mixtral", "deepseek_v3", "gpt_oss"),  # experts
+    *("mixtral", "deepseek_v3", "gpt_oss", "jetmoe"),  # experts
     *("mamba2", "qwen3_next"),  # recurrences
 ]
 
