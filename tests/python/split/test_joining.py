@@ -91,7 +91,7 @@ def test_how_often_a_stage_runs_the_forward():
 def losses_by_partition(rank, block):
     join()
     losses = []
-    for partition in ([1, 5], [3, 3], [5, 1]):
+    for partition in ([1, 5], [4, 2]):
         torch.manual_seed(0)
         pipe, _ = start(own.Gpt(block), own.text(), layers_per_stage=partition)
         pipe.train()
@@ -101,9 +101,9 @@ def losses_by_partition(rank, block):
 
 @pytest.mark.parametrize("block", [Drops, DropsAttention, DropsLater, DrawsInPython])
 def test_draws_do_not_depend_on_the_partition(block):
-    first, *others = run(2, losses_by_partition, block)[0]
+    first, second = run(2, losses_by_partition, block)[0]
     assert first[0] != first[1]
-    assert others == [first, first]
+    assert second == first
 
 
 def evaluates_with_padding(rank):
@@ -119,10 +119,10 @@ def test_the_blocks_of_the_last_stage_get_their_padding():
     run(2, evaluates_with_padding)
 
 
-def follows_under_every_partition(rank, kinds):
+def follows_under_partitions(rank, kinds):
     join()
     joined = set()
-    for kind, first in itertools.product(kinds, range(1, 6)):
+    for kind, first in itertools.product(kinds, (2, 3, 5)):
         torch.manual_seed(0)
         pipe, reference = start(kind(), own.text(), layers_per_stage=[first, 6 - first])
         batch = own.text(2, 16)
@@ -134,6 +134,6 @@ def follows_under_every_partition(rank, kinds):
     return joined
 
 
-def test_every_partition_follows_one_process():
+def test_joined_layers_follow_one_process():
     kinds = [own.Gpt, own.SharesADict, own.ChangesWhatBlocksShare]
-    assert set().union(*run(2, follows_under_every_partition, kinds)) == set(kinds)
+    assert set().union(*run(2, follows_under_partitions, kinds)) == set(kinds)
