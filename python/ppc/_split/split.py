@@ -28,8 +28,6 @@ class Split:
     study: Study
     findings: dict[bool | None, Findings]  # by the mode; None is the present one
     reading_modes: list[bool | None]  # in which `may_read_stores` holds
-    has_metrics: bool
-    touched: set[Any]  # the fields that it looks at
 
 
 def split(
@@ -113,8 +111,7 @@ def cut(study: Study, blocks: Blocks | None) -> Split:
         _piece(index, name, members[index], shared, studied)
         for index, name in enumerate(usual.router.cuts.names)
     ]
-    touched = usual.router.tracer.touched
-    return Split(pieces, shared, study, findings, reading_modes, usual.has_metrics, touched)
+    return Split(pieces, shared, study, findings, reading_modes)
 
 
 def _piece(

@@ -28,11 +28,14 @@ def join_layers(split: Split, plan: Plan) -> None:
 
 def _join(split: Split, findings: Findings, plan: Plan) -> None:
     study, router, changing = split.study, findings.router, _changing_types(plan)
+    groups = [each for each in _groups(split, findings, plan, changing) if len(each) > 1]
+    if not groups:
+        return
     are_apart = share_only_tensors(findings)
     agrees: dict[Any, bool] = {}
     remembered: dict[Any, Any] = {}
     with study.tracer() as (tracer, _), tracer.tracing():
-        for group in reversed([x for x in _groups(split, findings, plan, changing) if len(x) > 1]):
+        for group in reversed(groups):
             routes = [findings.routes[index] for index in group]
             try:
                 joined = router.joined([router.spans[index] for index in group], routes)

@@ -88,7 +88,7 @@ def parallelize(
     # Until the trials have shown which fields have rows, any optional one may be left empty.
     program.omitted_if_empty = _optional(program, x)
     split = cut(Study(program, (x, y), device, autocast), blocks)
-    loss = ModelLoss(split.shared, split.has_metrics)
+    loss = ModelLoss(split.shared, split.findings[None].has_metrics)
     layers = read_layers(split.pieces, loss)
     main = _main_field(program, x)
     _add_batch_sizes(settings, len(_tensors(x, "x")[main]))
@@ -182,7 +182,7 @@ def _explore(split: Split, layers: list[Layer], x: Any, y: Any, main: str, micro
         for group in (
             program.omitted_if_empty,
             program.numbers,
-            fields.keys() - split.touched - program.numbers,
+            fields.keys() - split.findings[None].router.tracer.touched - program.numbers,
         )
     )
     with split.study.without_weights() as (stand_ins, made_up):
