@@ -44,6 +44,7 @@ ppc_library(compiler
   src/simulate/issued_time.cc
   src/simulate/memory.cc
   src/simulate/pipeline.cc
+  src/simulate/shard_moves.cc
   src/simulate/simulate.cc
   src/simulate/slots.cc
   src/simulate/timing.cc

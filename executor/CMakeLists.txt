@@ -16,6 +16,8 @@ ppc_library(executor
   src/gradients/buffers.cc
   src/gradients/gradient_reduction.cc
   src/gradients/gradients.cc
+  src/gradients/shard_set.cc
+  src/gradients/stage_shards.cc
   src/groups/collectives.cc
   src/groups/groups.cc
   src/groups/rank_group.cc
@@ -26,6 +28,7 @@ ppc_library(executor
   src/launch/socket.cc
   src/layers/batch.cc
   src/layers/layer.cc
+  src/layers/layer_calls.cc
   src/layers/missing_gradients.cc
   src/layers/stage.cc
   src/layers/tensor_check.cc
@@ -33,6 +36,7 @@ ppc_library(executor
   src/step/epilogue.cc
   src/step/executor.cc
   src/step/prologue.cc
+  src/step/prologue_rows.cc
   src/step/step.cc
   src/step/symbol_rules.cc
   src/step/totals.cc

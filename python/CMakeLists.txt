@@ -15,11 +15,14 @@ file(MAKE_DIRECTORY ${pybind11_headers})
 file(CREATE_LINK ${PPC_PYBIND11_INCLUDE_DIR}/pybind11 ${pybind11_headers}/pybind11 SYMBOLIC)
 
 Python3_add_library(ppc_python MODULE WITH_SOABI
+  native/calls.cc
+  native/channel.cc
   native/executor.cc
   native/interrupt.cc
   native/module.cc
   native/plans.cc
   native/torch_bridge.cc
+  native/transport.cc
   native/types.cc
 )
 set_target_properties(ppc_python PROPERTIES

@@ -33,6 +33,7 @@ ppc_library(schemas
   src/model/analyze_collectives.cc
   src/model/analyze_memory.cc
   src/model/analyze_model.cc
+  src/model/analyze_shards.cc
   src/model/collective_writer.cc
   src/model/job.cc
   src/model/model_locations.cc

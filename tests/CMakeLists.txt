@@ -3,7 +3,7 @@
 add_subdirectory(fuzz)
 
 # Each test file is one doctest suite, and one ctest test.
-set(suites expressions prover declarations open collectives layers plans migration deadlock memory mutation schedules search)
+set(suites expressions prover declarations open collectives layers plans migration deadlock memory shards mutation schedules search)
 add_executable(ppc_unit_tests
   compiler/schedules_test.cc
   compiler/search_test.cc
@@ -20,6 +20,7 @@ add_executable(ppc_unit_tests
   verifier/plan/mutation_test.cc
   verifier/plan/open_symbols_test.cc
   verifier/plan/plan_rules_test.cc
+  verifier/plan/shard_rules_test.cc
   verifier/plan/trainer_collective_rules_test.cc
   verifier/solver/prover_test.cc
 )

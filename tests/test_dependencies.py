@@ -35,7 +35,7 @@ PACKAGES = [
     ("_base",),
     ("_cluster", "_state", "_costs"),
     ("_fakes", "_pretrained"),
-    ("_model", "_loss", "_split"),
+    ("_model", "_loss", "_split", "_spread"),
     ("_capture", "_train"),
     ("_checkpoint", "_whole"),
 ]

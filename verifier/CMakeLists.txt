@@ -11,6 +11,7 @@ ppc_library(verifier
   src/plan/layer_collective_rules.cc
   src/plan/memory_rules.cc
   src/plan/message_type_rules.cc
+  src/plan/shard_rules.cc
   src/plan/size_rules.cc
   src/plan/structure_rules.cc
   src/plan/summary.cc

@@ -1,67 +1,18 @@
 // The executor, for Python. Calls release the GIL, and each layer takes it back while it runs.
 #include "ppc/executor/executor.h"
 
-#include "bindings.h"
-#include "interrupt.h"
+#include "calls.h"
+#include "channel.h"
 #include "ppc/executor/split_backward.h"
-#include "torch_bridge.h"
+#include "transport.h"
 
 namespace ppc::python {
 namespace {
-
-py::object Wrap(const at::Tensor& tensor) {
-  PyObject* object = WrapTensor(tensor);
-  if (object == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(object);
-}
-
-py::list Wrap(const Tensors& tensors) {
-  py::list list(tensors.size());
-  for (size_t i = 0; i < tensors.size(); ++i) list[i] = Wrap(tensors[i]);
-  return list;
-}
-
-at::Tensor Unwrap(py::handle object) {
-  if (const at::Tensor* tensor = UnwrapTensor(object.ptr())) return *tensor;
-  throw py::type_error("expected a tensor");
-}
-
-Tensors UnwrapAll(py::handle objects) {
-  Tensors tensors;
-  for (const py::handle object : objects) tensors.push_back(Unwrap(object));
-  return tensors;
-}
 
 Fields UnwrapFields(const py::dict& given) {
   Fields fields;
   for (const auto& [name, tensor] : given) fields[name.cast<std::string>()] = Unwrap(tensor);
   return fields;
-}
-
-void SetPythonError(const std::exception_ptr& thrown) {
-  try {
-    std::rethrow_exception(thrown);
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const RunError& error) {
-    if (PyErr_CheckSignals() == 0) RaiseInPython(error, error.culprit());
-  } catch (const Error& error) {
-    RaiseInPython(error);
-  } catch (...) {
-    RaiseAsPyTorchWould(thrown);
-  }
-}
-
-template <typename Body>
-auto WithoutGil(const Body& body) {
-  const InterruptWatch watch;
-  try {
-    const py::gil_scoped_release released;
-    return body();
-  } catch (...) {
-    SetPythonError(std::current_exception());
-    throw py::error_already_set();
-  }
 }
 
 void WarnInPython(const std::string& text) {
@@ -78,6 +29,7 @@ ExecutorOptions ReadOptions(const py::dict& given) {
   return {.device = at::Device(given["device"].cast<std::string>()),
           .timeout = Milliseconds(given["timeout"]),
           .startup_timeout = Milliseconds(given["startup_timeout"]),
+          .broadcast_parameters = given.attr("get")("broadcast_parameters", true).cast<bool>(),
           .trace = given["trace"].cast<bool>(),
           .interrupted = InterruptWatch::Interrupted,
           .warn = WarnInPython,
@@ -107,7 +59,11 @@ class PythonExecutor {
   PythonExecutor(const Verdict& verdict, py::handle where, py::handle make_layer,
                  const py::dict& settings) {
     const Rendezvous rendezvous = ReadRendezvous(where);
-    const ExecutorOptions options = ReadOptions(settings);
+    ExecutorOptions options = ReadOptions(settings);
+    if (settings.contains("dry_run_groups")) {
+      options.transport = TransportOf(kept_.emplace_back(settings["dry_run_groups"]));
+      options.treat_as_gpu = options.supervised = true;
+    }
     const LayerFactory factory = [&](int index, const LayerSpec&) {
       const py::gil_scoped_acquire gil;
       return Adopt(make_layer(index));
@@ -184,6 +140,13 @@ class PythonExecutor {
     return {Open()->position().pp_rank, Open()->position().dp_rank};
   }
 
+  py::list Parameters() const { return Wrap(Open()->parameters()); }
+
+  Channel InLayers(int group) const { return {Open(), static_cast<Group>(group)}; }
+  Channel BetweenSteps(std::vector<int> ranks, bool of_plan) const {
+    return {Open(), Channel::BetweenSteps{std::move(ranks), of_plan}};
+  }
+
  private:
   double Keep(const Loss& result) {
     metrics_ = result.metrics;
@@ -206,22 +169,23 @@ class PythonExecutor {
     // The loss runs inside the last layer, which hands its arguments to WithoutPadding.
     Layer layer{.handles_padding = true, .writes_input = code.attr("writes_input").cast<bool>()};
     for (const py::handle each : code.attr("parameters")) {
-      layer.parameters.push_back({each.attr("name").cast<std::string>(),
-                                  Unwrap(each.attr("tensor")),
-                                  each.attr("tie").cast<std::optional<int>>()});
+      layer.parameters.push_back(
+          {each.attr("name").cast<std::string>(), Unwrap(each.attr("tensor")),
+           each.attr("tie").cast<std::optional<int>>(), each.attr("sharded").cast<bool>(),
+           each.attr("expert").cast<bool>()});
     }
     layer.buffers = UnwrapAll(py::getattr(code, "buffers", py::tuple()));
-    const py::handle forward = forwards_.emplace_back(code.attr("forward"));
+    const py::handle forward = kept_.emplace_back(code.attr("forward"));
     layer.forward = [forward](const LayerCall& call) {
       const py::gil_scoped_acquire gil;
       return UnwrapAll(forward(Wrap(call.inputs), Wrap(call.data), call.symbols.at("b"),
-                               call.real_rows, call.microbatch, call.replay));
+                               call.real_rows, call.microbatch, call.replay, call.filler));
     };
     return layer;
   }
 
-  std::vector<py::object> forwards_;
-  std::vector<double> metrics_;  // of the last training step or evaluation pass
+  std::vector<py::object> kept_;  // what the executor has handles of
+  std::vector<double> metrics_;   // of the last training step or evaluation pass
   std::shared_ptr<Executor> executor_;
 };
 
@@ -245,6 +209,10 @@ void BindBatches(py::module_& module) {
 void BindGraphs(py::module_& module) {
   module.def("stray_leaves", [](py::handle outputs, py::handle known) {
     return Wrap(StrayLeaves(UnwrapAll(outputs), UnwrapAll(known)));
+  });
+  module.def("declare_splittable", DeclareSplittable);
+  module.def("sharded_dimension", [](const std::vector<int64_t>& shape, int64_t shards) {
+    return ShardedDimension(shape, shards);
   });
   py::class_<PendingWeightGradients>(module, "PendingWeightGradients", py::module_local())
       .def("accumulate",
@@ -273,7 +241,11 @@ void BindExecutor(py::module_& module) {
       .def("clip", &PythonExecutor::Clip)
       .def("write_trace", &PythonExecutor::WriteTrace)
       .def("abandon", &PythonExecutor::Abandon)
+      .def("parameters", &PythonExecutor::Parameters)
+      .def("in_layers", &PythonExecutor::InLayers)
+      .def("between_steps", &PythonExecutor::BetweenSteps)
       .def("position", &PythonExecutor::Where);
+  BindChannel(module);
   BindBatches(module);
   BindGraphs(module);
 }

@@ -63,6 +63,10 @@ void BindTypes(py::module_& module) {
       .def_property_readonly("world", &Sizes::world)
       .def_readonly("pipeline", &Sizes::pp)
       .def_readonly("data", &Sizes::dp)
+      .def_readonly("tensor", &Sizes::tp)
+      .def_readonly("expert", &Sizes::ep)
+      .def_readonly("zero", &Sizes::zero)
+      .def_readonly("shard", &Sizes::shard)
       .def_readonly("micro", &Sizes::micro)
       .def_readonly("eval_micro", &Sizes::eval_micro)
       .def_readonly("accumulation", &Sizes::accumulation);
@@ -87,6 +91,11 @@ void BindTypes(py::module_& module) {
       .def_property_readonly(
           "by_microbatch", [](const SymbolSpec& of) { return of.varies == Varies::kByMicrobatch; });
   Bind<Job>(module, "Job")
+      .def("layers_communicate",
+           [](const Job& of) {
+             return std::ranges::any_of(
+                 of.layers, [](const LayerSpec& layer) { return !layer.collectives.empty(); });
+           })
       .def_readonly("symbols", &Job::symbols)
       .def_readonly("sizes", &Job::sizes)
       .def_readonly("data", &Job::data)

@@ -26,6 +26,7 @@ from ppc._model.model import CapturedLayer, Model, Tie  # noqa: E402
 from ppc._model.plan import Plan, Simulation, Stage, compile  # noqa: E402
 from ppc._model.settings import Settings  # noqa: E402
 from ppc._split.split import split  # noqa: E402
+from ppc._spread.spread import device_mesh, group  # noqa: E402
 from ppc._train.loader import Loader  # noqa: E402
 from ppc._train.pipeline import Pipeline  # noqa: E402
 from ppc._train.scaler import GradScaler  # noqa: E402
@@ -52,6 +53,8 @@ __all__ = [
     "Tie",
     "capture",
     "compile",
+    "device_mesh",
+    "group",
     "is_capturing",
     "load_checkpoint",
     "load_plan",

@@ -8,6 +8,7 @@ add_library(ppc_executor_suite OBJECT
   random_test.cc
   ranks.cc
   refusal_test.cc
+  sharding_test.cc
   sizes_test.cc
   small_model.cc
   training_test.cc
@@ -28,7 +29,7 @@ set_source_files_properties(gloo_main.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_compile_options(executor_test PRIVATE -fPIC)
 ppc_warnings(executor_test)
 
-foreach(part training defaults data sizes gradients random collectives refusal failure launch transport)
+foreach(part training defaults data sizes gradients random collectives sharding refusal failure launch transport)
   add_test(NAME executor_${part} COMMAND executor_test --source-file=*/${part}_test.cc)
   set_tests_properties(executor_${part} PROPERTIES TIMEOUT 600)
 endforeach()

@@ -166,10 +166,61 @@ TEST_CASE("a layer deals out rows unevenly, in the group that it lists") {
   OnAllRanks(design, [&](Trial& trial) { trial.Train(FullBatches(design)); });
 }
 
-TEST_CASE("replicas whose layers talk to each other must run the same microbatches") {
-  const Design design = WithExchange([](const LayerCall&, at::Device) {
+TEST_CASE("a call that a layer does not list, or leaves out, stops every rank") {
+  using Call = std::function<void(Communicator&, const at::Tensor&)>;
+  const std::vector<std::pair<std::string, Call>> cases{
+      {"the forward pass has ended without the all-to-all `#0` of up to 6 f32",
+       [](Communicator&, const at::Tensor&) {}},
+      {"a layer starts the all-reduce of f32[3, 2] over the DATA group, but the plan has the "
+       "all-to-all",
+       [](Communicator& group, const at::Tensor& rows) {
+         group.AllReduce(rows, Reduction::kSum)->Wait();
+       }},
+      {"starts the all-to-all of f64[6]",
+       [](Communicator& group, const at::Tensor& rows) {
+         ExchangeRows(group, rows.to(at::kDouble), {1, 1, 1});
+       }},
+      {"starts the all-to-all of f32[12]", [](Communicator& group, const at::Tensor& rows) {
+         ExchangeRows(group, rows.repeat({2, 1}), {2, 2, 2});
+       }}};
+  for (const auto& [message, stray] : cases) {
+    const Design design = WithExchange([&](const LayerCall& call, at::Device device) {
+      Communicator& group = call.group(Group::kData);
+      const at::Tensor rows = at::ones({3, 2}, device);
+      if (group.rank() == 1) return stray(group, rows);
+      ExchangeRows(group, rows, {1, 1, 1});
+    });
+    OnAllRanks(design, [&](Trial& trial) {
+      ExpectThrow<Error>([&] { trial.Train(FullBatches(design)); }, message);
+    });
+  }
+}
+
+TEST_CASE("a replica with no microbatch adds zeros to a layer's sum") {
+  Design design = WithExchange([](const LayerCall& call, at::Device device) {
+    if (call.step == 0) return;  // the reference
+    const at::Tensor count = at::full({3, 2}, 1.0, device);
+    call.group(Group::kData).AllReduce(count, Reduction::kSum)->Wait();
+    Expect(count[0][0].item<double>() == 3 - call.microbatch);
+    Expect(call.filler == (call.microbatch > call.group(Group::kData).rank()));
+  });
+  design.edit_model = [list = design.edit_model](v1::Model& model) {
+    list(model);
+    model.mutable_layers(0)->mutable_collectives(0)->set_kind(v1::Collective::ALL_REDUCE);
+  };
+  OnAllRanks(design, [&](Trial& trial) {
+    trial.ExpectStepMatches(RandomBatches({{3}, {3, 3}, {3, 3, 2}}));
+  });
+}
+
+TEST_CASE("replicas whose layers gather from each other must run the same microbatches") {
+  Design design = WithExchange([](const LayerCall&, at::Device) {
     throw std::logic_error("a layer ran, though its peer would not have");
   });
+  design.edit_model = [list = design.edit_model](v1::Model& model) {
+    list(model);
+    model.mutable_layers(0)->mutable_collectives(0)->set_kind(v1::Collective::ALL_GATHER);
+  };
   OnAllRanks(design, [&](Trial& trial) {
     ExpectThrow<Error>([&] { trial.Train(RandomBatches({{3, 3}, {3, 3}, {3}})); },
                        "microbatch 1 runs with 3 rows in replica 0, and with 0 in replica 2");

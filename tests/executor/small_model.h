@@ -15,6 +15,7 @@ inline constexpr int64_t kWidth = 8;
 inline constexpr int64_t kVocabulary = 11;
 inline constexpr int64_t kIgnored = -100;
 inline constexpr int kLayerCount = 9;
+inline constexpr int64_t kExperts = 4;
 inline constexpr int kHead = kLayerCount - 2;
 
 struct Design {
@@ -22,6 +23,11 @@ struct Design {
   int dp = 1;
   int tp = 1;
   int cp = 1;
+  int ep = 1;  // Above 1, the layer `second` has experts.
+  int zero = 0;
+  int shard = 0;
+  bool has_room = false;     // a memory limit under which stages keep their parameters whole
+  bool lists_calls = false;  // of the blocks in the tensor group; their backward can then be split
   std::string schedule = "ONE_F_ONE_B";
   int micro = 3;
   int accumulation = 4;
@@ -50,9 +56,15 @@ at::Tensor Random(at::IntArrayRef shape, uint64_t seed);
 // Makes layers whose parameters depend only on their index.
 class SmallModel {
  public:
-  // With `tp` above 1, the blocks hold the part `tp_rank` of their hidden units.
-  SmallModel(Design design, at::Device device, int tp, int tp_rank)
-      : design_(std::move(design)), device_(device), tp_(tp), tp_rank_(tp_rank) {}
+  // With `tp` above 1, the blocks hold the part `tp_rank` of their hidden units. Likewise for
+  // experts.
+  SmallModel(Design design, at::Device device, int tp, int tp_rank, int ep = 1, int ep_rank = 0)
+      : design_(std::move(design)),
+        device_(device),
+        tp_(tp),
+        tp_rank_(tp_rank),
+        ep_(ep),
+        ep_rank_(ep_rank) {}
 
   Layer Make(int index);
   // This rank's part of a whole parameter of that name, or of its gradient.
@@ -62,11 +74,14 @@ class SmallModel {
   Parameter NewParameter(int index, const std::string& name, at::IntArrayRef shape) const;
   Parameter Table(int index);
   Layer Block(int index) const;
+  Layer Experts(int index) const;
 
   Design design_;
   at::Device device_;
   int tp_;
   int tp_rank_;
+  int ep_;
+  int ep_rank_;
   at::Tensor tied_table_;
 };
 

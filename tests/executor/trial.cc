@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "precompiled.h"
 
@@ -69,7 +70,8 @@ Microbatch Joined(const Batches& batches) {
 Trial::Trial(const Rank& rank, const Design& design, const VerifiedPlan& plan)
     : rank_(rank.rendezvous.rank),
       device_(rank.options.device),
-      model_(design, device_, design.tp, rank_ % design.tp) {
+      model_(design, device_, design.tp, rank_ % design.tp, design.ep,
+             rank_ / design.tp % design.ep) {
   executor_.emplace(
       plan, rank.rendezvous,
       [&](int index, const LayerSpec&) { return layers_[index] = model_.Make(index); },
@@ -138,15 +140,58 @@ Tensors Trial::ReferenceParameters() const {
   return tensors;
 }
 
-void Trial::ExpectReferenceGradients(double tolerance) const {
+void Trial::ForEachPair(
+    const std::function<void(const at::Tensor&, const at::Tensor&,
+                             const std::function<at::Tensor(const at::Tensor&)>&,
+                             const std::string&)>& check) const {
+  const Tensors updated = executor_->parameters();
+  std::map<const void*, size_t> places;
   for (const auto& [index, layer] : layers_) {
     for (size_t i = 0; i < layer.parameters.size(); ++i) {
       const Parameter& own = layer.parameters[i];
-      ExpectClose(own.tensor.grad(),
-                  model_.Shard(own.name, reference_[index].parameters[i].tensor.grad()), tolerance,
-                  fmt::format("the gradient of `{}` in layer {}", own.name, index));
+      const at::Tensor& shard = updated.at(
+          places.try_emplace(own.tensor.unsafeGetTensorImpl(), places.size()).first->second);
+      const auto part_of = [&](const at::Tensor& whole) {
+        at::Tensor local = model_.Shard(own.name, whole);
+        if (!local.defined() || shard.is_same(own.tensor) || local.dim() == 0) return local;
+        const Replicas over = executor_->plan().job().sizes.ShardedOver(own.expert);
+        const int64_t dimension = ShardedDimension(local.sizes(), over.count).value_or(0);
+        const int64_t chunk = (local.size(dimension) + over.count - 1) / over.count;
+        const int64_t start = executor_->position().dp_rank / over.stride % over.count * chunk;
+        return local.slice(dimension, start, start + chunk);
+      };
+      check(shard, reference_[index].parameters[i].tensor, part_of,
+            fmt::format("`{}` in layer {}", own.name, index));
     }
   }
+}
+
+void Trial::ExpectReferenceGradients(double tolerance) const {
+  ForEachPair([&](const auto& own, const auto& whole, const auto& part_of, const auto& name) {
+    ExpectClose(own.grad(), part_of(whole.grad()), tolerance, "the gradient of " + name);
+  });
+}
+
+void Trial::ExpectUpdateMatches(double tolerance) {
+  const at::NoGradGuard no_grad;
+  ++updates_;
+  for (const Tensors& tensors : {executor_->parameters(), ReferenceParameters()}) {
+    for (const at::Tensor& tensor : tensors) {
+      const at::Tensor gradient = std::exchange(tensor.mutable_grad(), {});
+      if (!gradient.defined()) continue;
+      auto& [mean, square] = moments_
+                                 .try_emplace(tensor.unsafeGetTensorImpl(), at::zeros_like(tensor),
+                                              at::zeros_like(tensor))
+                                 .first->second;
+      mean.lerp_(gradient, 0.1);
+      square.lerp_(gradient.square(), 0.001);
+      const at::Tensor scale = (square / (1 - std::pow(0.999, updates_))).sqrt() + 1e-6;
+      tensor.mul_(1 - 1e-4).sub_(mean / (1 - std::pow(0.9, updates_)) / scale, 1e-2);
+    }
+  }
+  ForEachPair([&](const auto& own, const auto& whole, const auto& part_of, const auto& name) {
+    ExpectClose(own, part_of(whole), tolerance, name);
+  });
 }
 
 void Trial::ExpectStepMatches(const Batches& batches, double tolerance) {

@@ -48,8 +48,18 @@ class Trial {
   // A step in both, with the same loss and gradients.
   void ExpectStepMatches(const Batches& batches, double tolerance = 1e-5);
   void ExpectStepMatchesByMicrobatch(const Batches& batches);
+  // Updates both with AdamW, clears their gradients, and compares their parameters.
+  void ExpectUpdateMatches(double tolerance);
 
  private:
+  // Calls `check` with what the optimizer updates for each parameter, and the reference's.
+  void ForEachPair(
+      const std::function<void(const at::Tensor& own, const at::Tensor& whole,
+                               const std::function<at::Tensor(const at::Tensor&)>& part_of,
+                               const std::string& name)>& check) const;
+
+  std::map<const void*, std::pair<at::Tensor, at::Tensor>> moments_;
+  int updates_ = 0;
   int rank_;
   at::Device device_;
   SmallModel model_;

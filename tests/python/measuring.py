@@ -78,7 +78,14 @@ def record():
     return profile(activities=[ProfilerActivity.CPU], profile_memory=True)
 
 
+def levels(recording, since=None):
+    """The bytes that were allocated in the recording and are still live, after each change."""
+    events = sorted(recording.profiler.kineto_results.events(), key=lambda each: each.start_ns())
+    start = next((each.start_ns() for each in events if each.name() == since), 0)
+    changes = [each for each in events if each.name() == "[memory]"]
+    sums = itertools.accumulate(each.nbytes() for each in changes)
+    return [level for each, level in zip(changes, sums, strict=True) if each.start_ns() >= start]
+
+
 def rise(recording):
-    events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda each: each.start_ns())
-    return max(itertools.accumulate(each.nbytes() for each in events), default=0)
+    return max(levels(recording), default=0)

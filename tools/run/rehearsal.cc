@@ -36,7 +36,7 @@ class Rehearsal {
 
   void Train(int64_t step) {
     CheckLoss(Step(Phase::kTrain, step).loss);
-    stand_ins_.CheckGradients();
+    stand_ins_.CheckGradients(executor_.parameters());
     executor_.ClipGradients();
   }
 

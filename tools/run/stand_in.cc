@@ -56,7 +56,7 @@ struct Visit {
       return symbols.contains(name) ? symbols.at(name) : sizes->PositionValue(name, rank);
     };
     for (const CollectiveSpec& each : spec->collectives) {
-      if (each.pass != pass || Evaluate(each.when, values) == 0) continue;
+      if (each.pass != pass || !each.RunsIn(phase) || Evaluate(each.when, values) == 0) continue;
       const std::vector<int> members = sizes->RanksAlong(AxesOf(each.group), rank);
       std::vector<int64_t> shape;
       for (const Expr& size : each.tensor ? each.tensor->shape : std::vector<Expr>())
@@ -178,12 +178,13 @@ Layer StandIns::Make(int index) {
   return {forward, parameters};
 }
 
-void StandIns::CheckGradients() const {
-  for (const auto& [parameter, sum] : expected_gradients_) {
+void StandIns::CheckGradients(const Tensors& updated) const {
+  for (size_t i = 0; i < updated.size(); ++i) {
+    const auto& [parameter, sum] = expected_gradients_[i];
     if (sum == 0) continue;
-    CheckArrival("the summed gradient of " + parameter.name, parameter.tensor.grad(),
-                 at::full_like(parameter.tensor, sum), /*is_sum=*/true);
-    parameter.tensor.mutable_grad().reset();
+    CheckArrival("the summed gradient of " + parameter.name, updated[i].grad(),
+                 at::full_like(updated[i], sum), /*is_sum=*/true);
+    updated[i].mutable_grad().reset();
   }
 }
 

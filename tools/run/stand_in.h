@@ -20,7 +20,8 @@ class StandIns {
 
   Layer Make(int index);
   // Checks the sums that a training step left in the parameters, and clears them.
-  void CheckGradients() const;
+  // `updated` is what Executor::parameters gives.
+  void CheckGradients(const Tensors& updated) const;
 
  private:
   Parameter NewParameter(int index, std::optional<int> tie);

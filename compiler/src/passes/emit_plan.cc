@@ -6,6 +6,7 @@
 #include "ppc/schemas/collective_writer.h"
 #include "schedules/schedules.h"
 #include "simulate/issue_order.h"
+#include "simulate/shard_moves.h"
 
 namespace ppc {
 namespace {
@@ -88,11 +89,12 @@ class ProgramWriter {
   void WriteStep(Role role) {
     const Phase phase = PhaseOf(role);
     Boundaries boundaries(job_, phase);
-    const Pipeline pipeline = boundaries.PipelineOf(draft_.layout);
+    Pipeline pipeline = boundaries.PipelineOf(draft_.layout);
     const ActionLists eval_order =
         phase == Phase::kEval ? EvaluationOrder(pipeline) : ActionLists();
     const ActionLists& order = phase == Phase::kEval ? eval_order : draft_.order;
-    const bool spans_replicas = job_.LayersSpanReplicas(phase);
+    KeepWhatFits(pipeline, order, phase, job_.memory_bytes);
+    const bool needs_rows = job_.NeedsRows(phase);
     std::vector<std::vector<Issued>> lists = OrderIssue(pipeline, order, phase);
     for (int rank = 0; rank < pipeline.ranks; ++rank) {
       const std::vector<Issued> issued = std::move(lists[rank]);
@@ -100,18 +102,34 @@ class ProgramWriter {
       list.ops.reserve(issued.size() + 2 * (job_.ties.size() + job_.collectives.size()) + 64);
       collectives_.Add(phase, Planned::PROLOGUE, 0, list.ops);
       if (phase == Phase::kTrain) collectives_.Add(phase, Planned::WEIGHTS, 0, list.ops);
-      if (spans_replicas) collectives_.Add(phase, Planned::ROWS, 0, list.ops);
-      WriteActions(issued, AssignSlots(pipeline, issued), list);
+      if (needs_rows) collectives_.Add(phase, Planned::ROWS, 0, list.ops);
+      WriteActions(phase, issued, AssignSlots(pipeline, issued), list);
       WriteClosing(phase, rank, list.ops);
     }
   }
 
-  void WriteActions(const std::vector<Issued>& all, const SlotAssignment& slots,
+  void WriteMove(Phase phase, const Issued& issued, std::vector<Op>& ops) {
+    const int stage = issued.action.stage;
+    const auto purpose = static_cast<Planned::Purpose>(issued.move);
+    if (issued.move == ShardMove::kRelease) {
+      ops.push_back({.kind = Op::kRelease, .stage = static_cast<uint16_t>(stage)});
+    } else if (issued.is_wait) {
+      collectives_.WaitFor(phase, purpose, stage, ops);
+    } else {
+      collectives_.Add(phase, purpose, stage, ops);
+    }
+  }
+
+  void WriteActions(Phase phase, const std::vector<Issued>& all, const SlotAssignment& slots,
                     RankProgram& list) {
     list.slot_bytes.assign(slots.slot_bytes.begin(), slots.slot_bytes.end());
     auto slot = slots.slot_of_receive.begin();
     for (const Issued& issued : all) {
       const Action& action = issued.action;
+      if (issued.move != ShardMove::kNone) {
+        WriteMove(phase, issued, list.ops);
+        continue;
+      }
       if (action.kind == ActionKind::kReduceGradients) {
         collectives_.Add(Phase::kTrain, Planned::GRADIENTS, action.stage, list.ops);
         continue;

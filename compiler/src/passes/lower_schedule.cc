@@ -30,7 +30,7 @@ ScheduleTable LowerSchedule(const ScheduleTable& table) {
   for (const std::vector<Issued>& list : OrderIssue(pipeline, order)) {
     std::vector<Action>& row = lowered.rows.emplace_back();
     for (const Issued& issued : list) {
-      if (!issued.is_wait) row.push_back(issued.action);
+      if (!issued.is_wait && issued.move == ShardMove::kNone) row.push_back(issued.action);
     }
   }
   return lowered;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "simulate/shard_moves.h"
+
 namespace ppc {
 namespace {
 
@@ -95,6 +97,7 @@ std::vector<std::vector<Issued>> OrderIssue(const Pipeline& pipeline, const Acti
       }
     }
     sends.WaitForAll(list);
+    if (pipeline.zero > 0) list = WithShardMoves(pipeline, list);
   }
   return lists;
 }

@@ -13,9 +13,14 @@
 
 namespace ppc {
 
+// What moves a stage's shards. The collectives are numbered as their purposes in plan.proto.
+enum class ShardMove : uint8_t { kNone, kRelease, kGather = 10, kBriefGather, kScatter };
+
 struct Issued {
   Action action;
-  bool is_wait = false;  // for the send `action`
+  bool is_wait = false;  // for the send `action`, or for the move
+  // With one, `action` is the stage's reduction, and only names the stage.
+  ShardMove move = ShardMove::kNone;
 };
 
 // The order must not deadlock.

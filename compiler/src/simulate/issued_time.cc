@@ -52,7 +52,8 @@ class Player {
   // Returns false if the rank must wait for its peer.
   bool Play(int index) {
     Rank& rank = ranks_[index];
-    const auto& [action, is_wait] = *Head(index);
+    const auto& [action, is_wait, move] = *Head(index);
+    if (move != ShardMove::kNone) return true;
     if (is_wait) {
       rank.compute_free =
           std::max(rank.compute_free,

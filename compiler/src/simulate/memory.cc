@@ -1,6 +1,7 @@
 #include "simulate/memory.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "ppc/schemas/arithmetic.h"
@@ -63,6 +64,61 @@ class Results {
   std::set<std::pair<int, int>> sharing_;
 };
 
+// The sharded weights and gradients that are whole for now.
+class WholeParameters {
+ public:
+  WholeParameters(const Pipeline& pipeline, const std::vector<Issued>& list) : pipeline_(pipeline) {
+    for (const auto& [action, is_wait, move] : list) {
+      if (move == ShardMove::kScatter && !is_wait) ++stages_[action.stage].scatters;
+    }
+  }
+
+  void Move(const Issued& issued) {
+    const ShardMemory& shards = pipeline_.stages[issued.action.stage].shards;
+    Stage& stage = stages_[issued.action.stage];
+    if (issued.move == ShardMove::kGather) {
+      stage.weights = shards.kept_weights + (issued.is_wait ? 0 : shards.gather);
+    } else if (issued.move != ShardMove::kScatter) {
+      const bool starts = issued.move == ShardMove::kBriefGather && !issued.is_wait;
+      stage.weights = starts ? shards.brief_gather : 0;
+    } else if (issued.is_wait) {
+      stage.tail = 0;
+      if (++stage.ended == stage.scatters) stage.gradients = 0;
+    }
+  }
+
+  WideInt During(const Action& compute) {
+    if (stages_.empty()) return 0;
+    const ShardMemory& shards = pipeline_.stages[compute.stage].shards;
+    Stage& own = stages_[compute.stage];
+    bool scatters = false;
+    if (own.scatters == 1 && compute.kind != ActionKind::kForward) {
+      own.gradients = shards.kept_gradients;
+    } else if (compute.kind == ActionKind::kBackwardInput) {
+      own.gradients = shards.early_gradients;
+    } else {
+      scatters = compute.kind != ActionKind::kForward;
+    }
+    WideInt bytes = scatters ? shards.scatter : 0;
+    for (const auto& [index, stage] : stages_)
+      bytes += stage.weights + stage.gradients + stage.tail;
+    if (scatters) own.tail = shards.scatter_tail;
+    return bytes;
+  }
+
+ private:
+  struct Stage {
+    int scatters = 0;
+    int ended = 0;
+    int64_t weights = 0;
+    int64_t gradients = 0;
+    int64_t tail = 0;
+  };
+
+  const Pipeline& pipeline_;
+  std::map<int, Stage> stages_;
+};
+
 }  // namespace
 
 RankMemory MeasureRank(const Pipeline& pipeline, int rank, const std::vector<Issued>& list,
@@ -72,13 +128,20 @@ RankMemory MeasureRank(const Pipeline& pipeline, int rank, const std::vector<Iss
   for (const int64_t bytes : slot_bytes) fixed += bytes;
   Results results(pipeline);
   int64_t held = 0;
-  for (const auto& [action, is_wait] : list) {
-    if (is_wait) results.Sent(action);
+  WholeParameters whole(pipeline, list);
+  for (const Issued& issued : list) {
+    const Action& action = issued.action;
+    if (issued.move != ShardMove::kNone) {
+      whole.Move(issued);
+    } else if (issued.is_wait) {
+      results.Sent(action);
+    }
     if (!action.is_compute()) continue;
     results.Begin(action);
     const int64_t during = SaturatingAdd(held, pipeline.HeldRise(action));
     memory.peak_activations = std::max(memory.peak_activations, during);
-    memory.peak = std::max(memory.peak, Saturate(fixed + results.bytes() + during));
+    memory.peak =
+        std::max(memory.peak, Saturate(fixed + results.bytes() + during + whole.During(action)));
     held += pipeline.HeldChange(action);
     results.End(action);
   }

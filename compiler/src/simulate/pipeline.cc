@@ -142,6 +142,7 @@ void Boundaries::AddTiesAndData(const Layout& layout, Pipeline& pipeline) {
 
 Pipeline Boundaries::PipelineOf(const Layout& layout) {
   Pipeline pipeline{static_cast<int>(job_.sizes.pp), static_cast<int>(job_.sizes.accumulation)};
+  pipeline.zero = job_.sizes.zero;
   int first_copy = 0;
   for (size_t i = 0; i < layout.ranks.size(); first_copy += layout.layer_counts[i++]) {
     const int rank = layout.ranks[i];
@@ -150,6 +151,9 @@ Pipeline Boundaries::PipelineOf(const Layout& layout) {
     PipelineStage& stage = pipeline.stages.emplace_back(
         PipelineStage{rank, job_.WorkOf(first_copy, place.count), MemoryAt(place)});
     pipeline.resident[rank].parameters += stage.work.parameter_bytes;
+    stage.shards = ShardMemoryOfStage(job_, place);
+    stage.keeps_weights = pipeline.zero < 3;
+    stage.keeps_gradients = pipeline.zero < 2;
     if (i == 0) continue;
     const Crossing& crossing = Before(first_copy);
     stage.returns_gradient = crossing.returns_gradient;

@@ -37,6 +37,10 @@ struct PipelineStage {
   // receives from one.
   int64_t sent_bytes[2] = {};
   int64_t slot_bytes[2] = {};
+  ShardMemory shards = {};
+  // Whether they stay whole from one microbatch to the next, which saves traffic and takes memory.
+  bool keeps_weights = true;
+  bool keeps_gradients = true;
 };
 
 // What a rank holds whatever it does.
@@ -50,6 +54,7 @@ struct Pipeline {
   int microbatches = 1;
   std::vector<PipelineStage> stages;
   std::vector<Resident> resident = std::vector<Resident>(ranks);
+  int64_t zero = 0;  // as in Sizes
 
   int stage_count() const { return static_cast<int>(stages.size()); }
   int64_t Duration(const Action& compute) const;

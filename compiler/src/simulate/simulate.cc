@@ -24,6 +24,14 @@ std::vector<Issued> IssuedBy(const Plan& plan, const RankProgram& program) {
   for (const Op& op : program.ops) {
     if (const std::optional<Action> action = ActionOf(op, plan)) list.push_back({*action});
     if (op.kind == Op::kWait) list.push_back({SendEndedBy(op), true});
+    const Planned* call = plan.CollectiveOf(op);
+    if (op.kind == Op::kRelease) {
+      list.push_back({{ActionKind::kReduceGradients, op.stage, 0}, false, ShardMove::kRelease});
+    } else if (call != nullptr && MovesShards(call->purpose())) {
+      list.push_back({{ActionKind::kReduceGradients, static_cast<int32_t>(call->index()), 0},
+                      op.kind == Op::kCollectiveWait,
+                      static_cast<ShardMove>(call->purpose())});
+    }
   }
   return list;
 }

@@ -1,5 +1,6 @@
 #include "autograd/autograd_nodes.h"
 
+#include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/functions/tensor.h>
@@ -7,9 +8,13 @@
 #include <torch/csrc/autograd/generated/Functions.h>
 
 #include <array>
+#include <map>
+#include <mutex>
 #include <string_view>
 #include <typeinfo>
 #include <utility>
+
+#include "ppc/executor/split_backward.h"
 
 namespace ppc {
 namespace {
@@ -43,28 +48,61 @@ void ReleaseUnread(Node& node, autograd::SavedVariable Product::* left,
   if (!node.should_compute_output(edges[1])) product.*left = autograd::SavedVariable();
 }
 
+struct Declared {
+  std::mutex mutex;
+  std::map<std::string, NodeKind> kinds;  // by the node's name
+};
+
+Declared& TheDeclared() {
+  static Declared declared;
+  return declared;
+}
+
+void FollowHistory(const at::Tensor& follower, const at::Tensor& tensor) {
+  const auto node = MakeNode<autograd::Identity>();
+  node->add_next_edge(autograd::impl::gradient_edge(tensor));
+  autograd::set_history(follower, node);
+}
+
 }  // namespace
+
+void DeclareSplittable(std::string node_name, bool communicates) {
+  const std::scoped_lock lock(TheDeclared().mutex);
+  TheDeclared().kinds[std::move(node_name)] =
+      communicates ? NodeKind::kCommunicates : NodeKind::kPlain;
+}
 
 at::Tensor WritableAlias(const at::Tensor& leaf) {
   if (!leaf.requires_grad()) return leaf;
   at::Tensor alias(leaf.unsafeGetTensorImpl()->shallow_copy_and_detach(
       autograd::impl::version_counter(leaf), /*allow_tensor_metadata_change=*/true));
-  if (!at::GradMode::is_enabled()) return alias;
-  const auto node = MakeNode<autograd::Identity>();
-  node->add_next_edge(autograd::impl::gradient_edge(leaf));
-  autograd::set_history(alias, node);
+  if (at::GradMode::is_enabled()) FollowHistory(alias, leaf);
   return alias;
 }
 
-bool IsOpaque(const Node& node) {
-  if (IsGenerated(node) || Is<autograd::AccumulateGrad>(node) || Is<autograd::Identity>(node)) {
-    return false;
+at::Tensor HistoryOf(const at::Tensor& tensor) {
+  if (!tensor.requires_grad()) return {};
+  if (tensor.layout() != at::kStrided) return tensor;
+  at::Tensor history = at::empty({0}, tensor.options());
+  history.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(),
+                                                       std::vector<int64_t>(tensor.dim()));
+  FollowHistory(history, tensor);
+  return history;
+}
+
+NodeKind KindOf(const Node& node) {
+  if (IsGenerated(node) || Is<autograd::AccumulateGrad>(node) || Is<autograd::Identity>(node) ||
+      Is<autograd::CopyBackwards>(node) || Is<autograd::NotImplemented>(node)) {
+    return NodeKind::kPlain;
   }
   if (Is<autograd::CopySlices>(node)) {
     const auto& in_place = static_cast<const autograd::CopySlices&>(node).fn;
-    return in_place && IsOpaque(*in_place);
+    return in_place ? KindOf(*in_place) : NodeKind::kPlain;
   }
-  return !Is<autograd::CopyBackwards>(node) && !Is<autograd::NotImplemented>(node);
+  const std::string name = node.name();
+  const std::scoped_lock lock(TheDeclared().mutex);
+  const auto found = TheDeclared().kinds.find(name);
+  return found == TheDeclared().kinds.end() ? NodeKind::kOpaque : found->second;
 }
 
 std::span<const size_t> FactorEdges(const Node& node) {

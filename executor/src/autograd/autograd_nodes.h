@@ -24,8 +24,13 @@ auto MakeNode() {
 // write that spoils a saved tensor is still caught.
 at::Tensor WritableAlias(const at::Tensor& leaf);
 
-// Whether the node runs code that LibTorch did not write, which may hide further gradients.
-bool IsOpaque(const torch::autograd::Node& node);
+// It has the tensor's type and history but no memory, so it can only start a backward pass.
+at::Tensor HistoryOf(const at::Tensor& tensor);
+
+// An opaque node runs code that LibTorch did not write, and no one has declared splittable. It may
+// hide further gradients.
+enum class NodeKind { kPlain, kCommunicates, kOpaque };
+NodeKind KindOf(const torch::autograd::Node& node);
 
 // The edges to the two factors of a matrix product or a convolution; none for any other node.
 // These are the nodes that spend real time on a weight gradient, and can compute it by itself.

@@ -1,7 +1,8 @@
 // The graph is cut in two, and LibTorch's engine runs each part once.
 //
-// A node is *early* if it leads to an input of the stage, and *late* otherwise. No late node leads
-// to an early one, so every edge across the cut leaves an early node, in one of two ways:
+// A node is *early* if it leads to an input of the stage or to a collective, and *late* otherwise.
+// No late node leads to an early one, so every edge across the cut leaves an early node, in one of
+// two ways:
 //
 // - A product (a linear layer or a convolution) is *deferred*. It runs in both halves, first with
 //   only its early edges and then with only its late ones, and keeps its gradient in between.
@@ -18,7 +19,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <iterator>
 #include <memory>
 #include <stdexcept>
 #include <utility>
@@ -148,7 +148,7 @@ class Graph {
 
   bool IsEarly(const Node* node) const {
     const Reach& reach = reach_.at(node);
-    return has_input_ ? reach.input : reach.product;
+    return reach.collective || (has_input_ ? reach.input : reach.product);
   }
   bool IsLate(const Edge& edge) const { return edge.is_valid() && !IsEarly(edge.function.get()); }
 
@@ -156,6 +156,7 @@ class Graph {
   struct Reach {
     bool input = false;
     bool product = false;
+    bool collective = false;
   };
 
   // Depth first, without recursion: an unrolled loop makes a graph thousands of nodes deep.
@@ -177,17 +178,20 @@ class Graph {
   }
 
   void Finish(const NodePointer& node, const InputTaps& inputs) {
+    const NodeKind kind = KindOf(*node);
     Reach reach{.input = node->num_outputs() == 0 && inputs.Contains(node.get()),
-                .product = !FactorEdges(*node).empty()};
+                .product = !FactorEdges(*node).empty(),
+                .collective = kind == NodeKind::kCommunicates};
     for (const Edge& edge : node->next_edges()) {
       if (!edge.is_valid()) continue;
       const Reach& next = reach_.at(edge.function.get());
       reach.input |= next.input;
       reach.product |= next.product;
+      reach.collective |= next.collective;
     }
     reach_[node.get()] = reach;
     has_input_ |= reach.input;
-    if (IsOpaque(*node)) opaque_node_ = node.get();
+    if (kind == NodeKind::kOpaque) opaque_node_ = node.get();
     nodes_.push_back(node);
   }
 
@@ -360,11 +364,6 @@ void PendingWeightGradients::Add(Edge edge, at::Tensor gradient) {
   if (!gradient.defined()) return;
   edges_.push_back(std::move(edge));
   gradients_.push_back(std::move(gradient));
-}
-
-void PendingWeightGradients::Append(PendingWeightGradients other) {
-  std::ranges::move(other.edges_, std::back_inserter(edges_));
-  std::ranges::move(other.gradients_, std::back_inserter(gradients_));
 }
 
 void PendingWeightGradients::Accumulate() {

@@ -39,6 +39,8 @@ std::string DescribeCall(const Call& call) {
       return "FinishEval";
     case Call::Kind::kNorm:
       return "ClipGradients";
+    case Call::Kind::kTrainer:
+      return "a collective of the trainer's, between steps";
     case Call::Kind::kTimeline:
       return "WriteTrace";
   }
@@ -46,7 +48,7 @@ std::string DescribeCall(const Call& call) {
 }
 
 std::string DescribeOp(const Op& op, const Plan& plan) {
-  if (plan.CollectiveOf(op) != nullptr) return Describe(op, plan);
+  if (op.is_collective() || op.kind == Op::kRelease) return Describe(op, plan);
   if (!op.is_compute()) return DescribeMessage(op);
   return fmt::format("{} of stage {}, microbatch {}", KindName(op.kind), op.stage, op.microbatch);
 }

@@ -11,7 +11,7 @@
 namespace ppc::runtime {
 
 struct Call {
-  enum class Kind { kStartup, kTrain, kEval, kEvalEnd, kNorm, kTimeline };
+  enum class Kind { kStartup, kTrain, kEval, kEvalEnd, kNorm, kTrainer, kTimeline };
 
   Kind kind = Kind::kStartup;
   int64_t step = 0;                      // of training or evaluation

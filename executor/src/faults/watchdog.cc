@@ -136,6 +136,7 @@ struct Watchdog::State {
     if (!departure || !activity.in_call) return false;
     const Progress& theirs = departure->progress;
     if (progress.rounds != theirs.rounds) return progress.rounds > theirs.rounds;
+    if (activity.call.kind == Call::Kind::kTrainer) return false;  // Only its members matter.
     if (activity.call.kind != Call::Kind::kEval) return true;
     return progress.replica == theirs.replica && progress.eval_steps >= theirs.eval_steps;
   }
@@ -356,7 +357,7 @@ void Watchdog::EndCall() {
   Progress& progress = state_->progress;
   if (call.kind == Call::Kind::kEval) {
     ++progress.eval_steps;
-  } else {
+  } else if (call.kind != Call::Kind::kTrainer) {
     progress = {progress.rounds + 1, 0, progress.replica};
   }
   if (state_->end_awaited) state_->changed.notify_all();

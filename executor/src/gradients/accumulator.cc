@@ -32,8 +32,8 @@ class Accumulator::Tap : public autograd::FunctionPreHook {
 
   autograd::variable_list operator()(const autograd::variable_list& gradients) override {
     if (gradients[0].defined()) {
-      owner_.Add(gradients[0]);
-      ++owner_.arrivals_;
+      owner_.AddToSum(gradients[0]);
+      owner_.NoteArrival();
     }
     return autograd::variable_list(1);
   }
@@ -100,10 +100,14 @@ at::Tensor Accumulator::NewSum() {
       .set_(bucket_->buffer.storage(), offset_, parameter_.sizes());
 }
 
-// The first gradient is copied, since it may lie in a message's buffer.
-void Accumulator::Add(const at::Tensor& gradient) {
-  const at::NoGradGuard no_grad;
+void Accumulator::NoteArrival() {
   used_ = true;
+  ++arrivals_;
+}
+
+// The first gradient is copied, since it may lie in a message's buffer.
+void Accumulator::AddToSum(const at::Tensor& gradient) {
+  const at::NoGradGuard no_grad;
   if (gradient.layout() == at::kStrided) {
     if (!sum_.defined()) {
       sum_ = NewSum().copy_(gradient);
@@ -127,8 +131,8 @@ void Accumulator::Add(const at::Tensor& gradient) {
 void Accumulator::Collect() {
   const at::Tensor written = std::exchange(parameter_.mutable_grad(), {});
   if (!written.defined()) return;
-  Add(written);
-  written_directly_ = true;
+  AddToSum(written);
+  used_ = written_directly_ = true;
 }
 
 void Accumulator::ZeroIfEmpty() {

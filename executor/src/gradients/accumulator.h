@@ -40,6 +40,9 @@ class Accumulator {
   // For hooks that a layer has registered since.
   void SetHooksAside();
   bool has_hooks() const;
+  // A shard's gradient comes by way of its ShardSet, in these two parts.
+  void NoteArrival();
+  void AddToSum(const at::Tensor& gradient);
   // How many gradients autograd has brought since the last call.
   int TakeArrivals() { return std::exchange(arrivals_, 0); }
 
@@ -49,6 +52,7 @@ class Accumulator {
   bool used() const { return used_; }
   void set_used(bool used) { used_ = used; }
   bool written_directly() const { return written_directly_; }
+  void set_written_directly() { written_directly_ = true; }
   void ZeroIfEmpty();
   const at::Tensor& sum() const { return sum_; }
 
@@ -79,7 +83,6 @@ class Accumulator {
 
   at::ScalarType GradientType() const;
   at::Tensor NewSum();
-  void Add(const at::Tensor& gradient);
   void RunNode(const at::Tensor& gradient) const;
   void RemoveTap();
   void RestoreHooksBefore();

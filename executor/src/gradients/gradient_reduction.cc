@@ -10,6 +10,15 @@
 namespace ppc::runtime {
 
 void GradientReduction::Prepare(int64_t bucket_bytes, Handshake& handshake) {
+  for (const Member& member : members_) {
+    if (member.accumulator->parameter().requires_grad() &&
+        (group_->size() > 1 || shards_ != nullptr)) {
+      reduced_.push_back(member.accumulator);
+    }
+  }
+  if (!reduced_.empty()) {
+    used_ = at::empty({std::ssize(reduced_)}, reduced_.front()->SumOptions().dtype(at::kInt));
+  }
   if (group_->size() == 1) return;
   std::vector<std::string> layout;
   for (const auto& [accumulator, sharded] : members_) {
@@ -21,8 +30,6 @@ void GradientReduction::Prepare(int64_t bucket_bytes, Handshake& handshake) {
                         : "frozen"));
   }
   handshake.CompareLayout(name_, group_->ranks(), layout);
-  if (reduced_.empty()) return;
-  used_ = at::empty({std::ssize(reduced_)}, buckets_.front().options.dtype(at::kInt));
 }
 
 // Sharing saves latency, but a bucket takes all its memory at its first gradient. So a large
@@ -42,7 +49,6 @@ size_t GradientReduction::AddToBucket(Accumulator& accumulator, int64_t bucket_b
     if (shares) shared_buckets_.push_back(index);
   }
   accumulator.JoinBucket(buckets_[index]);
-  reduced_.push_back(&accumulator);
   return index;
 }
 
@@ -61,10 +67,10 @@ void GradientReduction::Start() {
     accumulator->Collect();
     accumulator->ZeroIfEmpty();
   }
+  StartFlags();
   for (const Bucket& bucket : buckets_) {
     transfers_.push_back(group_->AllReduce(bucket.buffer, Reduction::kSum));
   }
-  StartFlags();
 }
 
 void GradientReduction::StartFlags() {
@@ -73,6 +79,7 @@ void GradientReduction::StartFlags() {
   for (int64_t i = 0; i < std::ssize(reduced_); ++i) {
     if (!reduced_[i]->used()) used_[i].zero_();
   }
+  if (shards_ != nullptr) shards_->AllReduce(used_, Reduction::kMax)->Wait();
   transfers_.push_back(group_->AllReduce(used_, Reduction::kMax));
 }
 

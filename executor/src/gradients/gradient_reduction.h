@@ -17,7 +17,9 @@ namespace ppc::runtime {
 
 class GradientReduction {
  public:
-  GradientReduction(std::string name, RankGroup& group) : name_(std::move(name)), group_(&group) {}
+  // `shards`, if given, holds the other shards of the parameters.
+  GradientReduction(std::string name, RankGroup& group, RankGroup* shards)
+      : name_(std::move(name)), group_(&group), shards_(shards) {}
 
   void Add(Accumulator& accumulator, bool sharded) { members_.push_back({&accumulator, sharded}); }
 
@@ -26,7 +28,7 @@ class GradientReduction {
   void BroadcastParameters();
 
   void Start();
-  // Part of Start: finds which parameters any member of the group has a gradient for.
+  // Part of Start: finds which parameters any member of either group has a gradient for.
   void StartFlags();
   void Wait();
   // Tells the accumulators what the flags say. It reads the device's memory.
@@ -43,9 +45,11 @@ class GradientReduction {
 
   std::string name_;
   RankGroup* group_;
+  RankGroup* shards_;
   std::vector<Member> members_;
-  std::vector<Accumulator*> reduced_;  // the trainable ones, unless the group is this rank alone
-  std::deque<Bucket> buckets_;         // The accumulators point into it.
+  std::vector<Accumulator*>
+      reduced_;                 // the trainable ones, unless no other rank has a part in them
+  std::deque<Bucket> buckets_;  // The accumulators point into it.
   std::vector<size_t> shared_buckets_;
   at::Tensor used_;  // a flag for each of `reduced_`
   std::vector<std::unique_ptr<Transfer>> transfers_;

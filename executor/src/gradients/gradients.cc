@@ -33,6 +33,10 @@ void CheckParameter(const Job& job, const Stage::LocalLayer& layer, const Parame
         fmt::format("is on {}, but the executor runs on {}", tensor.device().str(), device.str()),
         "move the layer in the layer factory, or set the executor's device");
   }
+  if (parameter.expert && job.sizes.ep > 1 && (parameter.tie || !job.has_experts)) {
+    RefuseParameter(owner, "is marked as an expert's, but is tied, or the model has no experts",
+                    "give its layer an expert_state, and no tie");
+  }
   if (!parameter.tie) return;
   const int tie = *parameter.tie;
   if (tie < 0 || tie >= std::ssize(job.ties) || !job.Holds(job.ties[tie], layer.index, 1)) {
@@ -52,25 +56,38 @@ at::Tensor Norm(const at::Tensor& gradient) {
   return at::linalg_vector_norm(values, 2, std::nullopt, /*keepdim=*/false, dtype).to(at::kDouble);
 }
 
+// The group that holds the other shards; null if there is none.
+RankGroup* ShardGroup(const Job& job, const Groups& groups, int stage, bool expert) {
+  if (job.sizes.ShardedOver(expert).count == 1) return nullptr;
+  return &groups.ForParameters(Planned::SCATTER, stage, expert);
+}
+
 }  // namespace
 
 Gradients::Gradients(const Job& job, const std::map<int, Stage>& stages, const Groups& groups,
                      int rank, at::Device device)
     : position_(job.sizes.PositionOf(rank)), device_(device) {
   for (const auto& [index, stage] : stages) {
-    stages_.try_emplace(index, fmt::format("stage {}", index),
-                        groups.For(Planned::GRADIENTS, index));
+    for (const bool expert : {false, true}) {
+      if (expert && !job.has_experts) break;
+      stages_[index].emplace_back(fmt::format("{}stage {}", expert ? "the experts of " : "", index),
+                                  groups.ForParameters(Planned::GRADIENTS, index, expert),
+                                  ShardGroup(job, groups, index, expert));
+    }
+    if (job.sizes.zero > 0) shards_.try_emplace(index, stage.layers().size());
     for (const Stage::LocalLayer& layer : stage.layers()) {
       for (const Parameter& parameter : layer.code.parameters) {
-        Add(job, index, layer, parameter, groups);
+        const Entry& entry = Add(job, index, layer, parameter, groups);
+        of_stage_[index].insert(&entry - entries_.data());
+        if (entry.set != nullptr) shards_.at(index).Add(&layer - stage.layers().data(), *entry.set);
       }
       CheckTiesAreMarked(job, layer);
     }
   }
 }
 
-void Gradients::Add(const Job& job, int stage, const Stage::LocalLayer& layer,
-                    const Parameter& parameter, const Groups& groups) {
+const Gradients::Entry& Gradients::Add(const Job& job, int stage, const Stage::LocalLayer& layer,
+                                       const Parameter& parameter, const Groups& groups) {
   std::string owner = fmt::format("parameter {} of {}", Quoted(parameter.name), Stage::Name(layer));
   CheckParameter(job, layer, parameter, owner, device_);
   const at::Tensor& tensor = parameter.tensor;
@@ -79,31 +96,64 @@ void Gradients::Add(const Job& job, int stage, const Stage::LocalLayer& layer,
     const Entry& first = entries_[found->second];
     if (first.parameter.tie == parameter.tie &&
         (parameter.tie || first.stage == stage || !tensor.requires_grad())) {
-      if (first.stage != stage) of_stage_[stage].push_back(first.accumulator.get());
-      return;
+      return first;
     }
     RefuseParameter(owner, fmt::format("is also {}, but no one tie covers both", first.owner),
                     "declare the two layers in the model's `ties`, and set Parameter::tie on both");
   }
+  const bool expert = parameter.expert && job.has_experts;
   RankGroup& group = parameter.tie ? groups.For(Planned::TIE, *parameter.tie)
-                                   : groups.For(Planned::GRADIENTS, stage);
+                                   : groups.ForParameters(Planned::GRADIENTS, stage, expert);
+  RankGroup* shards = ShardGroup(job, groups, stage, expert);
   if (parameter.tie &&
-      !ties_.try_emplace(*parameter.tie, fmt::format("tie {}", *parameter.tie), group).second) {
+      !ties_.try_emplace(*parameter.tie, fmt::format("tie {}", *parameter.tie), group, shards)
+           .second) {
     RefuseParameter(owner,
                     fmt::format("is a second tensor for tie {} on this rank", *parameter.tie),
                     "tied layers on one rank must share one tensor");
   }
-  auto accumulator = std::make_unique<Accumulator>(tensor);
-  (parameter.tie ? ties_.at(*parameter.tie) : stages_.at(stage))
+  ShardSet* set = SetFor(job, layer, parameter, shards);
+  auto accumulator =
+      set != nullptr ? set->Add(tensor, owner) : std::make_unique<Accumulator>(tensor);
+  (parameter.tie ? ties_.at(*parameter.tie) : stages_.at(stage)[expert ? 1 : 0])
       .Add(*accumulator, parameter.sharded);
-  of_stage_[stage].push_back(accumulator.get());
   const int64_t name =
       parameter.tie ? -1 - *parameter.tie
                     : (int64_t{layer.index} << 32) + (&parameter - layer.code.parameters.data());
   // All members of the group end up with the same gradient, so only the first counts it.
-  const bool counts = group.rank() == 0 && (parameter.sharded || position_.tp_rank == 0);
-  entries_.push_back({parameter, std::move(owner), stage, tensor.requires_grad(), counts, name,
-                      std::move(accumulator)});
+  const bool counts = group.rank() == 0 && (parameter.sharded || position_.tp_rank == 0) &&
+                      (set == nullptr || tensor.dim() > 0 || shards->rank() == 0);
+  return entries_.emplace_back(Entry{parameter, std::move(owner), stage, tensor.requires_grad(),
+                                     counts, name, std::move(accumulator), set});
+}
+
+// Below stage 3, a frozen parameter has nothing to shard.
+ShardSet* Gradients::SetFor(const Job& job, const Stage::LocalLayer& layer,
+                            const Parameter& parameter, RankGroup* group) {
+  const at::Tensor& tensor = parameter.tensor;
+  const bool frees_weights = job.sizes.zero == 3;
+  if (group == nullptr || tensor.numel() == 0 || !(tensor.requires_grad() || frees_weights)) {
+    return nullptr;
+  }
+  const std::string name =
+      fmt::format("the {} {} {} of {}", tensor.requires_grad() ? "trained" : "frozen",
+                  c10::toString(tensor.scalar_type()), parameter.expert ? "experts" : "parameters",
+                  parameter.tie ? fmt::format("tie {}, from {}", *parameter.tie, Stage::Name(layer))
+                                : Stage::Name(layer));
+  return &sets_.try_emplace(name, name, *group, frees_weights).first->second;
+}
+
+StageShards* Gradients::shards(int stage) { return shards_.empty() ? nullptr : &shards_.at(stage); }
+
+void Gradients::Prepare(int64_t bucket_bytes, Handshake& handshake) {
+  for (const auto& [name, set] : sets_) set.CompareLayout(handshake);
+  for (GradientReduction* reduction : reductions()) reduction->Prepare(bucket_bytes, handshake);
+}
+
+void Gradients::StartFromFirstCopy(bool broadcast) {
+  for (auto& [name, set] : sets_) set.Cut(broadcast);
+  if (!broadcast) return;
+  for (GradientReduction* reduction : reductions()) reduction->BroadcastParameters();
 }
 
 void Gradients::CheckTiesAreMarked(const Job& job, const Stage::LocalLayer& layer) const {
@@ -119,21 +169,22 @@ void Gradients::CheckTiesAreMarked(const Job& job, const Stage::LocalLayer& laye
 
 Tensors Gradients::parameters() const {
   Tensors tensors;
-  for (const Entry& entry : entries_) tensors.push_back(entry.parameter.tensor);
+  for (const Entry& entry : entries_) tensors.push_back(entry.updated());
   return tensors;
 }
 
 std::vector<GradientReduction*> Gradients::reductions() {
   std::vector<GradientReduction*> all;
-  all.reserve(stages_.size() + ties_.size());
-  for (auto& [stage, reduction] : stages_) all.push_back(&reduction);
+  for (auto& [stage, of_stage] : stages_) {
+    for (GradientReduction& reduction : of_stage) all.push_back(&reduction);
+  }
   for (auto& [tie, reduction] : ties_) all.push_back(&reduction);
   return all;
 }
 
 void Gradients::BeginStep() {
   for (const Entry& entry : entries_) {
-    if (entry.parameter.tensor.requires_grad() && !entry.trainable) {
+    if (entry.updated().requires_grad() && !entry.trainable) {
       RefuseParameter(entry.owner, "was frozen when the executor was made, and is not now",
                       "make a new executor (in Python, capture again and make a new Pipeline), so "
                       "that the ranks agree on what they reduce");
@@ -144,15 +195,17 @@ void Gradients::BeginStep() {
     }
   }
   for (const Entry& entry : entries_) entry.accumulator->BeginStep();
+  for (auto& [name, set] : sets_) set.BeginTraining();
 }
 
 void Gradients::BeforeBackward(int stage) {
-  for (Accumulator* accumulator : of_stage_[stage]) accumulator->SetHooksAside();
+  for (const size_t entry : of_stage_[stage]) entries_[entry].accumulator->SetHooksAside();
 }
 
 void Gradients::NoteArrivals(int stage, Reach& reach) {
-  for (Accumulator* accumulator : of_stage_[stage]) {
-    reach.NoteArrivals(accumulator->parameter(), accumulator->TakeArrivals());
+  for (const size_t index : of_stage_[stage]) {
+    const Entry& entry = entries_[index];
+    reach.NoteArrivals(entry.parameter.tensor, entry.accumulator->TakeArrivals());
   }
 }
 
@@ -198,6 +251,7 @@ void Gradients::Commit(RandomStreams& streams, uint64_t key) {
 }
 
 void Gradients::EndStep() {
+  for (auto& [name, set] : sets_) set.EndStep();
   for (GradientReduction* reduction : reductions()) reduction->EndStep();
   for (const Entry& entry : entries_) entry.accumulator->EndStep();
 }
@@ -208,8 +262,8 @@ at::Tensor Gradients::NormTerms() const {
   Tensors all{zero};
   Tensors counted{zero};
   for (const Entry& entry : entries_) {
-    if (!entry.parameter.tensor.grad().defined()) continue;
-    all.push_back(Norm(entry.parameter.tensor.grad()));
+    if (!entry.updated().grad().defined()) continue;
+    all.push_back(Norm(entry.updated().grad()));
     if (entry.counts_in_norm) counted.push_back(all.back());
   }
   const at::Tensor overflow = at::stack(all).isfinite().all().logical_not();
@@ -219,7 +273,7 @@ at::Tensor Gradients::NormTerms() const {
 void Gradients::Scale(double factor) {
   const at::NoGradGuard no_grad;
   for (const Entry& entry : entries_) {
-    if (entry.parameter.tensor.grad().defined()) entry.parameter.tensor.grad().mul_(factor);
+    if (entry.updated().grad().defined()) entry.updated().grad().mul_(factor);
   }
 }
 

@@ -4,14 +4,17 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "autograd/random_streams.h"
 #include "gradients/accumulator.h"
 #include "gradients/gradient_reduction.h"
+#include "gradients/stage_shards.h"
 #include "groups/groups.h"
 #include "layers/missing_gradients.h"
 #include "layers/stage.h"
@@ -27,8 +30,15 @@ class Gradients {
   Tensors parameters() const;
   // In an order that is the same on all ranks.
   std::vector<GradientReduction*> reductions();
-  GradientReduction& of_stage(int stage) { return stages_.at(stage); }
+  // That of its experts, if there are any, comes second.
+  std::deque<GradientReduction>& of_stage(int stage) { return stages_.at(stage); }
   GradientReduction& of_tie(int tie) { return ties_.at(tie); }
+  // Null if nothing is sharded.
+  StageShards* shards(int stage);
+
+  // At start-up, before and after the ranks connect.
+  void Prepare(int64_t bucket_bytes, Handshake& handshake);
+  void StartFromFirstCopy(bool broadcast);
 
   void BeginStep();
   void BeforeBackward(int stage);
@@ -45,7 +55,7 @@ class Gradients {
   void Publish(RandomStreams& streams, uint64_t key);
   // Adds that to the earlier .grad.
   void Commit(RandomStreams& streams, uint64_t key);
-  // Without a commit, it leaves each .grad as it was.
+  // Also after an evaluation step. Without a commit, it leaves each .grad as it was.
   void EndStep();
 
   // {this rank's share of the squared norm, whether anything here is not finite}, as doubles.
@@ -60,20 +70,27 @@ class Gradients {
     bool trainable;
     bool counts_in_norm;
     int64_t name;  // the same for all copies of the parameter, whatever the split
-    std::unique_ptr<Accumulator> accumulator;
+    std::unique_ptr<Accumulator> accumulator;  // of the shard, if it has one
+    ShardSet* set;
+
+    const at::Tensor& updated() const { return accumulator->parameter(); }
   };
 
-  void Add(const Job& job, int stage, const Stage::LocalLayer& layer, const Parameter& parameter,
-           const Groups& groups);
+  const Entry& Add(const Job& job, int stage, const Stage::LocalLayer& layer,
+                   const Parameter& parameter, const Groups& groups);
+  ShardSet* SetFor(const Job& job, const Stage::LocalLayer& layer, const Parameter& parameter,
+                   RankGroup* group);
   void CheckTiesAreMarked(const Job& job, const Stage::LocalLayer& layer) const;
 
   Position position_;
   at::Device device_;
   std::vector<Entry> entries_;
   std::map<const void*, size_t> entry_of_;  // by tensor
-  std::map<int, GradientReduction> stages_;
+  std::map<std::string, ShardSet> sets_;    // by name
+  std::map<int, StageShards> shards_;
+  std::map<int, std::deque<GradientReduction>> stages_;
   std::map<int, GradientReduction> ties_;
-  std::map<int, std::vector<Accumulator*>> of_stage_;  // with its tied parameters
+  std::map<int, std::set<size_t>> of_stage_;  // entries, with its tied parameters
 };
 
 }  // namespace ppc::runtime

@@ -69,8 +69,9 @@ ExchangedRows ExchangeRows(Communicator& group, const at::Tensor& rows, at::IntA
         fmt::format("give a count for each of the {} members, so that they add up to the rows",
                     group.size()));
   }
-  const at::Tensor told =
-      RunCollective(CollectiveKind::kAllToAll, group, at::tensor(counts).to(rows.device())).cpu();
+  const at::Tensor told = RunCollective(CollectiveKind::kAllToAll, group.ForCounts(),
+                                        at::tensor(counts).to(rows.device()))
+                              .cpu();
   const at::IntArrayRef arriving(told.const_data_ptr<int64_t>(), counts.size());
   const auto in_elements = [&](at::IntArrayRef of_rows) {
     std::vector<int64_t> elements = of_rows.vec();

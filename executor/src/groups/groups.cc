@@ -1,6 +1,7 @@
 #include "groups/groups.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <set>
@@ -17,8 +18,10 @@ bool IsTotal(const Planned& call) {
 // None if `rank` is no member.
 std::vector<int> Members(const v1::RankGroup& group, const Sizes& sizes, int rank) {
   const auto is_left_out = [&](int other) {
-    return !group.pipeline_ranks().empty() &&
-           std::ranges::count(group.pipeline_ranks(), sizes.PositionOf(other).pp_rank) == 0;
+    const Position at = sizes.PositionOf(other);
+    return !ReplicasOf(group, sizes).Joins(sizes.PositionOf(rank).dp_rank, at.dp_rank) ||
+           (!group.pipeline_ranks().empty() &&
+            std::ranges::count(group.pipeline_ranks(), at.pp_rank) == 0);
   };
   if (is_left_out(rank)) return {};
   std::vector<int> ranks = sizes.RanksAlong(AxesOf(group), rank);
@@ -34,6 +37,7 @@ std::map<size_t, bool> GroupsInUse(const Plan& plan, const Job& job) {
                                  {IndexOf(Group::kTensor, plan), false}};
   for (const Planned& call : plan.collectives) {
     if (!IsTotal(call)) used[call.group()] |= call.kind() == v1::Collective::ALL_TO_ALL;
+    if (call.has_expert_group()) used.try_emplace(call.expert_group());
   }
   for (const LayerSpec& layer : job.layers) {
     for (const CollectiveSpec& each : layer.collectives)
@@ -56,7 +60,10 @@ std::vector<int> MessagePeers(const Plan& plan, int64_t pp_rank) {
 }  // namespace
 
 Groups::Groups(const VerifiedPlan& verified, int rank, Watchdog& watchdog, Timeline& timeline)
-    : listed_(verified.plan().groups.size()) {
+    : rank_(rank),
+      watchdog_(watchdog),
+      timeline_(timeline),
+      listed_(verified.plan().groups.size()) {
   const Plan& plan = verified.plan();
   const Job& job = verified.job();
   const auto add = [&](const std::string& name, const std::vector<int>& ranks) {
@@ -79,12 +86,33 @@ Groups::Groups(const VerifiedPlan& verified, int rank, Watchdog& watchdog, Timel
   RankGroup* totals = add("totals", job.sizes.RanksAlong(kAllAxes, rank))->group.get();
   for (const Planned& call : plan.collectives) {
     by_purpose_[{call.purpose(), call.index()}] = IsTotal(call) ? totals : listed_[call.group()];
+    if (call.has_expert_group()) {
+      of_experts_[{call.purpose(), call.index()}] = listed_[call.expert_group()];
+    }
   }
   for (const Group group : job.LayerGroups()) for_layers_[group] = listed_[IndexOf(group, plan)];
 }
 
 void Groups::Connect(Transport& transport) {
   for (const Entry& entry : entries_) entry.group->Connect(transport, entry.spec);
+}
+
+RankGroup& Groups::OfTrainer(const std::vector<int>& ranks, Carrier carrier, Transport& transport) {
+  if (std::ranges::adjacent_find(ranks, std::greater_equal()) != ranks.end() ||
+      !std::ranges::binary_search(ranks, rank_)) {
+    throw Error(Code::kBadInput,
+                fmt::format("rank {} cannot communicate among ranks {}", rank_, ranks),
+                "list the members in ascending order, with this rank among them");
+  }
+  for (const Entry& entry : entries_) {
+    if (carrier == Carrier::kOfPlan && entry.spec.ranks == ranks) return *entry.group;
+  }
+  const bool has_all_to_all = carrier == Carrier::kOwnWithAllToAll;
+  const std::string name =
+      fmt::format("trainer{}-{}", has_all_to_all ? "-all-to-all" : "", fmt::join(ranks, "-"));
+  const auto [entry, is_new] = of_trainer_.try_emplace(name, ranks, rank_, watchdog_, timeline_);
+  if (is_new) entry->second.Connect(transport, {.name = name, .all_to_all = has_all_to_all});
+  return entry->second;
 }
 
 }  // namespace ppc::runtime

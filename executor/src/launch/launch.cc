@@ -198,6 +198,8 @@ Launch ReadLaunch(const Environment& environment) {
 }
 
 Rendezvous Connect(const Launch& launch, std::chrono::milliseconds timeout) {
+  // It lets each group have a stream. NCCL reads it once, and no rank can have used NCCL yet.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0);
   if (launch.address.empty()) return {c10::make_intrusive<c10d::HashStore>(), 0, launch.world};
   c10d::TCPStoreOptions options;
   options.port = launch.port;

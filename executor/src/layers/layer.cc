@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "layers/tensor_check.h"
+#include "ppc/schemas/arithmetic.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc {
@@ -15,6 +17,16 @@ Communicator& LayerCall::group(Group which) const {
   throw Error(Code::kBadInput,
               fmt::format("the plan gives its layers no {} group", GroupName(which)),
               "list the layer's collectives in the model, and compile it again");
+}
+
+std::optional<int64_t> ShardedDimension(at::IntArrayRef shape, int64_t shards) {
+  constexpr double kLittle = 1.03;
+  const auto padding = [&](int64_t size) {
+    const auto padded = static_cast<double>(CeilDivide(size, shards) * shards);
+    return std::max(kLittle, padded / static_cast<double>(std::max<int64_t>(size, 1)));
+  };
+  if (shape.empty()) return std::nullopt;
+  return std::ranges::min_element(shape, {}, padding) - shape.begin();
 }
 
 Tensors StrayLeaves(const Tensors& outputs, const Tensors& known) {

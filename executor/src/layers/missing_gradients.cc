@@ -50,7 +50,7 @@ void Reach::BeforeSegment(const Tensors& outputs, const Tensors& gradients) {
     const Members own = members[node];
     if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node)) {
       leaves_[leaf->variable.unsafeGetTensorImpl()] |= own;
-    } else if (IsOpaque(*node)) {
+    } else if (KindOf(*node) == NodeKind::kOpaque) {
       opaque_ |= own;
     }
     for (const autograd::Edge& edge : node->next_edges()) visit(edge.function.get(), own);

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "autograd/autograd_nodes.h"
 #include "layers/tensor_check.h"
@@ -42,8 +43,29 @@ void CopyWhatMustLast(Tensors& tensors, bool recomputes) {
   }
 }
 
+// The weights may be freed before the output is read.
+void CopyViewsOfWeights(const Layer& layer, Tensors& outputs) {
+  for (at::Tensor& output : outputs) {
+    const auto is_viewed = [&](const Parameter& each) { return output.is_alias_of(each.tensor); };
+    if (std::ranges::any_of(layer.parameters, is_viewed)) output = output.clone();
+  }
+}
+
 at::Tensor FirstRows(const at::Tensor& tensor, const TensorType& type, int64_t rows) {
   return RowDimension(type) < 0 ? tensor : tensor.narrow(RowDimension(type), 0, rows);
+}
+
+// An output's memory can then go as soon as it has been sent, unless a layer has saved it.
+Tensors Histories(Tensors outputs) {
+  for (at::Tensor& output : outputs) output = HistoryOf(output);
+  return outputs;
+}
+
+template <typename Body>
+void TakeTurn(const StageCall& call, size_t layer, const Body& body) {
+  if (call.turns != nullptr) call.turns->Enter(layer);
+  body();
+  if (call.turns != nullptr) call.turns->Leave(layer);
 }
 
 }  // namespace
@@ -53,6 +75,10 @@ Stage::Stage(const Job& job, const v1::Stage& stage, const LayerFactory& make_la
     : job_(&job),
       device_(device),
       job_recomputes_(std::ranges::any_of(job.layers, &LayerSpec::recompute)) {
+  for (const LayerSpec& layer : std::span(job.layers).first(job.layers.size() - 1)) {
+    if (GradientMembers(layer.outputs).empty())
+      first_with_gradient_ = layer.first_copy + layer.repeat;
+  }
   for (uint32_t i = 0; i < stage.layer_count(); ++i) {
     const int index = stage.first_layer() + i;
     const LayerSpec& spec = job.LayerOf(index);
@@ -63,7 +89,8 @@ Stage::Stage(const Job& job, const v1::Stage& stage, const LayerFactory& make_la
     }
   }
   for (const LocalLayer& layer : layers_) {
-    if (segments_.empty() || segments_.back().recompute || layer.spec->recompute) {
+    if (segments_.empty() || segments_.back().recompute || layer.spec->recompute ||
+        job.sizes.zero > 0) {
       segments_.push_back({{&layer, 1}, layer.spec->recompute});
     } else {
       segments_.back().layers = {segments_.back().layers.data(), &layer + 1};
@@ -81,11 +108,14 @@ Tensors Stage::Forward(const Tensors& inputs, const StageCall& call, Tape& tape)
   for (size_t i = 0; i < segments_.size(); ++i) {
     Tape::Segment& record = tape.segments[i];
     record.leaves = Cut(values);
-    if (segments_[i].recompute) {
-      values = RunAndForget(segments_[i], call, record);
-    } else {
-      values = record.outputs = RunSegment(segments_[i], record.leaves, call, /*replay=*/false);
-    }
+    TakeTurn(call, i, [&] {
+      if (segments_[i].recompute) {
+        values = RunAndForget(segments_[i], call, record);
+      } else {
+        values = RunSegment(segments_[i], record.leaves, call, /*replay=*/false);
+        record.outputs = Histories(values);
+      }
+    });
   }
   leaves_checked_ = true;
   return values;
@@ -97,37 +127,70 @@ Tensors Stage::Evaluate(Tensors inputs, const StageCall& call, Tensors* last_inp
       last_inputs->push_back(
           FirstRows(inputs[i], layer.spec->inputs[i], call.microbatch.real_rows).clone());
     }
-    inputs = RunLayer(layer, std::move(inputs), call, /*replay=*/false);
+    TakeTurn(call, &layer - layers_.data(),
+             [&] { inputs = RunLayer(layer, std::move(inputs), call, /*replay=*/false); });
   }
   return inputs;
 }
 
 Tensors Stage::Backward(Tape& tape, Tensors gradients, const StageCall& call, bool split,
                         Reach* reach) {
+  if (split) tape.second_halves.resize(segments_.size());
   for (; !tape.segments.empty(); tape.segments.pop_back()) {
-    const Segment& segment = segments_[tape.segments.size() - 1];
+    const size_t index = tape.segments.size() - 1;
+    const Segment& segment = segments_[index];
     Tape::Segment& record = tape.segments.back();
-    if (std::ranges::none_of(gradients, &at::Tensor::defined)) {
-      CheckOwesNoCalls(segment);
-      gradients.assign(record.leaves.size(), {});
-      if (reach != nullptr) reach->AfterSegment(record.leaves, gradients);
-      continue;
-    }
-    if (segment.recompute) record.outputs = Replay(segment, call, record);
-    if (reach != nullptr) reach->BeforeSegment(record.outputs, gradients);
-    const RandomStreams::BackwardPass pass(call.streams);
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    if (split) {
-      InputBackward half = BackwardInput(record.outputs, gradients, record.leaves);
-      tape.weights.Append(std::move(half.weights));
-      if (!half.opaque_node.empty()) opaque_node_ = std::move(half.opaque_node);
-      gradients = std::move(half.input_gradients);
-    } else {
-      gradients = BackwardWhole(record.outputs, gradients, record.leaves);
-    }
+    TakeTurn(call, index, [&] {
+      if (std::ranges::none_of(gradients, &at::Tensor::defined)) {
+        CheckOwesNoCalls(segment);
+        gradients.assign(record.leaves.size(), {});
+        return;
+      }
+      if (segment.recompute) record.outputs = Histories(Replay(segment, call, record));
+      if (reach != nullptr) reach->BeforeSegment(record.outputs, gradients);
+      gradients = Differentiate(segment, record, gradients, call,
+                                split ? &tape.second_halves[index] : nullptr);
+    });
     if (reach != nullptr) reach->AfterSegment(record.leaves, gradients);
   }
   return gradients;
+}
+
+// With `rest`, it splits the pass.
+Tensors Stage::Differentiate(const Segment& segment, const Tape::Segment& record,
+                             const Tensors& gradients, const StageCall& call,
+                             Tape::SecondHalf* rest) {
+  const AgreedMicrobatch& microbatch = call.microbatch;
+  ListedCalls calls;
+  for (const LocalLayer& layer : std::views::reverse(segment.layers)) {
+    if (layer.index < first_with_gradient_) break;
+    call.calls.List(*layer.spec, call.phase, Pass::kBackwardInput, microbatch.symbols, false,
+                    calls);
+    call.calls.List(*layer.spec, call.phase, Pass::kBackwardWeight, microbatch.symbols,
+                    rest != nullptr, calls);
+  }
+  const RandomStreams::BackwardPass pass(call.streams);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  InputBackward done;
+  calls = call.calls.During(std::move(calls), Pass::kBackwardInput, microbatch.filler, [&] {
+    done = rest != nullptr ? BackwardInput(record.outputs, gradients, record.leaves)
+                           : InputBackward{BackwardWhole(record.outputs, gradients, record.leaves)};
+  });
+  if (!done.opaque_node.empty()) opaque_node_ = std::move(done.opaque_node);
+  if (rest != nullptr) *rest = {std::move(done.weights), std::move(calls)};
+  return std::move(done.input_gradients);
+}
+
+void Stage::BackwardWeight(Tape& tape, const StageCall& call) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const RandomStreams::BackwardPass pass(call.streams);
+  for (; !tape.second_halves.empty(); tape.second_halves.pop_back()) {
+    Tape::SecondHalf& half = tape.second_halves.back();
+    TakeTurn(call, tape.second_halves.size() - 1, [&] {
+      call.calls.During(std::move(half.calls), Pass::kBackwardWeight, call.microbatch.filler,
+                        [&] { half.weights.Accumulate(); });
+    });
+  }
 }
 
 // Whether a gradient is missing depends on a replica's data, so the others may run this backward.
@@ -161,6 +224,7 @@ Tensors Stage::RunLayer(const LocalLayer& layer, Tensors inputs, const StageCall
     const at::Tensor& given = microbatch.data[field];
     data.push_back(std::ranges::count(microbatch.copied, field) > 0 ? given.contiguous() : given);
   }
+  const LayerGroups& groups = call.calls.groups();
   const auto run = [&](const Symbols& symbols) {
     if (layer.code.writes_input) {
       CopyWhatMustLast(inputs, job_recomputes_);
@@ -168,9 +232,9 @@ Tensors Stage::RunLayer(const LocalLayer& layer, Tensors inputs, const StageCall
     }
     return CallLayer(layer,
                      {inputs, data, symbols, microbatch.real_rows, call.phase, call.step,
-                      microbatch.index, replay, *call.groups.at(Group::kTensor),
-                      DeriveSeed(call.seed, {layer.index}), &call.groups},
-                     call.streams);
+                      microbatch.index, replay, *groups.at(Group::kTensor),
+                      DeriveSeed(call.seed, {layer.index}), &groups, microbatch.filler},
+                     call);
   };
   if (microbatch.real_rows == microbatch.rows || !IsLoss(layer)) return run(microbatch.symbols);
   Symbols symbols = microbatch.symbols;
@@ -195,11 +259,18 @@ Tensors Stage::RunLayer(const LocalLayer& layer, Tensors inputs, const StageCall
 }
 
 Tensors Stage::CallLayer(const LocalLayer& layer, const LayerCall& call,
-                         RandomStreams& streams) const {
+                         const StageCall& of_stage) const {
+  RandomStreams& streams = of_stage.streams;
   const uint64_t first_node = at::sequence_number::peek();
   streams.Seed(call.seed);
-  Tensors outputs = layer.code.forward(call);
+  ListedCalls calls;
+  of_stage.calls.List(*layer.spec, call.phase, Pass::kForward, call.symbols, /*may_wait=*/false,
+                      calls);
+  Tensors outputs;
+  of_stage.calls.During(std::move(calls), Pass::kForward, call.filler,
+                        [&] { outputs = layer.code.forward(call); });
   CheckOutputs(layer, outputs, call.symbols);
+  if (job_->sizes.zero == 3) CopyViewsOfWeights(layer.code, outputs);
   for (const at::Tensor& output : outputs) {
     if (!output.grad_fn() || output.grad_fn()->sequence_nr() < first_node) continue;
     streams.SeedOnWayBack(output, layer.index, DeriveSeed(call.seed, {0}));

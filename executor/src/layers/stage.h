@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "autograd/random_streams.h"
+#include "layers/layer_calls.h"
 #include "layers/missing_gradients.h"
 #include "ppc/executor/layer.h"
 #include "ppc/executor/split_backward.h"
@@ -24,16 +25,29 @@ struct AgreedMicrobatch {
   Tensors data;     // by index into Job::data; defined where this rank reads it
   // Fields of which a layer gets a contiguous copy, since it might otherwise make several.
   std::vector<int> copied = {};
+  bool filler = false;           // see LayerCall
+  bool idle_everywhere = false;  // known to be skipped in every replica
 
   // In training that is also one that weighs nothing: its mean may well be 0 / 0.
-  bool IsSkipped(Phase phase) const { return rows == 0 || (phase == Phase::kTrain && weight == 0); }
+  bool IsSkipped(Phase phase) const {
+    return !filler && (rows == 0 || (phase == Phase::kTrain && weight == 0));
+  }
+};
+
+// Hears of each layer's turn in a pass, if the parameters are sharded. Layers count in the stage.
+class LayerTurns {
+ public:
+  virtual ~LayerTurns() = default;
+  virtual void Enter(size_t layer) = 0;
+  virtual void Leave(size_t layer) = 0;
 };
 
 struct StageCall {
   const AgreedMicrobatch& microbatch;
   Phase phase;
   int64_t step;
-  const LayerGroups& groups;
+  LayerCalls& calls;
+  LayerTurns* turns;  // null if nothing is sharded
   RandomStreams& streams;
   uint64_t seed;  // of this microbatch
 };
@@ -42,11 +56,15 @@ struct StageCall {
 struct Tape {
   struct Segment {
     Tensors leaves;
-    Tensors outputs;  // none for a recomputed layer, which has the next
+    Tensors outputs;  // their history alone; none for a recomputed layer, which has the next
     int64_t input_versions = 0;
   };
+  struct SecondHalf {
+    PendingWeightGradients weights;
+    ListedCalls calls;
+  };
   std::vector<Segment> segments;
-  PendingWeightGradients weights;
+  std::vector<SecondHalf> second_halves;  // by segment
 };
 
 class Stage {
@@ -71,14 +89,15 @@ class Stage {
   Tensors Evaluate(Tensors inputs, const StageCall& call, Tensors* last_inputs) const;
 
   // Takes a gradient for each output and gives one for each input; either may be undefined.
-  // With `split`, what can wait goes into tape.weights. `reach`, if given, is filled in.
+  // With `split`, what can wait stays on the tape. `reach`, if given, is filled in.
   Tensors Backward(Tape& tape, Tensors gradients, const StageCall& call, bool split, Reach* reach);
+  static void BackwardWeight(Tape& tape, const StageCall& call);
 
   // The name of a node that kept a backward from being split, or empty.
   const std::string& opaque_node() const { return opaque_node_; }
 
  private:
-  // Layers that share one autograd graph. A recomputed layer is always alone.
+  // Layers that share one autograd graph. A recomputed or sharded layer is always alone.
   struct Segment {
     std::span<const LocalLayer> layers;
     bool recompute;
@@ -86,7 +105,10 @@ class Stage {
 
   Tensors RunLayer(const LocalLayer& layer, Tensors inputs, const StageCall& call,
                    bool replay) const;
-  Tensors CallLayer(const LocalLayer& layer, const LayerCall& call, RandomStreams& streams) const;
+  Tensors CallLayer(const LocalLayer& layer, const LayerCall& call,
+                    const StageCall& of_stage) const;
+  Tensors Differentiate(const Segment& segment, const Tape::Segment& record,
+                        const Tensors& gradients, const StageCall& call, Tape::SecondHalf* rest);
   Tensors RunSegment(const Segment& segment, const Tensors& leaves, const StageCall& call,
                      bool replay) const;
   Tensors RunAndForget(const Segment& segment, const StageCall& call, Tape::Segment& tape) const;
@@ -99,6 +121,7 @@ class Stage {
   const Job* job_;
   at::Device device_;
   bool job_recomputes_;
+  int first_with_gradient_ = 0;  // No gradient reaches the model's layers before it.
   std::vector<LocalLayer> layers_;
   std::vector<Segment> segments_;
   bool leaves_checked_ = false;

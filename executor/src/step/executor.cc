@@ -51,19 +51,14 @@ class Executor::Impl {
                     &worker_.plan.plan()};
     return Run(call, [&] {
       CheckEvalSteps(/*at_end=*/false);
-      worker_.slots->Use(Phase::kEval);
-      // Out of place, since the terms may have been made under another inference mode.
-      eval_terms_ = eval_terms_.defined() ? eval_terms_.clone() : NoLoss();
-      StepResult result =
-          step_.emplace(worker_, prologue_, call, microbatches, options, eval_terms_).Run();
-      if (step_->DrewRandom()) eval_events_.set(Totals::kDrewRandom);
-      return result;
+      return Evaluate(call, microbatches, options);
     });
   }
 
   Loss FinishEval(const MetricSource& metrics) {
     return Run({Call::Kind::kEvalEnd}, [&] {
       CheckEvalSteps(/*at_end=*/true);
+      if (worker_.job().NeedsRows(Phase::kEval)) KeepOthersCompany();
       auto [sum, weight, events, metric_sums] = SumOverWorld(
           Call::Kind::kEvalEnd, {.pair = eval_terms_, .events = eval_events_, .metrics = metrics});
       eval_steps_ = 0;
@@ -108,7 +103,39 @@ class Executor::Impl {
     });
   }
 
+  void Communicate(const std::vector<int>& ranks, Carrier carrier,
+                   const std::function<void(Communicator&)>& body) {
+    Run({Call::Kind::kTrainer}, [&] {
+      worker_.transport->Label(-1);
+      body(worker_.groups->OfTrainer(ranks, carrier, *worker_.transport));
+      worker_.Synchronize();
+      return true;
+    });
+  }
+
  private:
+  StepResult Evaluate(const Call& call, std::span<const Microbatch> microbatches,
+                      const StepOptions& options) {
+    worker_.slots->Use(Phase::kEval);
+    // Out of place, since the terms may have been made under another inference mode.
+    eval_terms_ = eval_terms_.defined() ? eval_terms_.clone() : NoLoss();
+    StepResult result =
+        step_.emplace(worker_, prologue_, call, microbatches, options, eval_terms_).Run();
+    if (step_->DrewRandom()) eval_events_.set(Totals::kDrewRandom);
+    worker_.gradients->EndStep();
+    return result;
+  }
+
+  // Replicas with more steps still need this one's shards and experts.
+  void KeepOthersCompany() {
+    const StepOptions options;
+    do {
+      Evaluate({Call::Kind::kEvalEnd, ++eval_steps_, &worker_.program(Phase::kEval),
+                &worker_.plan.plan()},
+               {}, options);
+    } while (!step_->FoundTheEnd());
+  }
+
   // Whatever goes wrong in `body` stops all ranks before it reaches the trainer.
   template <typename Body>
   std::invoke_result_t<Body> Run(const Call& call, const Body& body) {
@@ -203,6 +230,13 @@ GradientNorm Executor::ClipGradients(double max_norm, double loss_scale) {
 }
 
 void Executor::WriteTrace(const std::filesystem::path& path) { impl_->WriteTrace(path); }
+
+void Executor::Communicate(const std::vector<int>& ranks, Carrier carrier,
+                           const std::function<void(Communicator&)>& body) {
+  impl_->Communicate(ranks, carrier, body);
+}
+
+const LayerGroups& Executor::layer_groups() const { return impl_->worker().layer_calls->groups(); }
 
 void Executor::Abandon(const std::string& reason) { impl_->worker().watchdog.Report(reason); }
 

@@ -75,7 +75,7 @@ int64_t Prologue::DigestField(int64_t data, int64_t microbatch) const {
 }
 
 std::string Prologue::FieldName(int64_t field) const {
-  static constexpr const char* kOfStep[] = {"whether to train (1) or evaluate (0)",
+  static constexpr const char* kOfStep[] = {"whether to train (1), evaluate (0) or end a pass (2)",
                                             "the step",
                                             "the number of microbatches",
                                             "the total weight",
@@ -112,7 +112,8 @@ AgreedStep Prologue::Agree(const Call& call, std::span<const Microbatch> given,
                   .count = merged.Get(kCount).value_or(0),
                   .total_weight = merged.GetReal(kTotalWeight),
                   .loss_scale = *merged.GetReal(kLossScale),
-                  .random_key = static_cast<uint64_t>(*merged.Get(kRandomKey))};
+                  .random_key = static_cast<uint64_t>(*merged.Get(kRandomKey)),
+                  .has_ended = call.kind == Call::Kind::kEvalEnd};
   for (int i = 0; i < std::ssize(job_.symbols); ++i) {
     if (const auto value = merged.Get(kStepFields + i)) step.symbols[job_.symbols[i].name] = *value;
   }
@@ -141,7 +142,9 @@ void Prologue::OfferStep(const Call& call, int64_t count, const StepOptions& opt
     throw Error(Code::kBadInput, fmt::format("the loss scale is {}", options.loss_scale),
                 "it must be finite and positive");
   }
-  offers.Offer(kIsTraining, call.kind == Call::Kind::kTrain ? 1 : 0);
+  offers.Offer(kIsTraining, call.kind == Call::Kind::kEvalEnd ? 2
+                            : call.kind == Call::Kind::kTrain ? 1
+                                                              : 0);
   offers.Offer(kStep, call.step);
   if (count > 0) offers.Offer(kCount, count);
   // One key, so that a tensor group draws the same numbers however its ranks were seeded.
@@ -374,37 +377,6 @@ std::vector<double> Prologue::SumWeights(AgreedStep& step, const std::vector<dou
   std::vector<double> totals;
   for (int64_t field = first_count; field < own.size(); ++field) totals.push_back(total(field));
   return totals;
-}
-
-void Prologue::CompareRows(const AgreedStep& step, Phase phase) {
-  RankGroup& replicas = worker_.groups->For(Planned::ROWS);
-  const int64_t first_rows = Block(0);
-  SharedValues own(first_rows + std::ssize(step.microbatches));
-  for (const auto& [name, value] : step.symbols)
-    own.Offer(kStepFields + SymbolIndex(job_, name), value);
-  for (const AgreedMicrobatch& microbatch : step.microbatches) {
-    own.Offer(first_rows + microbatch.index, microbatch.IsSkipped(phase) ? 0 : microbatch.rows);
-  }
-  const at::Tensor gathered = worker_.AllGatherNow(replicas, own.words());
-  for (int64_t field = kStepFields; field < first_rows; ++field) {
-    Unanimous(gathered, field, replicas.ranks(), [&] { return FieldName(field); });
-  }
-  const SharedValues all(gathered);
-  for (int64_t field = first_rows; field < own.size(); ++field) {
-    for (int replica = 1; replica < replicas.size(); ++replica) {
-      const int64_t first = *all.Get(field);
-      const int64_t other = *all.Get(replica * own.size() + field);
-      // The proof relied on equal rows only where the dataset promises them.
-      if (job_.feed(phase).SharesAreEqual() ? first == other : (first == 0) == (other == 0))
-        continue;
-      throw Error(
-          Code::kCollectiveMismatch,
-          fmt::format("the layers have collectives across replicas, but microbatch {} runs with {} "
-                      "in replica 0, and with {} in replica {}",
-                      field - first_rows, Count(first, "row"), other, replica),
-          "give every replica the same rows; a microbatch that weighs nothing counts as none");
-    }
-  }
 }
 
 }  // namespace ppc::runtime

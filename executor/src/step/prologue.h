@@ -23,6 +23,8 @@ struct AgreedStep {
   double loss_scale = 1;
   // From the generator of the replica's first rank; after WEIGHTS, from that of rank 0.
   uint64_t random_key = 0;
+  // Whether this replica's evaluation pass has ended; after ROWS, whether that of each one has.
+  bool has_ended = false;
 };
 
 class Prologue {
@@ -33,8 +35,9 @@ class Prologue {
   AgreedStep Agree(const Call& call, std::span<const Microbatch> given, const StepOptions& options);
   // WEIGHTS. Returns the sums of the counts.
   std::vector<double> SumWeights(AgreedStep& step, const std::vector<double>& counts);
-  // ROWS. A replica that skipped a microbatch would leave the others waiting in a layer.
-  void CompareRows(const AgreedStep& step, Phase phase);
+  // ROWS. A replica that skipped a microbatch would leave the others waiting in a layer, so it gets
+  // a filler.
+  void CompareRows(AgreedStep& step, Phase phase);
 
  private:
   // The offers have these fields, one for each symbol, a block for each microbatch, and then a
@@ -59,6 +62,8 @@ class Prologue {
   void CompareData(const at::Tensor& own, const SharedValues& merged) const;
   AgreedMicrobatch Read(int index, Phase phase, const SharedValues& offers) const;
   void TakeData(const Fields& given, AgreedMicrobatch& microbatch) const;
+  void CheckRowsFit(int index, std::span<const int64_t> rows, Phase phase) const;
+  void LendData(int lender, AgreedMicrobatch lent, AgreedMicrobatch& own, Phase phase) const;
   void TakeStrided(int field, AgreedMicrobatch& microbatch) const;
 
   Worker& worker_;

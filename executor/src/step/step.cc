@@ -3,7 +3,6 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -46,11 +45,13 @@ StepResult Step::Run() {
   const at::AutoGradMode grad_mode(phase_ == Phase::kTrain);
   const auto& ops = call_.program->ops;
   for (int index = 0; index < std::ssize(ops); ++index) {
-    if (Skips(ops[index])) continue;
+    if (Skips(ops[index]) && !(ops[index].is_compute() && worker_.job().sizes.zero > 0)) continue;
     worker_.watchdog.BeginOp(index);
     worker_.transport->Label(index);
     const Timeline::Span span(worker_.timeline, ops[index]);
     Issue(ops[index]);
+    const Planned* call = worker_.plan.plan().CollectiveOf(ops[index]);
+    if (call != nullptr && call->purpose() == Planned::ROWS && FoundTheEnd()) break;
   }
   settled_ ? worker_.Synchronize() : Settle();
   if (phase_ == Phase::kTrain) Commit();
@@ -58,18 +59,18 @@ StepResult Step::Run() {
 }
 
 bool Step::Skips(const Op& op) const {
-  return op.kind <= Op::kWait && agreed_.microbatches[op.microbatch].IsSkipped(phase_);
+  if (op.kind <= Op::kWait) return agreed_.microbatches[op.microbatch].IsSkipped(phase_);
+  // A replica whose pass has ended only keeps the others company.
+  const Planned* call = worker_.plan.plan().CollectiveOf(op);
+  return call_.kind == Call::Kind::kEvalEnd && call != nullptr &&
+         (call->purpose() == Planned::EPILOGUE || call->purpose() == Planned::TRAINER);
 }
 
 void Step::Issue(const Op& op) {
+  if (op.is_compute()) return Compute(op);
   switch (op.kind) {
-    case Op::kForward:
-      return Forward(op);
-    case Op::kBackward:
-    case Op::kBackwardInput:
-      return Backward(op, op.kind == Op::kBackwardInput);
-    case Op::kBackwardWeight:
-      return BackwardWeight(op);
+    case Op::kRelease:
+      return worker_.gradients->shards(op.stage)->Release();
     case Op::kSend:
       return Send(op);
     case Op::kRecv:
@@ -85,6 +86,29 @@ void Step::Issue(const Op& op) {
   }
 }
 
+void Step::Compute(const Op& op) {
+  StageShards* shards = worker_.gradients->shards(op.stage);
+  if (shards != nullptr) shards->BeginPass(/*backward=*/op.kind != Op::kForward);
+  if (shards != nullptr && Skips(op)) {
+    shards->TakeAllTurns();
+  } else if (op.kind == Op::kForward) {
+    Forward(op);
+  } else if (op.kind == Op::kBackwardWeight) {
+    BackwardWeight(op);
+  } else {
+    Backward(op, op.kind == Op::kBackwardInput);
+  }
+  if (shards != nullptr) shards->EndPass();
+}
+
+void Step::StartGather(const Op& op, const Planned& call) {
+  const Op* compute = &op;
+  while (!compute->is_compute() || compute->stage != call.index()) ++compute;
+  const bool keeps = call.purpose() == Planned::GATHER;
+  if (!keeps && agreed_.microbatches[compute->microbatch].idle_everywhere) return;
+  worker_.gradients->shards(compute->stage)->StartGather(keeps, compute->kind != Op::kForward);
+}
+
 void Step::Start(const Op& op, const Planned& call) {
   switch (call.purpose()) {
     case Planned::PROLOGUE:
@@ -92,9 +116,16 @@ void Step::Start(const Op& op, const Planned& call) {
     case Planned::WEIGHTS:
       return SumWeights();
     case Planned::ROWS:
-      return prologue_.CompareRows(agreed_, phase_);
+      prologue_.CompareRows(agreed_, phase_);
+      return MakeRoomToReceive();  // for its fillers
     case Planned::GRADIENTS:
-      return worker_.gradients->of_stage(call.index()).Start();
+      for (GradientReduction& each : worker_.gradients->of_stage(call.index())) each.Start();
+      return;
+    case Planned::GATHER:
+    case Planned::BRIEF_GATHER:
+      return StartGather(op, call);
+    case Planned::SCATTER:
+      return worker_.gradients->shards(call.index())->StartScatter();
     case Planned::TIE:
       return worker_.gradients->of_tie(call.index()).Start();
     case Planned::LOSS:
@@ -109,16 +140,19 @@ void Step::Start(const Op& op, const Planned& call) {
   }
 }
 
-// The others have ended by now, since the host needed their results.
+// The others have ended by now, since the host or a compute needed their results.
 void Step::Wait(const Planned& call) {
-  if (call.purpose() == Planned::GRADIENTS) worker_.gradients->of_stage(call.index()).Wait();
+  if (call.purpose() == Planned::GRADIENTS) {
+    for (GradientReduction& each : worker_.gradients->of_stage(call.index())) each.Wait();
+  }
+  if (call.purpose() == Planned::SCATTER) worker_.gradients->shards(call.index())->FinishScatter();
   if (call.purpose() == Planned::TIE) worker_.gradients->of_tie(call.index()).Wait();
   if (call.purpose() == Planned::LOSS) totals_->Wait();
 }
 
 void Step::Begin() {
   agreed_ = prologue_.Agree(call_, given_, options_);
-  if (worker_.job().HasOpenSymbols()) MakeRoomToReceive();
+  MakeRoomToReceive();
   if (!worker_.stages.contains(last_stage_)) return;
   if (worker_.ReportsLoss()) loss_terms_[1].add_(agreed_.weight);
   if (phase_ == Phase::kEval && options_.keep_outputs) result_.outputs.resize(agreed_.count);
@@ -127,6 +161,7 @@ void Step::Begin() {
 // All sizes of the step are known by now. No slot is in use: this step has not received yet, and
 // the one before ended with the device idle.
 void Step::MakeRoomToReceive() {
+  if (!worker_.job().HasOpenSymbols()) return;
   std::vector<int64_t> needed(call_.program->slot_bytes.size());
   std::map<int, Expr> bytes_by_type;
   for (const Op& op : call_.program->ops) {
@@ -162,7 +197,8 @@ StageCall Step::CallFor(const Op& op) const {
   return {agreed_.microbatches[op.microbatch],
           phase_,
           call_.step,
-          worker_.groups->for_layers(),
+          *worker_.layer_calls,
+          worker_.gradients->shards(op.stage),
           *streams_,
           DeriveSeed(agreed_.random_key, {step, worker_.position.dp_rank, op.microbatch})};
 }
@@ -181,7 +217,9 @@ void Step::Forward(const Op& op) {
   if (phase_ == Phase::kTrain) {
     values = stage.Forward(values, call, flight.tape);
   } else {
-    Tensors* kept = result_.outputs.empty() ? nullptr : &result_.outputs[op.microbatch];
+    Tensors* kept = result_.outputs.empty() || call.microbatch.filler
+                        ? nullptr
+                        : &result_.outputs[op.microbatch];
     values = stage.Evaluate(std::move(values), call, kept);
   }
   if (index == last_stage_) {
@@ -207,9 +245,7 @@ void Step::Backward(const Op& op, bool split) {
 }
 
 void Step::BackwardWeight(const Op& op) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const RandomStreams::BackwardPass pass(*streams_);
-  FlightOf(op.stage, op.microbatch).tape.weights.Accumulate();
+  Stage::BackwardWeight(FlightOf(op.stage, op.microbatch).tape, CallFor(op));
   if (Reach* reach = ReachOf(op)) worker_.gradients->NoteArrivals(op.stage, *reach);
 }
 

@@ -32,6 +32,8 @@ class Step {
   StepResult Run();
   // On this rank.
   bool DrewRandom() { return streams_->Drew(); }
+  // Whether every replica's evaluation pass has ended, so that this step had nothing to do.
+  bool FoundTheEnd() const { return agreed_.has_ended; }
 
  private:
   // The traffic of one stage and microbatch in one direction.
@@ -48,6 +50,8 @@ class Step {
   };
 
   void Issue(const Op& op);
+  void Compute(const Op& op);
+  void StartGather(const Op& op, const Planned& call);
   void Start(const Op& op, const Planned& call);
   void Wait(const Planned& call);
   void Begin();

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "gradients/buffers.h"
@@ -56,7 +57,8 @@ Rendezvous Checked(Rendezvous rendezvous) {
 }
 
 // With a connection of its own, which the trainer's use of the store cannot hold up.
-Rendezvous ForWatchdog(Rendezvous rendezvous, const std::string& prefix) {
+Rendezvous ForWatchdog(Rendezvous rendezvous, const std::string& prefix, bool supervised) {
+  if (supervised) return {c10::make_intrusive<c10d::HashStore>(), rendezvous.rank, 1};
   rendezvous.store =
       c10::make_intrusive<c10d::PrefixStore>(prefix + "/faults", rendezvous.store->clone());
   return rendezvous;
@@ -125,7 +127,7 @@ Worker::Worker(VerifiedPlan verified, const Rendezvous& where, const LayerFactor
       rendezvous(where),
       position(job().sizes.PositionOf(where.rank)),
       timeline(plan.plan(), options.trace, options.device),
-      watchdog(ForWatchdog(where, prefix),
+      watchdog(ForWatchdog(where, prefix, options.supervised),
                {options.timeout, options.startup_timeout, options.interrupted, position.dp_rank}) {
   try {
     Start(make_layer);
@@ -162,10 +164,12 @@ void Worker::Start(const LayerFactory& make_layer) {
   }
   groups.emplace(plan, rank, watchdog, timeline);
   gradients.emplace(job(), stages, *groups, rank, options.device);
-  for (GradientReduction* reduction : gradients->reductions()) {
-    reduction->Prepare(options.bucket_bytes, handshake);
-  }
-  const Buffers buffers(stages, groups->For(Planned::GRADIENTS, stages.begin()->first), handshake);
+  gradients->Prepare(options.bucket_bytes, handshake);
+  layer_calls.emplace(job(), rank, groups->for_layers());
+  RankGroup& replicas = job().sizes.zero > 0
+                            ? groups->For(Planned::WEIGHTS)
+                            : groups->For(Planned::GRADIENTS, stages.begin()->first);
+  const Buffers buffers(stages, replicas, handshake);
   slots.emplace(plan.plan(), position.pp_rank, options.device);
   handshake.AwaitAll();
   handshake.ConfineToLoopback();
@@ -175,9 +179,7 @@ void Worker::Start(const LayerFactory& make_layer) {
   watchdog.Watch(*transport);
   groups->Connect(*transport);
   CompareOptions();
-  for (GradientReduction* reduction : gradients->reductions()) {
-    if (options.broadcast_parameters) reduction->BroadcastParameters();
-  }
+  gradients->StartFromFirstCopy(options.broadcast_parameters);
   if (options.broadcast_parameters) buffers.Broadcast(options.device, [&] { Synchronize(); });
   // No rank returns from the constructor unless all can.
   Totals::SumNow(*this, Call::Kind::kStartup, {});
@@ -188,15 +190,21 @@ void Worker::CheckJob() const {
   Diagnostics faults;
   CheckWorldSize(job().sizes, rendezvous.world, SourceMap(), faults);
   if (!faults.ok()) throw Error(std::move(faults));
-  for (const auto& [axis, size] :
-       {std::pair{"context", job().sizes.cp}, {"expert", job().sizes.ep}}) {
-    if (size == 1 || options.rehearsal) continue;
+  if (options.rehearsal) return;
+  if (job().sizes.cp > 1) {
+    throw Error(Code::kBadInput,
+                fmt::format("the plan has context parallelism (cluster.context is {}), which the "
+                            "executor does not run",
+                            job().sizes.cp),
+                "set cluster.context to 1; `ppc run` can rehearse the plan as it is");
+  }
+  if (job().sizes.ep > 1 && !job().has_experts) {
     throw Error(
         Code::kBadInput,
-        fmt::format(
-            "the plan has {0} parallelism (cluster.{0} is {1}), which the executor does not run",
-            axis, size),
-        fmt::format("set cluster.{} to 1; `ppc run` can rehearse the plan as it is", axis));
+        fmt::format("the plan has expert parallelism (cluster.expert is {}), but no layer "
+                    "has experts",
+                    job().sizes.ep),
+        "give those layers a cost.expert_state, and set Parameter::expert on their experts");
   }
 }
 

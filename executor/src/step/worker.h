@@ -71,6 +71,7 @@ struct Worker {
   std::unique_ptr<Transport> transport;  // outlives the watchdog, which may abort it
   Watchdog watchdog;
   std::optional<Groups> groups;
+  std::optional<LayerCalls> layer_calls;
   std::map<int, Stage> stages;
   std::optional<Gradients> gradients;
   std::optional<Slots> slots;

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from ppc._base.errors import bad_input
 from ppc._base.expressions import Expr, to_text
+from ppc._base.spreading import is_dtensor
 
 DTYPE_NAMES = {
     torch.float32: "f32",
@@ -41,6 +42,11 @@ class TensorType:
 
 
 def check_sendable(tensor: torch.Tensor, what: str) -> None:
+    if is_dtensor(tensor):
+        raise bad_input(
+            f"{what} is a DTensor, which cannot pass from layer to layer",
+            "give the last style in the layer use_local_output=True, or call to_local()",
+        )
     if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided:
         raise bad_input(
             f"{what} is {tensor.dtype} with layout {tensor.layout}, which a plan cannot carry",

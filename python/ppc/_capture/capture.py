@@ -1,6 +1,7 @@
 """Turns PyTorch modules into a model that the compiler can read."""
 
 import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +11,14 @@ import torch
 from ppc._base.capturing import capturing
 from ppc._base.capturing import is_capturing as is_capturing
 from ppc._base.errors import Diagnostic, Error, bad_input, fault
-from ppc._base.expressions import ROWS, Expr, to_text
+from ppc._base.expressions import ROWS, Domain, Expr, to_text
 from ppc._base.garbage import collecting_rarely
 from ppc._base.layers import Layer, Layers, LossFunction, Piece, read_layers, shared_parameters
+from ppc._base.modes import in_mode
 from ppc._base.progress import progress
+from ppc._base.spreading import Axes, LayerCall, Styles
 from ppc._base.values import NOTHING, TENSOR, TensorType, Values, check_sendable
-from ppc._capture import evaluation, side_channels
+from ppc._capture import evaluation, side_channels, spreading
 from ppc._capture.profile import measure
 from ppc._capture.side_channels import Survey
 from ppc._capture.twins import Twins
@@ -24,7 +27,9 @@ from ppc._fakes.fake_run import Call
 from ppc._fakes.recall import Results
 from ppc._fakes.signature import Signature, first_point, read_signature
 from ppc._model.data import Data, Dynamic
-from ppc._model.model import CapturedLayer, Model, Tie, Weights
+from ppc._model.model import CapturedLayer, Model, Respreading, Tie, Weights
+from ppc._spread.cutting import may_be_cut, refuse_distributed
+from ppc._spread.spread import Spread
 from ppc._state.reach import find_containers
 
 _DEFAULT_MAX_ROWS = 64
@@ -41,6 +46,9 @@ def capture(
     device: torch.device | str | None = None,
     max_rows: int = _DEFAULT_MAX_ROWS,
     name: str = "model",
+    tp_plan: Mapping[str, Any] | None = None,
+    sequence_parallel: bool = False,
+    experts: Sequence[str] | None = None,
 ) -> Model:
     """Reads each layer's types and costs. The layers are not changed, and may be on `meta`.
 
@@ -54,13 +62,21 @@ def capture(
         device: Where the layers will run. Default: as for `Pipeline`.
         max_rows: How far to try a layer that takes a path of its own for each row count.
         name: For diagnostics and files.
+        tp_plan: For `tensor=`: the parallel style of each module, by a pattern of its name.
+            Default: the plan of a transformers model.
+        sequence_parallel: For `tensor=`: between its cut modules, a block holds a part of the
+            sequence.
+        experts: For `expert=`: patterns of the names of the modules that hold the experts.
     """
     given = read_layers(layers, loss_fn)
+    for layer in given:
+        refuse_distributed(layer.module, layer.title)
     data = Data(example, dynamic or {})
     where = choose_device(device, given)
     autocast = choose_autocast(autocast, where)
     reader = _Reader(given, data, where, autocast, max_rows)
-    with capturing(), collecting_rarely():
+    alone = Spread([], None, Styles(), where)
+    with capturing(), collecting_rarely(), alone.running():
         with progress("capturing layers", len(given)) as report:
             for done, layer in enumerate(given):
                 report(done, layer.title)
@@ -71,9 +87,33 @@ def capture(
             reader.surveys, reader.signatures, data, reader.domain, max_rows
         )
     if profile:
-        costs = measure(reader.calls, reader.signatures, data, reader.domain)
+        with alone.running():
+            costs = measure(reader.calls, reader.signatures, data, reader.domain)
         captured = [replace(each, costs=cost) for each, cost in zip(captured, costs, strict=True)]
-    return assemble(name, reader.calls, captured, data, reader.assumptions, eval_fault)
+    model = assemble(name, reader.calls, captured, data, reader.assumptions, eval_fault)
+    styles = Styles(tp_plan, bool(sequence_parallel), experts)
+    return ready_to_spread(model, given, styles, alone.was_asked, reader.read_again)
+
+
+def ready_to_spread(
+    model: Model,
+    layers: list[Layer],
+    styles: Styles,
+    uses_groups: bool,
+    again: Callable[[Model, Axes], Model],
+) -> Model:
+    keeps_layers = uses_groups or may_be_cut(layers, styles)
+    respreading = Respreading(again if keeps_layers else None, uses_groups)
+    return replace(model, _styles=styles, _respreading=respreading)
+
+
+def spread_model(
+    model: Model, layers: list[Layer], captured: list[CapturedLayer], assumptions: tuple[str, ...]
+) -> Model:
+    """Within `Spread.running`, so that the ties have the sizes of one rank."""
+    assumptions = tuple(dict.fromkeys((*model.assumptions, *assumptions)))
+    ties = tuple(_read_ties(layers))
+    return replace(model, layers=tuple(captured), ties=ties, assumptions=assumptions)
 
 
 def choose_autocast(autocast: torch.dtype | None, device: torch.device) -> torch.dtype | None:
@@ -177,6 +217,47 @@ class _Reader:
 
     def declare(self) -> list[CapturedLayer]:
         return list(map(describe_layer, self.calls, self.signatures, range(len(self.calls))))
+
+    @collecting_rarely()
+    def read_again(self, model: Model, axes: Axes) -> Model:
+        layers = [each.layer for each in self.calls]
+        spread = spreading.pretend(model, layers, axes, self._device)
+        lengths = spreading.lengths_to_cut(model, layers, spread)
+        conditions, assumptions = spreading.multiples(lengths, axes.tensor)
+        domain = functools.reduce(Domain.where, conditions, self.domain)
+        known: dict[Any, tuple[Signature, list[LayerCall]]] = {}
+        captured: list[CapturedLayer] = []
+        inputs, uses_groups = (
+            self._data.x,
+            bool(model._respreading and model._respreading.uses_groups),
+        )
+        for index, (first, call) in enumerate(zip(model.layers, self.calls, strict=True)):
+            call = replace(call, inputs=inputs, foreign={}, results={})
+            key = id(self.signatures[index]), spread.look_of(call.layer.modules()), inputs
+            if key not in known:
+                call.containers()  # as the user wrote them, without all that the spread leads to
+                with capturing(), spread.running(), spreading.blaming(call.layer, axes):
+                    known[key] = self._read_spread(call, domain, uses_groups)
+            signature, calls = known[key]
+            with spread.running():
+                again = describe_layer(call, signature, index)
+            captured.append(spreading.as_spread(first, again, calls, spread))
+            inputs = signature.outputs
+        with spread.running():
+            return spread_model(model, layers, captured, assumptions)
+
+    def _read_spread(
+        self, call: Call, domain: Domain, may_ask_mode: bool
+    ) -> tuple[Signature, list[LayerCall]]:
+        def read(call: Call) -> Signature:
+            return read_signature(call, domain, self._data.typical_point(), self._max_rows)
+
+        def in_eval_mode() -> list[LayerCall]:
+            with in_mode([call.layer], False):
+                return spreading.calls_of(read(replace(call, backward=False)))
+
+        calls = spreading.calls_of(signature := read(call))
+        return signature, spreading.with_eval_mode(calls, in_eval_mode) if may_ask_mode else calls
 
 
 def describe_layer(call: Call, signature: Signature, index: int) -> CapturedLayer:

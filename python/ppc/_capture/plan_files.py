@@ -10,6 +10,7 @@ from ppc import _native
 from ppc._base import modes
 from ppc._base.errors import bad_input
 from ppc._base.layers import Layer
+from ppc._base.spreading import Styles
 from ppc._base.values import DTYPE_NAMES, layout_from_names
 from ppc._capture.capture import capture
 from ppc._model import matching
@@ -32,14 +33,14 @@ def load_plan(path: str | os.PathLike[str], model: Model | None = None) -> Plan:
     if model is None:
         return _PlanWithoutModel(proof, None)
     plan = Plan(proof, model)
-    matching.check_model(plan._declared, model, os.fspath(path), plan._can_meet)
+    assert plan.model
+    matching.check_model(plan._declared, plan.model, os.fspath(path), plan._can_meet)
     return plan
 
 
 class _PlanWithoutModel(Plan):
-    def _check_layers(self, layers: list[Layer], device: torch.device) -> None:
+    def _check_costs(self, layers: list[Layer], device: torch.device, styles: Styles) -> None:
         """Where a peak is proved, it captures the layers again to compare their bytes."""
-        super()._check_layers(layers, device)
         proves_peak = any(line.startswith("the peak") for line in self.proved)
         if not proves_peak or "capture" not in self._declared:
             return
@@ -55,7 +56,8 @@ class _PlanWithoutModel(Plan):
                 autocast=self.autocast,
                 device=device,
                 max_rows=max(self.micro, self.eval_micro),
-            )
+                **vars(styles),
+            )._spread_over(self._axes)
         matching.check_costs(self._declared, model, layers)
 
 

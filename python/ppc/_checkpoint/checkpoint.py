@@ -287,7 +287,8 @@ def _check_all_is_used(
 
 def _read_model(reader: Reader, model: nn.Module, names: list[str]) -> dict[str, Any]:
     own = model.state_dict(keep_vars=True)
-    read = reader.read(("model", name) for name in names)
+    tensors = {("model", name): own[name] for name in names}
+    read = reader.read(tensors, cut=tensors)
     state: Any = OrderedDict((name, read.get(("model", name), each)) for name, each in own.items())
     state._metadata = getattr(own, "_metadata", None)
     return state  # type: ignore[no-any-return]

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 
 from ppc._base.errors import Error, bad_input
+from ppc._base.spreading import is_dtensor, local_of
+from ppc._cluster import parts
 from ppc._cluster.team import Meeting, loads
 
 Key = tuple[Any, ...]  # the path to a value in the nested dict that the checkpoint stands for
@@ -155,8 +157,11 @@ class Reader:
     def one(self, *key: Any) -> Any:
         return self.read([key])[key]
 
-    def read(self, keys: Iterable[Key]) -> dict[Key, Any]:
-        """A key with entries below it gives them as a dict, or as a list if they are numbered."""
+    def read(self, keys: Iterable[Key], cut: Mapping[Key, Any] | None = None) -> dict[Key, Any]:
+        """A key with entries below it gives them as a dict, or as a list if they are numbered.
+
+        Where `cut` has a DTensor for a key, it reads only this rank's part of those of that shape.
+        """
         import torch.distributed.checkpoint as dcp
 
         meeting, keys = self._meeting, list(keys)
@@ -168,10 +173,14 @@ class Reader:
             def commit_tensor(self, read_item: Any, tensor: torch.Tensor) -> None:
                 meeting.progress()
 
-        def room_for(key: Key) -> torch.Tensor | None:
+        def room_for(key: Key, like: Any) -> torch.Tensor | None:
             if (shape := self.shape(*key)) is None:
                 return None
-            return torch.empty(shape, dtype=self.dtype(*key), device="cpu")
+            is_cut = is_dtensor(like) and like.shape == shape and key[-1] != "step"
+            room = torch.empty(
+                local_of(like).shape if is_cut else shape, dtype=self.dtype(*key), device="cpu"
+            )
+            return parts.cut_as(like, room) if is_cut else room
 
         def build(key: Key) -> Any:
             if key in self._names:
@@ -181,7 +190,11 @@ class Reader:
             return [members[index] for index in range(len(members))] if is_list else members
 
         with self._reporting():
-            flat = {self._names[each]: room_for(each) for key in keys for each in self._below(key)}
+            flat = {
+                self._names[each]: room_for(each, (cut or {}).get(key))
+                for key in keys
+                for each in self._below(key)
+            }
             planner = Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
             planner.set_up_planner(flat, self._metadata)
             self._storage.read_data(planner.create_local_plan(), planner).wait()

@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from ppc._base.errors import bad_input
+from ppc._base.spreading import is_dtensor
 from ppc._checkpoint.files import Key, Reader
 from ppc._checkpoint.rank_state import leaves, same
 from ppc._cluster.absent import is_absent
+from ppc._cluster.team import is_dense
 
 Optimizers: TypeAlias = Optimizer | Iterable[Optimizer] | Mapping[Any, Optimizer] | None
 
@@ -122,7 +124,7 @@ def describe(optimizers: list[Named], rank: int) -> tuple[list[Record], dict[Key
                 if number not in numbers or not _has_names(state):
                     rest["state"][number] = state
                 elif key := optimizer.keys.get(numbers[number]):
-                    entries |= {(*key, name): value for name, value in state.items()}
+                    entries |= {(*key, name): _summed(value) for name, value in state.items()}
         rest = {name: each for name, each in {**rest, "attributes": attributes}.items() if each}
         where = ("ranks", rank, f"optimizer {index}") if rest else None
         if where:
@@ -137,6 +139,20 @@ def describe(optimizers: list[Named], rank: int) -> tuple[list[Record], dict[Key
         records.append({"kind": optimizer.kind, "groups": described, "rest": where})
     _check_nothing_is_left(optimizers, saved)
     return records, entries
+
+
+def _summed(value: Any) -> Any:
+    """A mean along a dimension that is cut, as Adafactor keeps, may be only a term on each rank."""
+    if is_dtensor(value) and any(each.is_partial() for each in value.placements):
+        return value.full_tensor()
+    return value
+
+
+def _beside(parameter: Any, value: Any) -> Any:
+    """An optimizer cannot mix plain tensors with a parameter that is a DTensor."""
+    if not is_dtensor(parameter) or not is_dense(value) or not value.dim():
+        return value
+    return type(parameter).from_local(value.to(parameter.device), parameter.device_mesh)
 
 
 def _has_names(state: Any) -> bool:
@@ -249,12 +265,13 @@ class Loader:
                 "pass the optimizers that were saved, or none to load only the model",
             )
         keys = {number: found[each][2] for number, each in numbers.items() if each in found}
-        read = self._reader.read(keys.values())
+        read = self._reader.read(keys.values(), {key: numbers[x] for x, key in keys.items()})
         state, exact = dict(rest.get("state", {})), {}
         for number, key in keys.items():
             if found[numbers[number]][0]["kind"] is None:
                 del read[key]["settings"]
             if read[key]:
+                read[key] = {x: _beside(numbers[number], each) for x, each in read[key].items()}
                 state[number] = read[key]
                 if self._reader.dtype("model", key[1]) == numbers[number].dtype:
                     exact[numbers[number]] = read[key]

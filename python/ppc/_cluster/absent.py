@@ -46,7 +46,7 @@ class History:
 @dataclass(frozen=True)
 class Absence:
     name: str
-    rank: int  # one that has the values
+    rank: int | None  # one that has the values; None if a sharded tensor has taken its place
     history: History  # of the pipeline
 
 
@@ -86,6 +86,12 @@ class _Absent:
         return result
 
     def refuse(self) -> NoReturn:
+        if self._absence.rank is None:
+            raise bad_input(
+                f"`{self._absence.name}` has no values: a ppc.Pipeline has sharded it, and put "
+                "another tensor in its place",
+                "make the optimizer after the pipeline, from pipe.parameters()",
+            )
         raise bad_input(
             f"`{self._absence.name}` has no values here: a ppc.Pipeline put its layer on rank "
             f"{self._absence.rank}",
@@ -129,6 +135,15 @@ def only_for_names() -> Iterator[None]:
 
 def is_absent(value: object) -> bool:
     return isinstance(value, _Absent)
+
+
+def is_replaced(value: object) -> bool:
+    return isinstance(value, _Absent) and value._absence.rank is None
+
+
+def replace(tensor: torch.Tensor, name: str) -> None:
+    """For good: no module has it any more."""
+    _empty(tensor, Absence(name, None, History(has_trained=True)))
 
 
 def require_values(tensor: torch.Tensor) -> None:

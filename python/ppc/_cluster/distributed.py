@@ -117,8 +117,18 @@ def _start(device: torch.device, deadline: _Deadline) -> None:
     )
 
 
+def _has_used_nccl() -> bool:
+    groups = dist.distributed_c10d._world.pg_map if dist.is_initialized() else ()
+    cuda = torch.device("cuda")
+    backends = (each._get_backend(cuda) for each in groups if cuda in each._device_types)
+    return any(getattr(each, "_is_initialized", bool)() for each in backends)
+
+
 def _join(device: torch.device, seconds: float = math.inf) -> bool:
     """Under a launcher, starts torch.distributed if the trainer has not. Says whether it runs."""
+    # It lets the executor give each group a stream. NCCL reads it once, at its first use.
+    if device.type == "cuda" and not _has_used_nccl():
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if not dist.is_initialized() and _was_launched():
         _start(device, _Deadline(seconds))
     return bool(dist.is_initialized())

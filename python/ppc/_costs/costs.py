@@ -160,7 +160,7 @@ class Meter(TorchDispatchMode):
 
     @contextmanager
     def counting(self, inputs: list[torch.Tensor], target: list[torch.Tensor]) -> Iterator[None]:
-        with self._recorder.forward(inputs, target), self:
+        with self._recorder.forward(inputs, target), self, self._recorder.innermost(backward=False):
             yield
 
     def finish(

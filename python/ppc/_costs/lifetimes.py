@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from ppc._base.expressions import Expr
 from ppc._base.modes import noting_eval_mode
+from ppc._base.spreading import LayerCall, local_of, present_spread
 from ppc._costs.kernels import Kernel, Operand, formula_for
 
 NEVER = math.inf
@@ -83,6 +84,7 @@ class Recording:
     state: list[tuple[int, bool]] = field(default_factory=list)  # bytes, and whether it is written
     outside_bytes: int = 0  # of the tensors that it reads from closures and globals
     eval_kinds: set[str] = field(default_factory=set)  # of the modules that it found in eval mode
+    calls: list[LayerCall] = field(default_factory=list)
 
     complete: bool = False  # whether the backward pass was followed too
     recomputing: set[int | None] = field(default_factory=set)  # nodes, as of torch.utils.checkpoint
@@ -108,6 +110,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def _plain(value: Any) -> Any:
     """An argument in a form that holds no tensor."""
     if isinstance(value, torch.Tensor):
+        value = local_of(value)
         strides = value.stride() if value.layout == torch.strided else (1,) * value.dim()
         return Operand(_plain(value.shape), _plain(strides), value.dtype)
     if isinstance(value, tuple | list):
@@ -124,6 +127,8 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self._weights = [each for each in weights if isinstance(each, FakeTensor)]
         self._record = Recording()
+        self._spread_watch = spread.watch(weights) if (spread := present_spread()) else None
+        self._inputs: list[torch.Tensor] = []  # only for that
         self._index: dict[StorageWeakRef, int] = {}
         self._watches: list[Any] = []
         self._users: dict[int, int] = {}  # by block: the tensors on it that the layer's code holds
@@ -142,6 +147,7 @@ class Recorder(TorchDispatchMode):
             list(map(self._given, each)) for each in (inputs, data)
         )
         self._input_nodes = [each.grad_fn for each in inputs]
+        self._inputs = inputs if self._spread_watch else []
         # As in a step, autocast's copies of the weights outlast the layer's own region.
         torch.autocast_increment_nesting()
         try:
@@ -157,6 +163,11 @@ class Recorder(TorchDispatchMode):
             if torch.autocast_decrement_nesting() == 0:
                 torch.clear_autocast_cache()
 
+    def innermost(self, backward: bool) -> contextlib.AbstractContextManager[Any]:
+        """To be entered after all other modes."""
+        watch = self._spread_watch
+        return watch.running(backward) if watch else contextlib.nullcontext()
+
     def finish(
         self, outputs: list[torch.Tensor], names: Mapping[Expr, Expr], backward: bool
     ) -> Recording:
@@ -171,11 +182,20 @@ class Recorder(TorchDispatchMode):
             if not each.requires_grad and not isinstance(each.numel(), torch.SymInt)
         ]
         self._in_forward = False
-        # Code that fails here may yet work on real tensors. Its memory is then not proved.
-        with contextlib.suppress(Exception), _without_collector():
-            if backward:
-                self._backward(outputs)
-                record.complete = True
+        if watch := self._spread_watch:
+            watch.forward_ended(self._inputs, outputs)
+        failure = None
+        try:
+            with _without_collector():
+                if backward:
+                    self._backward(outputs)
+                    record.complete = True
+        except Exception as error:  # It may yet work on real tensors. Its memory is not proved.
+            failure = error
+        if watch:
+            watch.finish(failure)
+            record.calls = watch.calls
+        del failure  # Its frames hold the tensors.
         record.outside_bytes = sum(e.numel() * e.element_size() for e in self._outside.values())
         self._outside.clear()
         self._watches.clear()
@@ -192,11 +212,13 @@ class Recorder(TorchDispatchMode):
                 member.gradient = self._given(gradients[-1]).block
         if not roots:
             return
+        shapes = roots[0].fake_mode.shape_env
         self._watch_graph([torch.autograd.graph.get_gradient_edge(each).node for each in roots])
         with (
-            self._leaving_no_guards(roots[0].fake_mode.shape_env),
+            self._leaving_no_guards(shapes) if shapes else contextlib.nullcontext(),
             torch.autograd.set_multithreading_enabled(False),
             self,
+            self.innermost(backward=True),
         ):
             torch.autograd.backward(roots, gradients)
 
@@ -377,6 +399,7 @@ class Recorder(TorchDispatchMode):
 
 
 def _storage(tensor: torch.Tensor) -> StorageWeakRef | None:
+    tensor = local_of(tensor)
     return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 
 

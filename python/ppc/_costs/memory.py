@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 
 from ppc._base.expressions import Point
+from ppc._base.spreading import SPLITTABLE
 from ppc._costs.kernels import Kernel, Operand
 from ppc._costs.lifetimes import NEVER, Node, Recording
 
@@ -291,6 +292,7 @@ class _Reading:
         early: list[bool] = []
         for node in self._record.nodes:
             ends_here = (inputs and node.is_input) or (products and node.name in _PRODUCTS)
+            ends_here |= SPLITTABLE.get(node.name, False)
             early.append(ends_here or any(early[each] for each in node.edges if each is not None))
         return early
 
@@ -487,4 +489,4 @@ class _Reading:
 
 def _is_opaque(node: Node) -> bool:
     """PyTorch numbers the nodes that it generates. The executor can split no others."""
-    return not (node.name[-1].isdigit() or node.name in _TRANSPARENT)
+    return not (node.name[-1].isdigit() or node.name in _TRANSPARENT or node.name in SPLITTABLE)

@@ -211,6 +211,12 @@ class Loss:
             self._share = self._share_of_call(self._total_weight)
         return self._weighed(result, calls, counted, adjusted, replay)
 
+    def of_filler(self, output: Any, target: Any) -> Any:
+        """It enters no sum, and its backward pass starts from zero."""
+        loss_fn = self._setting.layers[-1].loss_fn
+        assert loss_fn
+        return _with_sides(split_metrics(loss_fn(output, target))[0])
+
     def _is_nothing(self, counted: _Counted, adjusted: Adjusted) -> bool:
         if self._recipe.metrics is not None:
             return False

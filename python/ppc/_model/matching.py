@@ -49,6 +49,10 @@ def _other_layer(layer: Layer, difference: str) -> Error:
 
 def _document_like(declared: Part, model: Model) -> Part:
     settings = {name: int(size) for name, size in declared["batch"].items() if "micro" in name}
+    cluster = declared["cluster"]
+    settings |= {
+        x: cluster[x] for x in ("data", "tensor", "expert", "zero", "shard") if x in cluster
+    }
     return model._document({**settings, "optimizer_states": _optimizer_states(declared)})
 
 
@@ -118,6 +122,12 @@ def _type_differences(planned: Part, own: Part, can_meet: Callable[[str], bool])
     for limit in (each["condition"] for each in own["limits"]):
         if can_meet(f"!({limit})"):
             yield f"the sizes are limited to {limit}, but the plan has others"
+    calls = [
+        [(x.get("kind", "ALL_REDUCE"), x.get("group")) for x in each.get("collectives", ())]
+        for each in (own, planned)
+    ]
+    if calls[0] != calls[1]:
+        yield f"the collectives are {calls[0]}, but the plan has {calls[1]}"
     for side in ("inputs", "outputs"):
         theirs, ours = planned.get(side, []), own[side]
         if len(theirs) != len(ours) or any(map(_differ, theirs, ours, repeat(can_meet))):

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Unpack
@@ -15,12 +15,14 @@ from ppc._base import modes
 from ppc._base.errors import Diagnostic, bad_input, unknown_name, warn
 from ppc._base.expressions import ROWS, Expr, Point, evaluate, to_text
 from ppc._base.layers import Layer
+from ppc._base.spreading import Axes, LayerCall, Styles
 from ppc._base.values import DTYPE_NAMES, Layout, TensorType, Values
 from ppc._costs.costs import Cost, CostModel, EstimatedCost
 from ppc._costs.memory import SMALL_TENSORS, Member, Memory, Pass, Until, scalable, with_copies
 from ppc._fakes.signature import Refusal
+from ppc._model import sharding
 from ppc._model.data import Dim
-from ppc._model.settings import Settings, checked, sections, with_cluster
+from ppc._model.settings import Settings, axes_of, checked, sections, with_cluster
 
 _ADAM_STATES = 2
 _SMALL_SUM_BYTES = (25 << 20) // 4  # Below this, the executor puts a gradient in a shared bucket.
@@ -37,6 +39,7 @@ class Weights:
     batch_statistics: frozenset[str]  # the phases in which it normalises over the rows
     recurrent: bool  # The real kernels of these layers are not those that fake tensors take.
     in_eval_mode: tuple[modes.InEvalMode, ...]
+    each: tuple[sharding.Weight, ...]
 
     @classmethod
     def of(cls, layer: Layer) -> "Weights":
@@ -55,6 +58,7 @@ class Weights:
             frozenset(phases),
             any(isinstance(module, torch.nn.RNNBase) for module in layer.modules()),
             modes.in_eval_mode(layer),
+            tuple(map(sharding.Weight.of, sizes)),
         )
 
 
@@ -78,6 +82,7 @@ class CapturedLayer:
     writes_input: bool = field(repr=False)
     sampled: bool = field(default=False, repr=False)  # Its types were traced at a few sizes only.
     recompute: bool = field(default=False, repr=False)  # unless the setting of that name is given
+    calls: tuple[LayerCall, ...] = field(default=(), repr=False)
 
     @property
     def eval_mode(self) -> list[str]:
@@ -92,8 +97,24 @@ class Tie:
 
 
 @dataclass
+class Respreading:
+    """Captures the layers again, as one rank of a job has them. It is not pickled."""
+
+    capture: Callable[["Model", Axes], "Model"] | None = None
+    uses_groups: bool = False  # in the layers' own code
+    known: dict[Axes, "Model"] = field(default_factory=dict)
+
+    def __reduce__(self) -> Any:
+        return Respreading, (None, self.uses_groups)
+
+
+@dataclass
 class Model:
-    """What `ppc.capture` found. It holds no module and no tensor."""
+    """What `ppc.capture` found.
+
+    It holds no module and no tensor, unless tensor or expert parallelism could cut its layers, or
+    they make collectives. `compile` then traces them again, at the sizes of the job's groups.
+    """
 
     name: str
     x: Values
@@ -108,6 +129,23 @@ class Model:
     eval_fault: Diagnostic | None  # With one, the plan has no evaluation.
     strided: tuple[str, ...] = ()  # the fields of the example that are not contiguous
     _last_settings: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    _styles: Styles = field(default=Styles(), repr=False, compare=False)
+    _respreading: Respreading | None = field(default_factory=Respreading, repr=False, compare=False)
+
+    def _spread_over(self, axes: Axes) -> "Model":
+        """As one rank of such a job has it. One that is so already has no `_respreading`."""
+        again = self._respreading
+        if not again or axes.tensor * axes.expert * (axes.data if again.uses_groups else 1) == 1:
+            return self
+        if again.capture is None:
+            raise bad_input(
+                "nothing says how to spread this model's layers over the tensor or expert axis, or "
+                "they did not come along when it was copied",
+                "pass tp_plan= or experts= to ppc.capture or ppc.parallelize, in this process",
+            )
+        if (key := replace(axes, zero=0, shard=1)) not in again.known:
+            again.known[key] = replace(again.capture(self, key), _respreading=None)
+        return again.known[key]
 
     def costs(
         self, rows: int, optimizer_states: float = _ADAM_STATES, eval_rows: int = 0
@@ -213,12 +251,12 @@ class Model:
         return "\n".join(lines)
 
     def _to_json(self, given: dict[str, Any]) -> str:
-        return json.dumps(self._document(given))
+        return json.dumps(self._spread_over(axes_of(given))._document(given))
 
     def _document(self, given: dict[str, Any]) -> dict[str, Any]:
         states = given.get("optimizer_states", _ADAM_STATES)
         costs = self.costs(_micro_rows(given), states, given.get("eval_micro", 0))
-        recomputed = self._recomputed(given.get("recompute"))
+        recomputed, axes = self._recomputed(given.get("recompute")), axes_of(given)
         document = {
             "name": self.name,
             "capture": {
@@ -234,10 +272,10 @@ class Model:
             "assume": self.assumptions,
             "data": _tensors((*self.x.types, *self.y.types)),
             "layers": [
-                _layer(layer, cost, layer.name in recomputed)
+                _layer(layer, cost, layer.name in recomputed, axes, states)
                 for layer, cost in zip(self.layers, costs, strict=True)
             ],
-            "ties": [_tie(tie, states) for tie in self.ties],
+            "ties": [_tie(tie, axes, states) for tie in self.ties],
             **sections(given, self._pads_eval),
         }
         if self.eval_fault:
@@ -285,7 +323,7 @@ def _micro_rows(given: dict[str, Any]) -> int:
     """The rows to state costs for. Sizes that do not fit together are the compiler's to report."""
     if "micro" in given or "global_batch" not in given:
         return int(given.get("micro", 1))
-    replicas = max(1, given["nodes"] * given["devices_per_node"] // given.get("pipeline", 1))
+    replicas = axes_of(given).data
     return max(1, int(given["global_batch"] // (given.get("accumulation", 1) * replicas)))
 
 
@@ -301,15 +339,29 @@ def _tensors(types: Iterable[TensorType]) -> list[dict[str, Any]]:
     ]
 
 
-def _layer(layer: CapturedLayer, cost: Cost, recompute: bool) -> dict[str, Any]:
+def _layer(
+    layer: CapturedLayer, cost: Cost, recompute: bool, axes: Axes, optimizer_states: float
+) -> dict[str, Any]:
+    states, added = sharding.states(layer.weights.each, axes, optimizer_states)
+    cost = replace(cost, parameter_bytes=cost.parameter_bytes + added)
+    if axes.zero == 3 and cost.memory:  # The executor copies an output that is a view of a weight.
+        outputs = (replace(e, bytes=e.bytes or e.type_bytes) for e in cost.memory.outputs)
+        pairs = zip(outputs, cost.memory.outputs, strict=True)
+        kept = (a if b.view_of_input is b.view_of_output is None else b for a, b in pairs)
+        cost = replace(cost, memory=replace(cost.memory, outputs=tuple(kept)))
+        assert cost.memory
+        saved = cost.memory.own_activation_bytes + cost.memory.shared_activation_bytes
+        cost = replace(cost, activation_bytes=saved)
     return {
         "name": layer.name,
         "inputs": _tensors(layer.inputs),
         "outputs": _tensors(layer.outputs),
         "reads": layer.reads,
         "cost": {name: round(each, 3) for name, each in vars(cost).items() if name != "memory"}
-        | ({"memory": _memory(cost.memory, layer.weights)} if cost.memory else {}),
+        | ({"memory": _memory(cost.memory, layer.weights)} if cost.memory else {})
+        | states,
         "recompute": recompute,
+        "collectives": sharding.collectives(layer.calls),
         "limits": [
             {"condition": to_text(layer.accepts), "reason": each.reason}
             for each in layer.refusals[:1]
@@ -358,11 +410,17 @@ def _output(member: Member) -> dict[str, Any]:
     }
 
 
-def _tie(tie: Tie, optimizer_states: float) -> dict[str, Any]:
+def _tie(tie: Tie, axes: Axes, optimizer_states: float) -> dict[str, Any]:
     size = _type_bytes(tie.parameter, {})
+    shape = tuple(map(int, tie.parameter.sizes))
+    weight = sharding.Weight(shape, tie.parameter.dtype, tie.parameter.requires_grad)
+    states, added = sharding.states([weight], axes, optimizer_states)
     widths = max(1, 4 // tie.parameter.dtype.itemsize) + optimizer_states
     return {
         "layers": tie.layers,
         "parameter": _tensors([tie.parameter])[0],
-        "parameter_bytes": size + (int(size * widths) if tie.parameter.requires_grad else 0),
+        "parameter_bytes": size
+        + (int(size * widths) if tie.parameter.requires_grad else 0)
+        + added,
+        **states,
     }

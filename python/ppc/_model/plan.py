@@ -14,6 +14,7 @@ from ppc._base import modes
 from ppc._base.errors import Diagnostic, Error, bad_input, warn
 from ppc._base.expressions import evaluate
 from ppc._base.layers import Layer
+from ppc._base.spreading import Axes, Styles
 from ppc._base.values import DTYPE_NAMES
 from ppc._model import matching
 from ppc._model.model import Model
@@ -45,7 +46,6 @@ class Plan:
         self._proof = proof
         self._layers = proof.layers()
         self._declared: dict[str, Any] = json.loads(proof.model_json())
-        self.model = model
         captured = self._declared.get("capture", {})
         dtypes = {name.upper(): dtype for dtype, name in DTYPE_NAMES.items()}
         # Files of the first release say neither, and nor need those that are written by hand.
@@ -59,9 +59,14 @@ class Plan:
         self.world_size: int = sizes.world
         self.pipeline: int = sizes.pipeline
         self.data: int = sizes.data
+        self.tensor: int = sizes.tensor
+        self.expert: int = sizes.expert
+        self.zero: int = sizes.zero  # 0 where there is no other replica to share with
+        self._axes = Axes(sizes.data, sizes.tensor, sizes.expert, sizes.zero, sizes.shard)
         self.micro: int = sizes.micro
         self.eval_micro: int = sizes.eval_micro
         self.accumulation: int = sizes.accumulation
+        self.model = model and model._spread_over(self._axes)
         self.stages = tuple(
             Stage(range(each.first_layer, each.first_layer + each.layer_count), each.rank)
             for each in proof.stages()
@@ -92,6 +97,13 @@ class Plan:
                 f'device="{self.device_type}"',
             )
         matching.check_layers(self._declared, layers)
+
+    def _check_costs(self, layers: list[Layer], device: torch.device, styles: Styles) -> None:
+        """With a model, those have been compared already."""
+
+    def _ranks_of(self, pipeline_rank: int) -> range:
+        count = self.world_size // self.pipeline
+        return range(pipeline_rank * count, (pipeline_rank + 1) * count)
 
     def _ranges(self) -> list[tuple[str, int, int]]:
         """Of the symbols that layers may use."""
@@ -126,8 +138,14 @@ class Plan:
     def __repr__(self) -> str:
         return (
             f"<ppc.Plan {self.digest}: {self.schedule}, "
-            f"pipeline {self.pipeline} x data {self.data}, "
-            f"{self.accumulation} microbatches of {self.micro}, "
+            f"pipeline {self.pipeline} x data {self.data}"
+            + "".join(
+                f", {name} {getattr(self, name)}"
+                for name in ("tensor", "expert")
+                if getattr(self, name) > 1
+            )
+            + (f", zero {self.zero}, " if self.zero else ", ")
+            + f"{self.accumulation} microbatches of {self.micro}, "
             f"layers per stage {[len(stage.layers) for stage in self.stages]}>"
         )
 
@@ -142,8 +160,9 @@ def compile(model: Model, **settings: Unpack[Settings]) -> Plan:
             f"a {type(model).__name__} cannot be compiled", "pass it to ppc.capture first"
         )
     given = model._last_settings = with_cluster(checked(settings))
+    document = model._to_json(given)
     try:
-        proof = _native.compile(model._to_json(given), model.name, given.get("effort", 1))
+        proof = _native.compile(document, model.name, given.get("effort", 1))
     except Error as error:
         raise Error(_with_cause(each, model) for each in error.diagnostics) from None
     return Plan(proof, model)

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict, get_type_hints
 
 from ppc import _native
 from ppc._base.errors import bad_input, unknown_name
+from ppc._base.spreading import Axes
 from ppc._cluster import distributed
 
 LastBatch = Literal["keep", "drop", "pad"]
@@ -17,6 +18,10 @@ class Settings(TypedDict, total=False):
 
     pipeline: int
     data: int
+    tensor: int
+    expert: int
+    zero: Literal[0, 1, 2, 3]
+    shard: int | Literal["node"]
     world_size: int
     nodes: int
     devices_per_node: int
@@ -53,7 +58,15 @@ def checked(settings: Settings) -> dict[str, Any]:
     for name, value in given.items():
         if name not in _TYPES:
             raise unknown_name("setting", name, list(_TYPES))
-        if _TYPES[name] is int:
+        if name == "zero":
+            if isinstance(value, bool) or value not in (0, 1, 2, 3):
+                raise bad_input(
+                    f"zero is {value!r}",
+                    "give 1 to shard the optimizer's state, 2 for the gradients too, or 3 for the "
+                    "weights too",
+                )
+            given[name] = int(value)
+        elif _TYPES[name] is int or (name == "shard" and value != "node"):
             given[name] = _positive(name, value)
         elif _TYPES[name] is float and not (
             isinstance(value, int | float) and 0 <= value < math.inf
@@ -87,7 +100,7 @@ def with_cluster(given: dict[str, Any]) -> dict[str, Any]:
     nodes, devices = given.get("nodes"), given.get("devices_per_node")
     world = given.get("world_size") or (nodes and devices and nodes * devices)
     if not world and "data" in given and "pipeline" in given:
-        world = distributed.world_size() or given["data"] * given["pipeline"]
+        world = distributed.world_size() or given["data"] * _replica_size(given)
     world = world or distributed.world_size()
     if not world:
         raise bad_input(
@@ -103,7 +116,23 @@ def with_cluster(given: dict[str, Any]) -> dict[str, Any]:
             f"{nodes} nodes of {devices} devices do not make a world of {world}",
             "correct nodes, devices_per_node or world_size",
         )
-    return {**given, "nodes": nodes, "devices_per_node": devices}
+    given = {**given, "nodes": nodes, "devices_per_node": devices}
+    if given.get("shard") == "node":
+        given["shard"] = math.gcd(max(1, devices // given.get("tensor", 1)), axes_of(given).data)
+    return given
+
+
+def _replica_size(given: dict[str, Any]) -> int:
+    return int(given.get("pipeline", 1) * given.get("tensor", 1))
+
+
+def axes_of(given: dict[str, Any]) -> Axes:
+    """Sizes that do not fit together are the compiler's to report."""
+    world = given.get("nodes", 1) * given.get("devices_per_node", 1)
+    data = given.get("data") or max(1, world // _replica_size(given))
+    shard = given.get("shard") if isinstance(given.get("shard"), int) else data
+    zero = given.get("zero", 0) if shard != 1 else 0
+    return Axes(data, given.get("tensor", 1), given.get("expert", 1), zero, shard if zero else 1)
 
 
 def _section(given: dict[str, Any], *same: str, **renamed: str) -> dict[str, Any]:
@@ -116,14 +145,14 @@ def _section(given: dict[str, Any], *same: str, **renamed: str) -> dict[str, Any
 
 def sections(given: dict[str, Any], pads_eval: bool) -> dict[str, Any]:
     """The parts of a model file that the settings decide."""
-    cluster = ("nodes", "devices_per_node", "pipeline", "data", "memory_bytes")
+    cluster = ("nodes", "devices_per_node", "pipeline", "data", "tensor", "expert", "zero", "shard")
     train_set = _section(given, "samples", "last_batch", "sharding")
     eval_set = _section(given, "sharding", samples="eval_samples", last_batch="eval_last_batch")
     # Evaluation must count every row, even if some layer takes only full microbatches.
     if pads_eval and "eval_samples" not in given and "eval_last_batch" not in given:
         eval_set["last_batch"] = "PAD"
     parts = {
-        "cluster": _section(given, *cluster, "latency_us", "bytes_per_second"),
+        "cluster": _section(given, *cluster, "memory_bytes", "latency_us", "bytes_per_second"),
         "batch": _section(
             given, "micro", "accumulation", "eval_micro", **{"global": "global_batch"}
         ),

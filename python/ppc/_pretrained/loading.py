@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 import torch
 
 from ppc._base.errors import Error, bad_input, warn
-from ppc._cluster import absent
+from ppc._base.spreading import local_of
+from ppc._cluster import absent, parts
 from ppc._cluster.team import Meeting
 from ppc._pretrained import adapters, conversions, origin
 from ppc._pretrained.catalog import Catalog, state_of, uncompiled
@@ -83,14 +84,16 @@ class _Transfer:
         a, b = (self.recipes[each].make(self.source.read)[each] for each in (first, second))
         return bool(torch.equal(a, b.to(a.dtype)))
 
-    def run(self) -> None:
-        for recipe, takers in self.takers.items():
+    def run(self, wanted: Set[torch.Tensor]) -> None:
+        for recipe, listed in self.takers.items():
+            if not (takers := [each for each in listed if each[1] in wanted]):
+                continue
             values = recipe.make(self.source.read)
             for name, tensor in takers:
                 if tensor.is_meta:  # No layer holds it, and it is only kept to be saved again.
                     absent.set_storage(tensor, torch.empty_like(tensor, device="cpu"))
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                    tensor.copy_(values[name])
+                    local_of(tensor).copy_(parts.part_of(values[name], tensor))
 
 
 class Loading:
@@ -105,6 +108,7 @@ class Loading:
         self._request = request
         self._meeting = meeting
         self._transfers: list[_Transfer] = []
+        self._filled: set[torch.Tensor] = set()
         self._unexpected: set[str] = set()
         self._adopted: dict[str, Any] = {}  # the model's attributes, as from_pretrained sets them
 
@@ -129,9 +133,12 @@ class Loading:
         takers = (each for transfer in self._transfers for each in transfer.takers.values())
         return {tensor for each in takers for _, tensor in each}
 
-    def run(self) -> None:
+    def run(self, wanted: Set[torch.Tensor]) -> None:
+        """Fills those of these tensors that it has not filled yet."""
+        wanted = wanted - self._filled
+        self._filled |= wanted
         for transfer in self._transfers:
-            transfer.run()
+            transfer.run(wanted)
         vars(self._catalog.model).update(self._adopted)
         if name := self._adopted.get("name_or_path"):
             self._catalog.model.config.name_or_path = name

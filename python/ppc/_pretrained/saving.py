@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ppc._base.errors import bad_input
-from ppc._cluster import absent
+from ppc._cluster import absent, parts
 from ppc._cluster.team import Meeting
 from ppc._pretrained import adapters, conversions
 from ppc._pretrained.catalog import Catalog, state_of, uncompiled
@@ -19,8 +19,11 @@ Tensors = dict[str, torch.Tensor]
 Offered = Mapping[torch.Tensor, int]  # what this rank can give, each with the index of its layer
 
 
-def _share_out(state: Tensors, wanted: list[str], offered: Offered, meeting: Meeting) -> list[str]:
-    """This rank's share of what rank 0 wants. The lowest rank that has a tensor gives it."""
+def _share_out(
+    state: Tensors, wanted: list[str], offered: Offered, stage: range, meeting: Meeting
+) -> Iterator[Tensors]:
+    """This rank's share of what rank 0 wants, a layer at a time. The lowest that has a tensor gives
+    it, and the other ranks of its stage send it their parts."""
 
     def judge(offers: list[set[str]]) -> list[list[str]]:
         shares: list[list[str]] = [[] for _ in offers]
@@ -32,14 +35,20 @@ def _share_out(state: Tensors, wanted: list[str], offered: Offered, meeting: Mee
                     "load it with pretrained=, or give it values before you save",
                 )
             shares[rank].append(name)
-        return shares
+        return [shares[rank - rank % len(stage)] for rank in range(len(offers))]
 
     names = {name for name, each in state.items() if each in offered and not each.is_meta}
-    return list(meeting.decide(names, judge))
+    layers: dict[int, Tensors] = defaultdict(dict)
+    for name in meeting.decide(names, judge):
+        if state[name] in offered:
+            layers[offered[state[name]]][name] = state[name].detach()
+    # What no layer holds comes last, since the first rank alone has it.
+    ordered = [layers[index] for index in sorted(layers, key=lambda index: (index < 0, index))]
+    return parts.made_whole(meeting, ordered, stage)
 
 
 def save_model(
-    catalog: Catalog, offered: Offered, folder: Path, limit: int, meeting: Meeting
+    catalog: Catalog, offered: Offered, stage: range, folder: Path, limit: int, meeting: Meeting
 ) -> None:
     model, state = catalog.model, catalog.state
     if catalog.is_transformers:
@@ -47,9 +56,7 @@ def save_model(
         names = conversions.names_to_save(catalog)
     else:  # A rank may know only of its own.
         names = meeting.decide(list(state), _joined)
-    layers: dict[int, Tensors] = defaultdict(dict)
-    for name in _share_out(state, names, offered, meeting):
-        layers[offered[state[name]]][name] = state[name].detach()
+    layers = _share_out(state, names, offered, stage, meeting)
 
     with staging(folder, meeting) as staged:
 
@@ -62,16 +69,14 @@ def save_model(
             publish_model(staged, shards, metadata)
             return [None] * len(written)
 
-        if layers and not staged.is_dir():
+        if offered and meeting.rank == stage[0] and not staged.is_dir():
             raise not_shared(folder, meeting.rank)
         if meeting.rank == 0 and catalog.is_transformers:
             # With no tensors, it writes only the configuration and what else goes with it.
             type(model).save_pretrained(model, staged, state_dict={})
             (staged / WEIGHTS).unlink(missing_ok=True)
         # A layer at a time, since a conversion copies its tensors.
-        tensors = (
-            x for each in layers.values() for x in conversions.on_disk(catalog, each).items()
-        )
+        tensors = (x for each in layers for x in conversions.on_disk(catalog, each).items())
         shards = [
             _write(staged, f"{meeting.rank}-{index}", each, meeting)
             for index, each in enumerate(_in_shards(tensors, limit))
@@ -141,7 +146,9 @@ def _check_complete(catalog: Catalog, names: list[str], shards: list[Shard]) -> 
         )
 
 
-def save_adapter(catalog: Catalog, offered: Offered, folder: Path, meeting: Meeting) -> None:
+def save_adapter(
+    catalog: Catalog, offered: Offered, stage: range, folder: Path, meeting: Meeting
+) -> None:
     """Its tensors travel to rank 0, where PEFT writes them."""
     peft = catalog.peft
     state = state_of(peft)
@@ -150,7 +157,8 @@ def save_adapter(catalog: Catalog, offered: Offered, folder: Path, meeting: Meet
         with meeting.busy():  # PEFT may ask the hub whether the vocabulary has changed.
             needed.update(adapters.saved_state(peft, name, embeddings="auto").values())
     wanted = [name for name, each in state.items() if each in needed]
-    share = {name: state[name].detach() for name in _share_out(state, wanted, offered, meeting)}
+    layers = _share_out(state, wanted, offered, stage, meeting)
+    share = {name: tensor for each in layers for name, tensor in each.items()}
     senders = meeting.decide(
         bool(share),
         lambda has: [[rank for rank, each in enumerate(has) if each and rank]] * len(has),

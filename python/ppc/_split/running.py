@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_
 
 from ppc._base.capturing import is_capturing
 from ppc._base.errors import bad_input
+from ppc._base.spreading import unspread
 from ppc._split import functions, hollow
 from ppc._split.interception import (
     Key,
@@ -343,6 +344,7 @@ def _without_effects(
 ) -> dict[str, Any]:
     modules = list(module.modules())
     with (
+        unspread(),
         hollow.without_weights(find_state(modules), modules, device),
         torch.compiler.set_stance("force_eager"),
     ):

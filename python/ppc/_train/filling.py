@@ -33,7 +33,8 @@ def read_source(given: Pretrained) -> str | Path:
 class Filling:
     """Places this rank's layers. If they are to be loaded, they only get memory until `load`.
 
-    A load may take long, and only a meeting lets the other ranks see its progress.
+    A load may take long, and only a meeting lets the other ranks see its progress. Both steps take
+    all the layers at once, or some at a time in their order.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Filling:
         init: materialize.Initializer | None,
         pretrained: Pretrained | None,
     ) -> None:
-        self._own = {index: layers[index] for index in own}
+        self.own = {index: layers[index] for index in own}
         self._device, self._init = device, init
         self._whole = whole = whole_of(layers)
         modules = [module for layer in layers for module in layer.modules()]
@@ -61,30 +62,39 @@ class Filling:
         # Where this rank keeps each, under a number that is the same on all ranks.
         numbers = {tensor: number for number, tensor in enumerate(tensors)}
         self._slots: dict[Hashable, list[tuple[nn.Module, str]]] = defaultdict(list)
-        for module, name in materialize.slots(modules_of(self._own), blank):
+        for module, name in materialize.slots(modules_of(self.own), blank):
             self._slots[numbers[getattr(module, name)]].append((module, name))
+        self._on_meta, self._once_loaded = on_meta, once_loaded
 
+    def place(self, layers: dict[int, Layer]) -> None:
+        device, on_meta, modules = self._device, self._on_meta, modules_of(layers)
         if self.request:
-            materialize.reserve(self._own, device, on_meta)
+            materialize.reserve(layers, device, on_meta)
         else:
-            awaited = on_meta & (once_loaded | adapters.added_tensors(modules_of(self._own)))
-            materialize.reserve(self._own, device, awaited)
-            materialize.initialize(self._own, device, init, on_meta - awaited, awaited)
-        materialize.move(self._own, device)
+            awaited = on_meta & (self._once_loaded | adapters.added_tensors(modules))
+            materialize.reserve(layers, device, awaited)
+            materialize.initialize(layers, device, self._init, on_meta - awaited, awaited)
+        self._on_meta = on_meta - {x for each in modules for x in materialize.own_tensors(each)}
+        materialize.move(layers, device)
         if not self.request and on_meta:
-            _initialize_adapters(self._own, device, whole)
+            _initialize_adapters(layers, device, self._whole)
 
-    def load(self, catalog: Catalog, held: Set[torch.Tensor], meeting: Meeting) -> None:
+    def plan_load(self, catalog: Catalog, held: Set[torch.Tensor], meeting: Meeting) -> Loading:
         assert self.request
         loading = Loading(catalog, held, self.request, meeting)
-        loaded, modules = loading.tensors, modules_of(self._own)
         origin.forget(loading.new)
+        return loading
+
+    def load(self, layers: dict[int, Layer], loading: Loading) -> None:
+        modules = modules_of(layers)
         blank = unset.tensors(modules)
-        once_loaded = self.request.once_loaded - loading.new
-        awaited = blank & (loaded | once_loaded | adapters.added_tensors(modules))
-        materialize.initialize(self._own, self._device, self._init, blank - awaited, awaited)
-        finish_loading(loading, self._own, self._device, self._whole)
-        # Replicas and ties start from the lowest rank's values, whatever the ranks' seeds.
+        once_loaded = self._once_loaded - loading.new
+        awaited = blank & (loading.tensors | once_loaded | adapters.added_tensors(modules))
+        materialize.initialize(layers, self._device, self._init, blank - awaited, awaited)
+        finish_loading(loading, layers, self._device, self._whole)
+
+    def align(self, loaded: Set[torch.Tensor], meeting: Meeting) -> None:
+        """Replicas and ties start from the lowest rank's values, whatever the ranks' seeds."""
         made = {key: at for key, at in self._slots.items() if getattr(*at[0]) not in loaded}
         buffers.align(meeting, made if meeting.world > 1 else {})
 
@@ -96,8 +106,9 @@ def modules_of(layers: dict[int, Layer]) -> list[nn.Module]:
 def finish_loading(
     loading: Loading, layers: dict[int, Layer], device: torch.device, whole: nn.Module | None
 ) -> None:
-    loading.run()
-    unset.forget(loading.tensors)
+    own = {x for each in modules_of(layers) for x in materialize.own_tensors(each)}
+    loading.run(own)
+    unset.forget(loading.tensors & own)
     _initialize_adapters(layers, device, whole, loading.tensors)
 
 

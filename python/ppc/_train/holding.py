@@ -53,8 +53,7 @@ class Holding:
                         module = unshelled(module)
                         if module._parameters or module._buffers or _has_extra_state(module):
                             names.setdefault(module, name)
-                            first = stage.rank * plan.data
-                            ranks[module].update(range(first, first + plan.data))
+                            ranks[module].update(plan._ranks_of(stage.rank))
         self._places = [(weakref.ref(each), names[each], frozenset(ranks[each])) for each in names]
 
     def _modules(self) -> list[tuple[nn.Module, str, Ranks]]:

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
@@ -15,19 +15,25 @@ from torch import nn
 from ppc._base import modes
 from ppc._base.errors import bad_input
 from ppc._base.layers import Layer, Shell, attach
-from ppc._cluster import absent
+from ppc._base.spreading import is_dtensor
+from ppc._cluster import absent, parts
 from ppc._cluster.background import finish_saving
 from ppc._cluster.distributed import Rendezvous
-from ppc._cluster.team import Meeting, Team
+from ppc._cluster.team import Meeting, Team, is_dense
 from ppc._model.plan import Plan
 from ppc._pretrained import saving
 from ppc._pretrained.catalog import Catalog, whole_of
 from ppc._pretrained.loading import Loading, Request
+from ppc._spread.cutting import refuse_distributed
+from ppc._spread.spread import Spread
 from ppc._train import buffers, materialize, saving_guard
 from ppc._train.filling import Filling, Pretrained, finish_loading, read_source
 from ppc._train.holding import Holding, has_parameters
 from ppc._train.loader import Positions
 from ppc._train.unset import Watch, refuse_any
+
+if TYPE_CHECKING:
+    from ppc._train.shards import Shards
 
 LOSS = "loss_fn."  # how the names of the loss's own tensors start
 _TEAM_KEY = "ppc/team"
@@ -40,6 +46,9 @@ class Part(nn.Module):
     device: torch.device
     pipeline_rank: int
     data_rank: int
+    tensor_rank: int
+    _spread: Spread
+    _shards: "Shards | None" = None
 
     def _place(
         self,
@@ -57,11 +66,15 @@ class Part(nn.Module):
         # Before they move to the device, which unties them.
         self._shared_buffers = buffers.find_shared(self.plan, layers, own)
         self._filling = Filling(layers, own, self.device, init, pretrained)
+        if self.plan._axes.cuts_parameters:
+            from ppc._train.shards import Shards  # DTensor is slow to import.
+
+            self._shards = Shards(self.plan, layers, own, self._spread, self.device)
+        else:
+            self._filling.place(self._filling.own)
         self._unset = Watch(each for index in own for each in layers[index].modules())
 
-    def _register(
-        self, layers: list[Layer], own: list[int], where: Rendezvous, timeout: float
-    ) -> None:
+    def _attach(self, layers: list[Layer], own: list[int]) -> None:
         """A tied parameter gets all its names, so checkpoints do not depend on the partition."""
         held = {parameter for index in own for parameter in layers[index].parameters()}
         for index, layer in enumerate(layers):
@@ -70,11 +83,21 @@ class Part(nn.Module):
                 if index in own or member in held:
                     attach(self, path, member)
         self._trained = {each: name for i in own for name, each in layers[i].named_parameters()}
+        self._placeholder = [] if held else [nn.Parameter(torch.empty(0, device=self.device))]
+
+    def _register(
+        self,
+        layers: list[Layer],
+        own: list[int],
+        ties: dict[nn.Parameter, int],
+        where: Rendezvous,
+        timeout: float,
+    ) -> None:
+        self._attach(layers, own)
         self._tables = [module._parameters for i in own for module in layers[i].modules()]
         self._in_eval_mode = self.plan._in_eval_mode(layers, own)
         self._paths = [path for layer in layers for path in _prefixes(layer)]
         self._own_paths = tuple(path for index in own for path in _prefixes(layers[index]))
-        self._placeholder = [] if held else [nn.Parameter(torch.empty(0, device=self.device))]
         loss = layers[-1].loss_fn
         self._loss_learns = isinstance(loss, nn.Module) and has_parameters(loss)
         self._can_drift = self.plan.data > 1 and any(
@@ -88,17 +111,41 @@ class Part(nn.Module):
 
         name = where.store.get(_TEAM_KEY).decode()
         self._team = Team(name, where.rank, where.world, where.store_host, timeout)
+        if self._shards:
+            with self._team.meeting("ppc.Pipeline") as meeting:
+                self._fill_and_cut(self._shards, meeting)
+                self._shards.finish(ties)
+                meeting.decide()
+            self._attach(layers, own)
         if self._shared_buffers:
             with self._team.meeting("ppc.Pipeline") as meeting:
                 buffers.align(meeting, self._shared_buffers)
         self._unset.resume()
-        if self._filling.request:
+        if self._filling.request and not self._shards:
             with self._team.meeting("ppc.Pipeline") as meeting:
-                self._filling.load(self._catalog(), self._held().keys(), meeting)
+                loading = self._filling.plan_load(self._catalog(), self._held().keys(), meeting)
+                self._filling.load(self._own_layers, loading)
+                loading.run(loading.tensors)
+                self._filling.align(loading.tensors, meeting)
         del self._shared_buffers, self._unset, self._filling
         self._holding.claim(self._team)
         if self.plan.pipeline > 1 and self._whole is not None:
             saving_guard.guard_saving(self._whole)
+
+    def _fill_and_cut(self, shards: "Shards", meeting: Meeting) -> None:
+        """A layer at a time, so that no rank ever holds more than one whole."""
+        filling, loading = self._filling, None
+        if filling.request:
+            loading = filling.plan_load(self._catalog(), self._held().keys(), meeting)
+        loaded = loading.tensors if loading else set()
+        for index, layer in self._own_layers.items():
+            filling.place({index: layer})
+            if loading:
+                filling.load({index: layer}, loading)
+            shards.cut(index, loaded)
+            meeting.progress()
+        if loading:
+            loading.run(loaded)
 
     def _before_training(self) -> None:
         self._check()
@@ -107,14 +154,20 @@ class Part(nn.Module):
         present = {id(each) for table in self._tables for each in table.values()}
         for parameter, name in self._trained.items():
             if id(parameter) not in present:
+                if not self._shards:
+                    refuse_distributed(self, "the pipeline")
                 raise bad_input(
                     f"`{name}` was replaced by another tensor, which the pipeline would not train",
                     "load with assign=False; or make a new Pipeline, and a new optimizer",
                 )
+        if self._shards:
+            self._shards.check(training=True)
         self._holding.history.has_trained = self._has_drifted = True
 
     def _before_evaluation(self) -> None:
         self._check()
+        if self._shards:
+            self._shards.check(training=False)
         if self._can_drift and self._has_drifted:
             with self._team.meeting("an evaluation") as meeting:
                 self._align_buffers(meeting)
@@ -157,6 +210,10 @@ class Part(nn.Module):
         for name in state_dict:
             if name not in own and name.startswith(foreign):
                 del kept[name]
+        for name, like in own.items():
+            value = kept.get(name)
+            if is_dtensor(like) and is_dense(value) and value.shape == like.shape:
+                kept[name] = parts.cut_as(like, parts.part_of(value.detach(), like))
         for name in filter(self._is_loss_constant, own):
             kept.setdefault(name, own[name])
         vars(kept).update(getattr(state_dict, "__dict__", {}))  # the modules' versions
@@ -195,6 +252,7 @@ class Part(nn.Module):
             request = Request(read_source(source))
             loading = Loading(self._catalog(), self._held().keys(), request, meeting)
             finish_loading(loading, self._own_layers, self.device, self._whole)
+            loading.run(loading.tensors)
             meeting.decide()
 
     def save_pretrained(
@@ -220,11 +278,11 @@ class Part(nn.Module):
                     absent.STATE_DICT,
                 )
             catalog, path = self._catalog(), Path(folder).expanduser()
-            offered = self._held() if self.data_rank == 0 else {}
+            offered, stage = self._held(), self.plan._ranks_of(self.pipeline_rank)
             if catalog.peft:
-                saving.save_adapter(catalog, offered, path, meeting)
+                saving.save_adapter(catalog, offered, stage, path, meeting)
             else:
-                saving.save_model(catalog, offered, path, max_shard_bytes, meeting)
+                saving.save_model(catalog, offered, stage, path, max_shard_bytes, meeting)
 
     def full_state_dict(self) -> dict[str, Any]:
         """Every rank calls this. Rank 0 gets a copy of the whole model's, and the others `{}`.
@@ -233,15 +291,19 @@ class Part(nn.Module):
         """
         with self._team.meeting("pipe.full_state_dict") as meeting:
             self._check()
-            state = self.state_dict(keep_vars=True)
+            state, stage = self.state_dict(keep_vars=True), self.plan._ranks_of(self.pipeline_rank)
             offered: dict[str, str] = {}  # Each name's value is sent under the first that it has.
             firsts: dict[int, str] = {}
-            for name, value in state.items() if self.data_rank == 0 else ():
+            for name, value in state.items() if meeting.rank == stage[0] else ():
                 if not self._is_loss_constant(name):
                     is_tensor = isinstance(value, torch.Tensor)
                     offered[name] = firsts.setdefault(id(value), name) if is_tensor else name
             to_send, names, versions = meeting.decide((offered, state._metadata), _choose_senders)
-            values = {name: state[name] for name in to_send}
+            to_send = meeting.decide(
+                to_send, lambda all_: [all_[x - x % len(stage)] for x in range(len(all_))]
+            )
+            groups = parts.made_whole(meeting, [{name: state[name] for name in to_send}], stage)
+            values = {name: value for each in groups for name, value in each.items()}
             if meeting.rank == 0:
                 values = {name: _copy_to_host(each) for name, each in values.items()}
                 values.update(meeting.exchange({}, {rank for rank, _ in names.values()} - {0}))

@@ -3,26 +3,29 @@
 import math
 import os
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
 
 from ppc import _native
 from ppc._base.errors import Error, bad_input
-from ppc._base.layers import Layers, LossFunction, read_layers
-from ppc._cluster import distributed
+from ppc._base.layers import Layer, Layers, LossFunction, read_layers
+from ppc._base.spreading import Styles
+from ppc._cluster import distributed, dry_run
 from ppc._cluster.background import finish_saving
 from ppc._loss.loss import Loss
 from ppc._loss.mean_over import MeanOver, StatedMean
 from ppc._model.plan import Plan
+from ppc._spread.cutting import refuse_distributed
+from ppc._spread.spread import GROUPS, Spread
 from ppc._train import clipping, materialize
 from ppc._train.batches import Batcher, concatenate
 from ppc._train.declared import read_setting
 from ppc._train.loader import Loader
 from ppc._train.part import Part
-from ppc._train.runner import Runner, match_ties, read_interfaces
+from ppc._train.runner import Runner, match_ties, parameters_of, read_interfaces
 from ppc._train.streams import LayerStreams
 
 
@@ -50,6 +53,7 @@ class Pipeline(Part):
         timeout: Seconds that a call may go without progress.
         startup_timeout: The same for this constructor.
         trace: Record a timeline for `write_trace`.
+        tp_plan, sequence_parallel, experts: As captured, for a plan that was loaded without its model.
     """
 
     def __init__(
@@ -67,6 +71,9 @@ class Pipeline(Part):
         timeout: float = 600,
         startup_timeout: float = 600,
         trace: bool = False,
+        tp_plan: Mapping[str, Any] | None = None,
+        sequence_parallel: bool = False,
+        experts: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(plan, Plan):
@@ -88,14 +95,17 @@ class Pipeline(Part):
             "timeout": timeout,
             "startup_timeout": startup_timeout,
             "trace": bool(trace),
+            "broadcast_parameters": not plan._axes.cuts_parameters,
         }
+        styles = plan.model._styles if plan.model else Styles(tp_plan, sequence_parallel, experts)
         refusal: Exception | None = None
         try:
             interfaces = read_interfaces(plan, given)
-            plan._check_layers(given, self.device)
+            self._check_layers(given, styles)
             stated = StatedMean(mean_over, ignore_index, interfaces.target)
-            setting = read_setting(plan, given, interfaces, self.device, self._autocast)
-            self._loss = loss = Loss(setting, stated)
+            with Spread([], None, Styles(), self.device).running():
+                setting = read_setting(plan, given, interfaces, self.device, self._autocast)
+                self._loss = loss = Loss(setting, stated)
             self._batcher = Batcher(interfaces.layouts[0], interfaces.target, loss.check_cut)
             options |= {"count_size": loss.count_size, "metric_size": loss.metric_size}
             ties = match_ties(plan, given)
@@ -103,6 +113,7 @@ class Pipeline(Part):
             refusal = error  # Raised now, it would leave the other ranks waiting.
         self._streams = streams = LayerStreams()
         runners: dict[int, Runner] = {}
+        channels: dict[int, _native.Channel] = {}
 
         # The executor calls this once the ranks have met, so all of them hear of a failure in it.
         def make_runner(index: int) -> Runner:
@@ -113,14 +124,22 @@ class Pipeline(Part):
                 own = {
                     i: given[i] for each in plan.stages if each.rank == rank for i in each.layers
                 }
+                self._spread = Spread(given, plan._axes, styles, self.device, channels.__getitem__)
                 self._place(given, sorted(own), where, init, pretrained)
+                working = self._shards.working if self._shards else lambda each: each
                 for i, layer in own.items():
-                    runners[i] = Runner(plan, layer, i, interfaces, ties, loss, streams)
+                    parameters = parameters_of(layer, ties, self._spread, working)
+                    runners[i] = Runner(plan, layer, i, interfaces, parameters, loss, streams)
+                    if dry_run.is_running():
+                        vars(runners[i])["forward"] = dry_run.moving_data(
+                            runners[i].forward, self.device
+                        )
             return runners[index]
 
         try:
             where = distributed.rendezvous(plan.world_size, self.device, startup_timeout)
             options["device"] = str(self.device)
+            options |= dry_run.executor_options(self.device) if dry_run.is_running() else {}
             self._executor = _native.Executor(plan._proof, where, make_runner, options)
         finally:
             if refusal:  # It comes before whatever else went wrong.
@@ -128,12 +147,27 @@ class Pipeline(Part):
         # Also at exit, or ranks that are still in their last call would take this one for dead.
         self._close = weakref.finalize(self, self._executor.close)
         self.pipeline_rank, self.data_rank = self._executor.position()
+        self.tensor_rank = where.rank % plan.tensor
+        channels |= {each: self._executor.in_layers(each) for each in GROUPS.values()}
         self._last_runner = runners.get(len(given) - 1)
         if not self.has_outputs:
             loss.leave_to_last_stage()
-        self._register(given, sorted(runners), where, timeout)
+        if self._shards:
+            self._shards.connect(self._executor)
+        with self._stopping_all_on_error() if self._shards else nullcontext():
+            self._register(given, sorted(runners), ties, where, timeout)
         if plan.pipeline > 1:
             clipping.guard(self)
+
+    def _check_layers(self, layers: list[Layer], styles: Styles) -> None:
+        for layer in layers:
+            refuse_distributed(layer.module, layer.title)
+        spread = Spread(layers, self.plan._axes, styles, self.device)
+        if self.plan.tensor * self.plan.expert > 1:
+            spread.use_stand_ins(layers)
+        with spread.in_place():
+            self.plan._check_layers(layers, self.device)
+        self.plan._check_costs(layers, self.device, styles)
 
     @property
     def has_outputs(self) -> bool:
@@ -178,7 +212,7 @@ class Pipeline(Part):
             is_listed = self._batcher.is_listed(x, y)
             self._loss.check_parts(len(microbatches) if is_listed else 1)
             total, counts = self._loss.begin_step(microbatches, is_listed, total_weight)
-            with self._precision(), self._streams.step(training=True):
+            with self._gradients(), self._step(training=True):
                 loss = self._executor.train_step(
                     microbatches,
                     total,
@@ -187,6 +221,7 @@ class Pipeline(Part):
                     self._loss.take_totals,
                     self._loss.terms,
                 )
+        dry_run.note_backward()
         self._loss_scale = loss_scale
         return self._loss.read(loss, self._executor.metrics(), training=True)
 
@@ -235,9 +270,10 @@ class Pipeline(Part):
                 for start in range(0, max(1, len(microbatches)), size):
                     part = microbatches[start : start + size]
                     self._loss.begin_evaluation(part, is_listed)
-                    with self._precision(), self._streams.step(training=False):
+                    with self._step(training=False):
                         self._executor.eval_step(part)
-            loss = self._executor.finish_eval(self._loss.terms)
+            with self._step(training=False):  # It runs fillers while other replicas go on.
+                loss = self._executor.finish_eval(self._loss.terms)
         return self._loss.read(loss, self._executor.metrics(), training=False)
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
@@ -245,7 +281,7 @@ class Pipeline(Part):
 
         It first takes out any loss scale. Gradients that are not finite are left as they are.
         """
-        with self._stopping_all_on_error():
+        with self._stopping_all_on_error(), self._gradients():
             norm, overflow = self._executor.clip(max_norm, self._loss_scale)
         if not overflow:
             self._loss_scale = 1.0
@@ -294,6 +330,14 @@ class Pipeline(Part):
         except BaseException as error:
             self._abandon(error)
             raise
+
+    def _gradients(self) -> AbstractContextManager[None]:
+        return self._shards.lending_gradients() if self._shards else nullcontext()
+
+    @contextmanager
+    def _step(self, training: bool) -> Iterator[None]:
+        with self._precision(), self._streams.step(training=training), self._spread.running():
+            yield
 
     @contextmanager
     def _precision(self) -> Iterator[None]:

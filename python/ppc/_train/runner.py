@@ -1,5 +1,6 @@
 """A layer as the executor calls it: from flat lists of tensors to a flat list."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from ppc._fakes.isolation import cached_fake
 from ppc._loss.loss import Loss
 from ppc._model.plan import Plan
 from ppc._native import without_padding
+from ppc._spread.spread import Spread
 from ppc._train.replay import Replayer
 from ppc._train.streams import LayerStreams
 
@@ -78,6 +80,22 @@ class Parameter:
     name: str
     tensor: nn.Parameter
     tie: int | None
+    sharded: bool = False
+    expert: bool = False
+
+
+def parameters_of(
+    layer: Layer,
+    ties: dict[nn.Parameter, int],
+    spread: Spread,
+    working: Callable[[nn.Parameter], nn.Parameter],
+) -> list[Parameter]:
+    names = {tensor: name for name, tensor in layer.named_parameters()}
+    cuts = ((name, each, spread.cut_of(each)) for each, name in names.items())
+    return [
+        Parameter(name, working(each), ties.get(each), cut.dimension is not None, cut.is_expert)
+        for name, each, cut in cuts
+    ]
 
 
 class Runner:
@@ -87,13 +105,13 @@ class Runner:
         layer: Layer,
         index: int,
         interfaces: Interfaces,
-        ties: dict[nn.Parameter, int],
+        parameters: list[Parameter],
         loss: Loss,
         streams: LayerStreams,
     ) -> None:
-        names = {tensor: name for name, tensor in layer.named_parameters()}
-        self.parameters = [Parameter(name, each, ties.get(each)) for each, name in names.items()]
-        self.buffers = list(dict.fromkeys(layer.buffers()))
+        self.parameters = parameters
+        # Those of a model that is cut get their values later.
+        self.buffers = [] if plan._axes.cuts_parameters else list(dict.fromkeys(layer.buffers()))
         self.outputs: list[Any] | None = None  # Set to a list, it collects what the loss is given.
         self._layer = layer
         self._streams = streams
@@ -105,6 +123,8 @@ class Runner:
         self._target = interfaces.target
         self._target_start = len(self._layout.names("x")) if self._is_first else 0
         self._replayer = Replayer(layer) if plan._layers[index].recompute else None
+        self._owes_backward = plan._proof.job.layers_communicate()
+        self._is_filler = False
         self.writes_input = plan._writes_input(index)
 
     def forward(
@@ -115,7 +135,9 @@ class Runner:
         real_rows: int,
         microbatch: int,
         replay: bool,
+        is_filler: bool,
     ) -> Tensors:
+        self._is_filler = is_filler
         if self._streams.seeds:
             self._streams.before_layer()
         if self._replayer is None or not torch.is_grad_enabled():
@@ -135,7 +157,10 @@ class Runner:
         given = data if self._is_first else inputs
         value = given[0] if self._layout is TENSOR else self._layout.build(given)
         output = self._layer.call(value, self._unpack)
-        if self._layer.loss_fn is not None:
+        if self._layer.loss_fn is not None and self._is_filler:
+            target = self._target.build(data[self._target_start :])
+            output = self._loss.of_filler(output, target)
+        elif self._layer.loss_fn is not None:
             target = self._target.build(data[self._target_start :])
             if real_rows < rows:
                 if self._loss.looks_into_layers:
@@ -143,7 +168,8 @@ class Runner:
                 output, target = (_without_padding(x, rows, real_rows) for x in (output, target))
             if self.outputs is not None:
                 self.outputs.append(_copy_of(_as_returned(self._layer.loss_fn, output, target)))
-            output = self._loss(output, target, index, replay)
+            loss = self._loss(output, target, index, replay)
+            output = _with_history(loss, output) if self._owes_backward else loss
         if self._returns is TENSOR and isinstance(output, torch.Tensor):
             return [output]
         return self._flatten(output)
@@ -158,6 +184,14 @@ class Runner:
                 self._layer.location,
             )
         return tensors
+
+
+def _with_history(loss: Any, output: Any) -> Any:
+    """A microbatch with no labels has a constant loss, but the plan has its backward calls."""
+    if not isinstance(loss, torch.Tensor) or loss.requires_grad:
+        return loss
+    tensors = (each for each in flatten(output, "the last layer's output")[1] if each.requires_grad)
+    return sum((each.reshape(-1)[:0].sum().to(loss.dtype) for each in tensors), loss)
 
 
 def _outline(layout: Layout) -> list[str]:

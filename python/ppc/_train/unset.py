@@ -14,6 +14,7 @@ from torch import nn
 
 from ppc._base.errors import Location, bad_input
 from ppc._base.layers import Layer
+from ppc._base.spreading import local_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SET_IT = (
@@ -27,7 +28,8 @@ def _has_nan(tensor: torch.Tensor) -> bool:
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    values = local_of(tensor).detach()
+    return torch.view_as_real(values) if values.is_complex() else values
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -101,6 +103,12 @@ def note(module: nn.Module, name: str, unset: torch.Tensor | None, layer: Layer)
 def forget(filled: Set[torch.Tensor]) -> None:
     for records in _RECORDS.values() if filled else ():
         records[:] = [each for each in records if each.tensor not in filled]
+
+
+def follow(old: torch.Tensor, new: torch.Tensor) -> None:
+    """For a tensor that has been given this rank's part of another, marks and all."""
+    for record in (x for records in _RECORDS.values() for x in records if x.tensor is old):
+        record.tensor = new
 
 
 def _pending(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, _Record]]:

@@ -18,8 +18,13 @@ from ppc._split.study import Findings
 
 
 def join_layers(split: Split, plan: Plan) -> None:
-    """A proof of memory, and measured costs, hold for the layers as they were captured."""
+    """A proof of memory, and measured costs, hold for the layers as they were captured.
+
+    So do a layer's collectives, and the times at which its weights are whole.
+    """
     assert plan.model
+    if plan.zero or any(each.calls for each in plan.model.layers):
+        return
     if all(each.sampled for each in plan.model.layers):
         for mode, findings in split.findings.items():
             with in_mode([split.study.layer], mode):

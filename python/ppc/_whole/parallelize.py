@@ -1,5 +1,6 @@
 """Splits, captures, compiles and starts a model in one call."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping
@@ -11,8 +12,9 @@ from torch import nn
 from ppc._base.errors import Error, bad_input, unknown_name
 from ppc._base.garbage import collecting_rarely
 from ppc._base.layers import Layer, LossFunction, read_layers
+from ppc._base.spreading import Styles
 from ppc._base.values import flatten
-from ppc._capture.capture import capture, choose_autocast
+from ppc._capture.capture import capture, choose_autocast, ready_to_spread
 from ppc._cluster import distributed
 from ppc._cluster.team import Team
 from ppc._model.data import Data, Dim, Dynamic
@@ -27,6 +29,8 @@ from ppc._split.program import Program
 from ppc._split.split import Split, check_model, cut
 from ppc._split.structures import Path, leaves, mapped
 from ppc._split.study import Study, is_large
+from ppc._spread.cutting import refuse_distributed
+from ppc._spread.spread import Spread
 from ppc._train.pipeline import Pipeline
 from ppc._whole.batches import Form, is_number, plain
 from ppc._whole.joining import join_layers
@@ -34,6 +38,7 @@ from ppc._whole.pipeline import ModelPipeline
 from ppc._whole.rehearsal import LayerFailedError, Rehearsals
 from ppc._whole.sampled import capture_sampled
 from ppc._whole.sizes import Explorer, Sizes, Tensors
+from ppc._whole.spreading import sample_again
 
 _FAR_LIMIT = 1 << 20  # of a size for which nobody states one
 _LIMITS = {"memory_bytes", "activation_limit_bytes"}
@@ -67,6 +72,7 @@ def parallelize(
         options: The keywords of `ppc.capture`, `ppc.compile` and `ppc.Pipeline`.
     """
     check_model(model)
+    refuse_distributed(model, "the model")
     groups = _keywords_of(capture), list(Settings.__annotations__), _keywords_of(Pipeline)
     for name in options.keys() - set().union(*groups):
         raise unknown_name("keyword", name, sorted({"loss_fn", "metrics", "blocks"}.union(*groups)))
@@ -87,18 +93,22 @@ def parallelize(
     program.fit_to(x)
     # Until the trials have shown which fields have rows, any optional one may be left empty.
     program.omitted_if_empty = _optional(program, x)
-    split = cut(Study(program, (x, y), device, autocast), blocks)
-    loss = ModelLoss(split.shared, split.findings[None].has_metrics)
-    layers = read_layers(split.pieces, loss)
-    main = _main_field(program, x)
-    _add_batch_sizes(settings, len(_tensors(x, "x")[main]))
-    sizes = _explore(split, layers, x, y, main, settings.get("micro", 1))
-    captured = _capture(split, layers, (x, y), sizes, capturing, bool(_LIMITS & settings.keys()))
+    alone = Spread([], None, Styles(), device)
+    with alone.running():
+        split = cut(Study(program, (x, y), device, autocast), blocks)
+        loss = ModelLoss(split.shared, split.findings[None].has_metrics)
+        layers = read_layers(split.pieces, loss)
+        main = _main_field(program, x)
+        _add_batch_sizes(settings, len(_tensors(x, "x")[main]))
+        sizes = _explore(split, layers, x, y, main, settings.get("micro", 1))
+        proves_memory = bool(_LIMITS & settings.keys())
+        captured = _capture(split, layers, (x, y), sizes, capturing, proves_memory, alone)
     if distributed.world_size() is None and not _CLUSTER & settings.keys():
         settings["world_size"] = 1
     form = Form(x, main, sizes.without_rows, sizes.by_row, sizes.attends_over_rows)
     plan = compile(captured, **settings)
-    join_layers(split, plan)
+    with alone.running():
+        join_layers(split, plan)
     return ModelPipeline(plan, split, loss, form, **starting)
 
 
@@ -165,18 +175,22 @@ def _add_batch_sizes(settings: dict[str, Any], rows: int) -> None:
         settings.setdefault("accumulation", -(-rows // settings["micro"]))
 
 
+def _as_batch(program: Program, x: Any, y: Any, tensors: Tensors) -> tuple[Any, Any]:
+    """In the form of the example."""
+    roots = {"x": x} | ({} if program.has_own_loss else {"y": y})
+    layouts = {root: flatten(each, root)[0] for root, each in roots.items()}
+    values = [each.build(map(tensors.get, each.names(root))) for root, each in layouts.items()]
+    return values[0], values[-1]
+
+
 def _explore(split: Split, layers: list[Layer], x: Any, y: Any, main: str, micro: int) -> Sizes:
-    program = split.shared.program
-    layouts = {"x": flatten(x, "x")[0]} | (
-        {} if program.has_own_loss else {"y": flatten(y, "y")[0]}
-    )
+    program, layout = split.shared.program, flatten(x, "x")[0]
 
     def run(tensors: Tensors, counts_work: bool = False) -> Any:
-        values = [each.build(map(tensors.get, each.names(root))) for root, each in layouts.items()]
-        return rehearsals.run(values[0], values[-1], counts_work)
+        return rehearsals.run(*_as_batch(program, x, y, tensors), counts_work)
 
     example = _tensors(x, "x") | ({} if program.has_own_loss else _tensors(y, "y"))
-    fields = program.fields_of(layouts["x"].build(layouts["x"].names("x")))
+    fields = program.fields_of(layout.build(layout.names("x")))
     optional, numbers, ignored = (
         {name for each in group for _, name in leaves(fields[each])}
         for group in (
@@ -204,6 +218,7 @@ def _capture(
     sizes: Sizes,
     options: dict[str, Any],
     proves_memory: bool,
+    alone: Spread,
 ) -> Model:
     loss, has_own_loss = layers[-1].loss_fn, split.shared.program.has_own_loss
     assert loss
@@ -221,7 +236,11 @@ def _capture(
             if error.code != "undecided" or proves_memory or options.get("profile"):
                 raise
     data = Data(example, _mirrored(_dimensions(sizes, is_open=True), has_own_loss))
-    return capture_sampled(split, layers, data, sizes, options["name"])
+    model = capture_sampled(split, layers, data, sizes, options["name"])
+    styles = Styles(**{name: options[name] for name in vars(Styles()) if name in options})
+    as_batch = functools.partial(_as_batch, split.shared.program, *example)
+    again = functools.partial(sample_again, split, layers, data, sizes, as_batch)
+    return ready_to_spread(model, layers, styles, alone.was_asked, again)
 
 
 def _dimensions(sizes: Sizes, is_open: bool) -> Dynamic:

@@ -7,6 +7,7 @@ import torch
 
 from ppc._base.errors import Error, bad_input
 from ppc._base.layers import Layer, Piece, split_metrics
+from ppc._base.spreading import present_spread
 from ppc._base.values import Layout, check_sendable, flatten
 from ppc._costs.costs import Meter, Usage
 from ppc._split import hollow
@@ -64,17 +65,18 @@ class Rehearsals:
     ) -> None:
         self._layers, self._device, self._weights, self._made_up = layers, device, weights, made_up
 
-    def run(self, x: Any, y: Any, counts_work: bool) -> list[Returned]:
+    def run(self, x: Any, y: Any, counts_work: bool, backward: bool = False) -> list[Returned]:
         results: list[Returned] = []
         known: dict[Any, tuple[Any, list[Returned]]] = {}  # Layers that are alike run once.
         value, target = mapped((x, y), self._on_device)
         for layer in self._layers:
             assert isinstance(layer.module, Piece)
             given = results[-1].tensors if results else ()
-            if (key := (layer.module.likeness, layer.loss_fn is None, given)) not in known:
+            look = spread.look_of(layer.modules()) if (spread := present_spread()) else None
+            if (key := (layer.module.likeness, look, layer.loss_fn is None, given)) not in known:
                 try:
                     meter = Meter(self._weights) if counts_work else None
-                    known[key] = _run(layer, value, target, meter, self._made_up)
+                    known[key] = _run(layer, value, target, meter, self._made_up, backward)
                 except Exception as error:
                     raise LayerFailedError(layer, results) from error
             value, returned = known[key]
@@ -101,7 +103,12 @@ class Rehearsals:
 
 
 def _run(
-    layer: Layer, value: Any, target: Any, meter: Meter | None, made_up: hollow.MadeUpValues
+    layer: Layer,
+    value: Any,
+    target: Any,
+    meter: Meter | None,
+    made_up: hollow.MadeUpValues,
+    backward: bool,
 ) -> tuple[Any, list[Returned]]:
     layout, given = flatten(value, "the batch")
     inputs = [each.detach().requires_grad_(each.requires_grad).clone() for each in given]
@@ -119,7 +126,7 @@ def _run(
     else:
         with meter.counting(inputs, targets):
             outputs = call()
-        usage = meter.finish(flatten(outputs[-1], "the output")[1], {}, backward=False)
+        usage = meter.finish(flatten(outputs[-1], "the output")[1], {}, backward)
     writes = any(each._version for each in inputs + targets)
     returned = []
     for output in outputs:

@@ -32,12 +32,25 @@ from ppc._whole.sizes import Sizes
 def capture_sampled(
     split: Split, layers: list[Layer], data: Data, sizes: Sizes, name: str
 ) -> Model:
+    calls, captured = describe_sampled(split, layers, data, sizes)
+    for mode in split.reading_modes:
+        with capturing(), in_mode(layers, mode):
+            side_channels.check([side_channels.survey(x, data.typical_point()) for x in calls])
+    fault = split.shared.routes[(False,) * len(split.shared.around)]
+    eval_fault = fault if isinstance(fault, Diagnostic) else None
+    return assemble(name, calls, captured, data, data.assumptions, eval_fault)
+
+
+def describe_sampled(
+    split: Split, layers: list[Layer], data: Data, sizes: Sizes
+) -> tuple[list[Call], list[CapturedLayer]]:
     study, seen = split.study, sizes.samples[0][1]
     names = [layer.name for layer in layers] + ["the loss"]
     types = [_values(*each) for each in zip(names, seen, sizes.expressions(), strict=True)]
     loss_fn = layers[-1].loss_fn
     assert isinstance(loss_fn, OwnLoss)
-    loss_fn.outputs = types.pop(-2)
+    given_to_loss = types.pop(-2)
+    loss_fn.outputs = loss_fn.outputs or given_to_loss
     types[-1] = Values(types[-1].layout, (replace(types[-1].types[0], name="loss"),))
     calls = [
         Call(
@@ -52,9 +65,6 @@ def capture_sampled(
         )
         for index, layer in enumerate(layers)
     ]
-    for mode in split.reading_modes:
-        with capturing(), in_mode(layers, mode):
-            side_channels.check([side_channels.survey(x, data.typical_point()) for x in calls])
     costs: dict[int, EstimatedCost] = {}  # Layers that are alike share theirs.
     captured = []
     for index, (call, returned) in enumerate(zip(calls, seen, strict=False)):
@@ -66,9 +76,7 @@ def capture_sampled(
             False, types[index], accepts, refusals, None, cost, returned.writes_input, ()
         )
         captured.append(_as_sampled(describe_layer(call, signature, index), data.rows))
-    fault = split.shared.routes[(False,) * len(split.shared.around)]
-    eval_fault = fault if isinstance(fault, Diagnostic) else None
-    return assemble(name, calls, captured, data, data.assumptions, eval_fault)
+    return calls, captured
 
 
 def _as_sampled(layer: CapturedLayer, rows: int) -> CapturedLayer:

@@ -40,6 +40,18 @@ class Sizes:
         sizes = {name: tensors[each].size(axis) for (each, axis), name in self.symbols.items()}
         return {"b": tensors[self.main].size(0), **sizes}
 
+    def batches(self, names: set[str], multiple: int) -> list[Tensors]:
+        """Those of the samples, with the dimensions of these names at distinct multiples."""
+        axes = [axis for axis, name in self.symbols.items() if name in names]
+        batches = [dict(tensors) for tensors, _ in self.samples]
+        for name, axis in axes:
+            lengths = sorted({each[name].size(axis) for each in batches})
+            first = max(1, -(-lengths[0] // multiple))
+            for each in batches:
+                length = (first + lengths.index(each[name].size(axis))) * multiple
+                each[name] = _resized(each[name], [axis], length)
+        return batches
+
     def expressions(self) -> list[list[Shape]]:
         """For each tensor that each layer returns."""
         points = [self.point(tensors) for tensors, _ in self.samples]

@@ -33,7 +33,7 @@ def _require_a_fit_pytorch() -> None:
 
 def install() -> None:
     _require_a_fit_pytorch()
-    from _ppc_dry import endings, frameworks, steps
+    from _ppc_dry import endings, executors, frameworks, steps  # noqa: F401 - ppc looks for it
     from _ppc_dry.gpu import autocast, cuda, kernels, tensors
     from _ppc_dry.hollow import checkpoints, mode, reads, safetensors_files, storages
     from _ppc_dry.ranks import backends, world

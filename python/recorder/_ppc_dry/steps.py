@@ -76,8 +76,11 @@ class _Steps:
         try:
             return run(*args, **kwargs)
         finally:
-            progress.has_run_backward = self._has_run_backward = True
-            self._counter.note_backward()
+            self.note_backward()
+
+    def note_backward(self) -> None:
+        progress.has_run_backward = self._has_run_backward = True
+        self._counter.note_backward()
 
     def before_step(self, *_: Any) -> None:
         progress.in_optimizer = True
@@ -108,9 +111,11 @@ class _Steps:
             self._pause()
 
 
+STEPS = _Steps()
+
+
 def install() -> None:
-    steps = _Steps()
-    wrap(torch.nn.Module, "_call_impl", steps.call_module)
-    wrap(torch.autograd, "_engine_run_backward", steps.backward)
-    register_optimizer_step_pre_hook(steps.before_step)
-    register_optimizer_step_post_hook(steps.after_step)
+    wrap(torch.nn.Module, "_call_impl", STEPS.call_module)
+    wrap(torch.autograd, "_engine_run_backward", STEPS.backward)
+    register_optimizer_step_pre_hook(STEPS.before_step)
+    register_optimizer_step_post_hook(STEPS.after_step)

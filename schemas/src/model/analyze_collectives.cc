@@ -35,6 +35,8 @@ void CheckFields(const Given& given, bool in_layer, const Location& where, Diagn
   if (in_layer && given.phase() != Given::TRAIN) {
     refuse("a layer's collective cannot have a phase",
            "remove it: those of the forward pass run in evaluation too");
+  } else if (!in_layer && given.training_only()) {
+    refuse("the trainer's collective is training_only", "remove that, and set its phase");
   } else if (!in_layer && given.pass() != Given::FORWARD) {
     refuse("the trainer's collective has a pass, but runs after the step",
            "remove it, or move the collective into a layer");
@@ -54,7 +56,8 @@ CollectiveSpec AnalyzeCollective(const Given& given, int index, Scope scope, con
                       .kind = static_cast<CollectiveKind>(given.kind()),
                       .group = static_cast<Group>(given.group()),
                       .phase = static_cast<Phase>(given.phase()),
-                      .pass = static_cast<Pass>(given.pass())};
+                      .pass = static_cast<Pass>(given.pass()),
+                      .training_only = given.training_only()};
   const auto parse = [&](const std::string& text) {
     return AnalyzeExpression(text, scope, job, where, out);
   };

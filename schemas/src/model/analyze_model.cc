@@ -7,6 +7,7 @@
 
 #include "model/analyze_collectives.h"
 #include "model/analyze_memory.h"
+#include "model/analyze_shards.h"
 #include "model/resolve_sizes.h"
 #include "model/scope.h"
 #include "ppc/schemas/arithmetic.h"
@@ -42,6 +43,7 @@ class Analyzer {
     ReadCollectives();
     ReadLimitsAndLinks();
     CheckCapture();
+    job_.is_captured = model_.has_capture();
     job_.train = ReadFeed(model_.train_set(), "train_set", job_.sizes.micro);
     if (model_.has_eval_set()) {
       job_.eval = ReadFeed(model_.eval_set(), "eval_set", job_.sizes.eval_micro);
@@ -51,6 +53,8 @@ class Analyzer {
     AllowForRecomputation();
     const WideInt itemized = AnalyzeMemory(model_, source_, job_, out_);
     if (out_.Has(Code::kBadInput) || !TotalsWithinLimits(itemized)) return std::nullopt;
+    AnalyzeShards(model_, source_, job_, out_);
+    if (out_.Has(Code::kBadInput)) return std::nullopt;
     return std::move(job_);
   }
 

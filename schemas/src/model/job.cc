@@ -22,11 +22,13 @@ std::string GroupName(Group group) {
   return std::string(v1::Collective::Group_Name(static_cast<int>(group)));
 }
 
-std::string CollectiveSpec::Title() const {
+std::string CollectiveSpec::KindTitle() const {
   constexpr std::string_view kKinds[] = {"all-reduce",     "all-gather", "broadcast",
                                          "reduce-scatter", "barrier",    "all-to-all"};
-  return fmt::format("the {} {}", kKinds[static_cast<int>(kind)], Quoted(name));
+  return fmt::format("the {}", kKinds[static_cast<int>(kind)]);
 }
+
+std::string CollectiveSpec::Title() const { return KindTitle() + " " + Quoted(name); }
 
 std::vector<Expr> CollectiveSpec::Expressions() const {
   std::vector<Expr> all = tensor ? tensor->shape : std::vector<Expr>{};
@@ -125,9 +127,27 @@ bool Job::MayRunInLayer(const CollectiveSpec& call) const {
 bool Job::LayersSpanReplicas(Phase phase) const {
   return std::ranges::any_of(layers, [&](const LayerSpec& layer) {
     return std::ranges::any_of(layer.collectives, [&](const CollectiveSpec& each) {
-      return (phase == Phase::kTrain || each.pass == Pass::kForward) && SpansReplicasInLayer(each);
+      return each.RunsIn(phase) && SpansReplicasInLayer(each);
     });
   });
+}
+
+// It adds zeros to a sum, and the rows that it deals out come back to it alone.
+bool Job::AllowsFillers(Phase phase) const {
+  const auto is_neutral = [&](const CollectiveSpec& each) {
+    return !each.RunsIn(phase) || !SpansReplicasInLayer(each) ||
+           each.kind == CollectiveKind::kAllReduce || each.kind == CollectiveKind::kAllToAll ||
+           each.kind == CollectiveKind::kBarrier;
+  };
+  return std::ranges::all_of(layers, [&](const LayerSpec& layer) {
+    return std::ranges::all_of(layer.collectives, is_neutral);
+  });
+}
+
+bool Job::ChecksCallsIn(Group group) const {
+  return is_captured || std::ranges::any_of(layers, [&](const LayerSpec& layer) {
+           return std::ranges::count(layer.collectives, group, &CollectiveSpec::group) > 0;
+         });
 }
 
 bool Job::NeedsEpilogue(Phase phase) const {

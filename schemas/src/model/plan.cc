@@ -14,14 +14,15 @@ std::string RoleName(Role role) {
 }
 
 size_t Plan::IndexCount(const Job& job, Planned::Purpose purpose) const {
-  if (purpose == Planned::GRADIENTS) return stages.size();
+  if (purpose == Planned::GRADIENTS || MovesShards(purpose)) return stages.size();
   if (purpose == Planned::TIE) return job.ties.size();
   return purpose == Planned::TRAINER ? job.collectives.size() : 1;
 }
 
 std::optional<size_t> Plan::FindGroup(Group wanted) const {
   for (size_t i = 0; i < groups.size(); ++i) {
-    if (AxesOf(groups[i]) == AxesOf(wanted) && groups[i].pipeline_ranks().empty()) return i;
+    const bool is_whole = groups[i].pipeline_ranks().empty() && groups[i].replica_count() == 0;
+    if (AxesOf(groups[i]) == AxesOf(wanted) && is_whole) return i;
   }
   return std::nullopt;
 }
@@ -48,6 +49,11 @@ Axes AxesOf(const v1::RankGroup& group) {
   return axes;
 }
 
+Replicas ReplicasOf(const v1::RankGroup& group, const Sizes& sizes) {
+  if (group.replica_count() == 0) return {1, sizes.dp};
+  return {group.replica_stride(), group.replica_count()};
+}
+
 std::string KindName(Op::Kind kind) {
   return v1::Op::Kind_IsValid(kind) ? std::string(v1::Op::Kind_Name(int{kind}))
                                     : std::to_string(kind);
@@ -56,6 +62,7 @@ std::string KindName(Op::Kind kind) {
 std::string Describe(const Op& op, const Plan& plan) {
   if (const std::optional<Action> action = ActionOf(op, plan)) return Describe(*action);
   if (op.kind == Op::kWait) return "the wait for " + Describe(SendEndedBy(op));
+  if (op.kind == Op::kRelease) return fmt::format("the release of stage {}'s weights", op.stage);
   const Planned* call = plan.CollectiveOf(op);
   if (call == nullptr) return "an operation of no known kind";
   return (op.kind == Op::kCollectiveWait ? "the wait for " : "") +
@@ -80,6 +87,12 @@ std::string Describe(Planned::Purpose purpose, uint32_t index, const v1::Model& 
       return "the norm reduction";
     case Planned::EPILOGUE:
       return "the epilogue";
+    case Planned::GATHER:
+      return fmt::format("the gather of stage {}'s weights", index);
+    case Planned::BRIEF_GATHER:
+      return fmt::format("the brief gather of stage {}'s weights", index);
+    case Planned::SCATTER:
+      return fmt::format("the reduce-scatter of stage {}'s gradients", index);
     case Planned::TRAINER: {
       const bool listed = index < static_cast<uint32_t>(model.collectives_size());
       const std::string name = listed ? model.collectives(static_cast<int>(index)).name() : "";

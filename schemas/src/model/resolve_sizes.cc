@@ -143,6 +143,36 @@ bool ResolveExperts(int64_t experts, const Location& where, Sizes& sizes, Diagno
   return false;
 }
 
+bool ResolveShards(const v1::Cluster& cluster, const Location& where, Sizes& sizes,
+                   Diagnostics& out) {
+  constexpr uint32_t kLastStage = 3;
+  if (cluster.zero() > kLastStage || (cluster.zero() == 0 && cluster.shard() != 0)) {
+    out.Error(Code::kBadInput, cluster.zero() == 0
+                                   ? "cluster.shard is set, but cluster.zero is not"
+                                   : fmt::format("cluster.zero is {}", cluster.zero()))
+        .At(where)
+        .Help(
+            "set zero to 1 to shard the optimizer's state, 2 for the gradients too, or 3 for the "
+            "weights too");
+    return false;
+  }
+  if (cluster.zero() == 0) return true;
+  const int64_t shard = cluster.shard() == 0 ? sizes.dp : cluster.shard();
+  if (sizes.dp % shard != 0 || std::max(shard, sizes.ep) % std::min(shard, sizes.ep) != 0) {
+    out.Error(Code::kWorldSizeMismatch,
+              fmt::format("shards over {} do not fit a data axis of {}{}", Count(shard, "replica"),
+                          sizes.dp, sizes.ep > 1 ? fmt::format(" with expert {}", sizes.ep) : ""))
+        .At(where)
+        .With({{"shard", shard}, {"dp", sizes.dp}})
+        .Help(fmt::format("set cluster.shard to {}",
+                          sizes.ep * NearestDivisor(sizes.dp / sizes.ep, shard / sizes.ep)));
+    return false;
+  }
+  sizes.shard = shard;
+  sizes.zero = shard > 1 ? cluster.zero() : 0;
+  return true;
+}
+
 bool WithinLimit(uint64_t value, int64_t limit, std::string_view what, const Location& where,
                  Diagnostics& out) {
   if (value <= static_cast<uint64_t>(limit)) return true;
@@ -185,7 +215,8 @@ bool ResolveCluster(const v1::Cluster& cluster, const SourceMap& source, Sizes& 
   const int64_t remaining = std::max<int64_t>(1, sizes.world() / ReplicaDevices(sizes));
   sizes.dp = cluster.data() != 0 ? cluster.data() : remaining;
   if (SaturatingMultiply(ReplicaDevices(sizes), sizes.dp) == sizes.world()) {
-    return ResolveExperts(std::max(1U, cluster.expert()), where, sizes, out);
+    return ResolveExperts(std::max(1U, cluster.expert()), where, sizes, out) &&
+           ResolveShards(cluster, where, sizes, out);
   }
   ReportAxes(sizes, cluster.data() != 0, where, out);
   sizes.dp = remaining;

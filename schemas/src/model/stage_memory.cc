@@ -76,13 +76,12 @@ struct Saved {
   Blocks for_weights;  // those of both that the weight gradient needs
 };
 
-// Layers that share one backward pass: a recomputed one, or all that lie between such.
+// Layers that share one backward pass: a recomputed or sharded one, or all that lie between such.
 struct Segment {
   int first_copy = 0;
   int count = 0;
   bool recompute = false;
   Blocks inputs;
-  Blocks outputs;
   size_t replay_state = 0;
   std::vector<Saved> saved;
 };
@@ -95,7 +94,7 @@ class Microbatch {
     Blocks values = Given(First().inputs, &Member::type_bytes, place_.after_local);
     for (int copy = place_.first_copy; copy < End(); ++copy) {
       const bool recompute = job_->LayerOf(copy).recompute;
-      if (segments_.empty() || segments_.back().recompute || recompute) {
+      if (segments_.empty() || segments_.back().recompute || recompute || job_->sizes.zero > 0) {
         segments_.push_back({copy, 0, recompute});
       }
       ++segments_.back().count;
@@ -143,7 +142,6 @@ class Microbatch {
           std::ranges::any_of(Copies(segment), [&](int copy) { return At(copy).opaque; });
       gradients = Differentiate(segment, std::move(gradients), split && !opaque);
       heap_.Drop(roots);
-      heap_.Drop(segment.outputs);
       heap_.Drop(segment.inputs);
       if (segment.recompute) heap_.Drop(segment.replay_state);
     }
@@ -169,13 +167,6 @@ class Microbatch {
       rise = std::max(rise, waiting + pass.bytes);
       waiting += pass.waiting;
       finishing = std::max(finishing, pass.finishing);
-    }
-    // Recomputed layers take their turns in the opposite order.
-    if (segments_.size() > 1) {
-      for (const int copy : Copies(all)) {
-        const LayerMemory::Pass& pass = At(copy).backward_weight;
-        rise = std::max(rise, waiting - pass.waiting + pass.bytes);
-      }
     }
     WideInt tied = 0;
     for (const int copy : Copies(all)) tied = std::max(tied, TiedGradients(all, copy));
@@ -236,7 +227,6 @@ class Microbatch {
       heap_.Drop(inputs);
       heap_.Drop(std::exchange(values, std::move(outputs)));
     }
-    segment.outputs = heap_.Hold(values);
     return values;
   }
 
@@ -246,7 +236,6 @@ class Microbatch {
       heap_.Drop(saved.inputs);
       heap_.Drop(saved.outputs);
     }
-    heap_.Drop(std::exchange(segment.outputs, {}));
   }
 
   void Send(const Blocks& values, StageMemory& stage) {
@@ -385,6 +374,30 @@ StageMemory MemoryOfStage(const Job& job, const StageSpan& place, Phase phase) {
   for (const Member& input : job.LayerOf(place.first_copy).memory->inputs) {
     stage.result[1] += input.gradient_bytes;
   }
+  return stage;
+}
+
+ShardMemory ShardMemoryOfStage(const Job& job, const StageSpan& place) {
+  if (job.sizes.zero == 0) return {};
+  ShardMemory stage{.scatter_tail = job.LayerOf(place.first_copy).whole.gradients};
+  // A shard of the sums is made only as its layer's whole sums go, unless it lies in a bucket.
+  const bool has_buckets = job.sizes.CopiedOver(/*expert=*/false).count * job.sizes.cp > 1;
+  int64_t largest_shards = 0;
+  WholeBytes before;
+  for (int copy = place.first_copy; copy < place.first_copy + place.count; ++copy) {
+    const LayerSpec& layer = job.LayerOf(copy);
+    const WholeBytes& whole = layer.whole;
+    stage.kept_weights += job.sizes.zero == 3 ? whole.weights : 0;
+    // Weights arrive in one buffer, and are copied out of it.
+    stage.gather = std::max(stage.gather, whole.weights);
+    stage.kept_gradients += whole.gradients - (has_buckets ? 0 : whole.gradient_shards);
+    largest_shards = std::max(largest_shards, has_buckets ? 0 : whole.gradient_shards);
+    stage.scatter = std::max(stage.scatter, whole.gradients + before.gradients);
+    stage.early_gradients += layer.memory && layer.memory->opaque ? whole.gradients : 0;
+    before = whole;
+  }
+  stage.brief_gather = 2 * stage.gather;
+  stage.kept_gradients += largest_shards;
   return stage;
 }
 

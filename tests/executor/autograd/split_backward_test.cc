@@ -228,15 +228,13 @@ TEST_CASE("every tensor hook fires once, and what it returns counts") {
   CHECK(calls == 6);
 }
 
-TEST_CASE("second halves can be joined, and run in any order") {
+TEST_CASE("second halves can run in any order") {
   const at::Tensor w = Leaf({4, 4});
   const at::Tensor shared = w.t();
   const Tensors x = {Leaf({3, 4}), Leaf({3, 4}), Leaf({3, 4})};
   std::vector<InputBackward> halves;
   for (const at::Tensor& input : x) halves.push_back(FirstHalf(input.mm(shared), {input}));
-  halves[2].weights.Append(std::move(halves[0].weights));
-  halves[2].weights.Accumulate();
-  halves[1].weights.Accumulate();
+  for (const int index : {2, 0, 1}) halves[index].weights.Accumulate();
   CHECK(Same(w.grad(), (x[0] + x[1] + x[2]).sum(0).expand({4, 4})));
 }
 

@@ -70,5 +70,26 @@ TEST_CASE("a step fails if compute does not wait for an activation") {
              OnDouble({.log = log, .drops_wait = [&](int index) { return index == dropped; }}));
 }
 
+TEST_CASE("a sharded step is right under each order of launch that NCCL may keep") {
+  using nccl_double::LaunchOrder;
+  for (const LaunchOrder order : {LaunchOrder::kNone, LaunchOrder::kSerial}) {
+    const Design design{.dp = 2, .zero = 3, .schedule = "ZB_V", .tied = true};
+    OnAllRanks(
+        design, [&](Trial& trial) { trial.ExpectStepMatches(FullBatches(design)); },
+        OnDouble({.launch_order = order}));
+  }
+}
+
+TEST_CASE("groups have streams of their own, which would be a fault without an order of launch") {
+  const Design design{.dp = 2, .zero = 3};
+  const auto body = [&](Trial& trial) {
+    ExpectThrow<RunError>([&] { trial.Train(FullBatches(design)); }, "unordered launch");
+  };
+  OnAllRanks(design, body,
+             OnDouble({.log = std::make_shared<nccl_double::Log>(),
+                       .launch_order = nccl_double::LaunchOrder::kNone,
+                       .claims_order = true}));
+}
+
 }  // namespace
 }  // namespace ppc::test

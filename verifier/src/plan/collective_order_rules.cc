@@ -29,7 +29,7 @@ class RankDuties {
     AddOpening(Planned::PROLOGUE, "it must come first");
     if (plan_.role == Role::kTrain)
       AddOpening(Planned::WEIGHTS, "it must follow the prologue at once");
-    if (plan_.job.LayersSpanReplicas(plan_.phase()))
+    if (plan_.job.NeedsRows(plan_.phase()))
       AddOpening(Planned::ROWS, "it must come before any other work");
     if (plan_.role == Role::kTrain) AddTrainingReductions();
     AddClosingCollectives();
@@ -137,8 +137,10 @@ class RankCheck {
         continue;
       }
       under_way_[ops_[index].index] = index;
-      if (call->purpose() != Planned::GRADIENTS)
-        NoteDuty(*call, index, duties);  // The dataflow rules have those.
+      // The rules for dataflow and for shards have the others.
+      if (call->purpose() != Planned::GRADIENTS && !MovesShards(call->purpose())) {
+        NoteDuty(*call, index, duties);
+      }
     }
   }
 

@@ -101,7 +101,9 @@ class PlanLowering {
     const int rank = static_cast<int>(plan_.plan.stages[stage].rank());
     const std::vector<CollectiveSpec>& all = plan_.job.layers[layer].collectives;
     for (int i = 0; i < std::ssize(all); ++i) {
-      if (all[i].pass != pass || (AxesOf(all[i].group) & kPipelineAxis) == 0) continue;
+      if (all[i].pass != pass || !all[i].RunsIn(plan_.phase()) ||
+          (AxesOf(all[i].group) & kPipelineAxis) == 0)
+        continue;
       const auto [entry, is_new] = is_made_.try_emplace({{layer, i}, rank});
       if (is_new) entry->second = MayMakeCall(context_, layer, i, rank, plan_.phase());
       if (entry->second) calls.emplace_back(layer, i);
@@ -127,8 +129,8 @@ class PlanLowering {
         }
       } else if (op.kind == Op::kCollectiveWait) {
         if (const auto post = under_way.extract(op.index)) Wait(post.mapped(), index);
-      } else if (const std::optional<uint32_t> communicator = communicators_[op.index]) {
-        under_way[op.index] = Post(*communicator, op.index, index);
+      } else if (op.kind == Op::kCollective && communicators_[op.index]) {
+        under_way[op.index] = Post(*communicators_[op.index], op.index, index);
       }
     }
     program_.EndRank();

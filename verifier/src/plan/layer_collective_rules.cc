@@ -77,6 +77,8 @@ class PeerCheck {
         feed_.SharesAreEqual() ||
         (feed_.samples > 0 && feed_.Microbatches(0) == feed_.Microbatches(feed_.replicas - 1));
     if (same_count || job_.sizes.ReplicasAlong(AxesOf(group_)) == 1) return true;
+    // Only ppc's own executor runs fillers, and another model may describe another trainer's job.
+    if (job_.is_captured && job_.AllowsFillers(phase_)) return true;
     const std::string dataset = phase_ == Phase::kTrain ? "train_set" : "eval_set";
     const auto count = [&](int64_t replica) {
       return Count(feed_.Microbatches(replica), "microbatch", "microbatches");
@@ -380,7 +382,8 @@ bool CheckPass(const ProofContext& context, int layer, const std::vector<int>& h
   std::map<Group, std::vector<PeerCheck::Calls>> runs;
   std::optional<Group> previous;
   for (int i = 0; i < std::ssize(all); ++i) {
-    if (all[i].pass != pass || !context.job.MayRunInLayer(all[i])) continue;
+    if (all[i].pass != pass || !all[i].RunsIn(phase) || !context.job.MayRunInLayer(all[i]))
+      continue;
     if (std::exchange(previous, all[i].group) != all[i].group) runs[all[i].group].emplace_back();
     runs[all[i].group].back().push_back(i);
   }

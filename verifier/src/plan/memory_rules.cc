@@ -18,6 +18,7 @@ namespace {
 struct StageBytes {
   StageSpan place;
   StageMemory memory;
+  ShardMemory shards;
   bool sends[2] = {};      // by direction: whether a result leaves the rank
   int64_t result[2] = {};  // and what it then holds, or holds for a neighbour on the same rank
 };
@@ -28,6 +29,9 @@ struct Peak {
   WideInt unsent = 0;  // results that are held until their send has ended, or they have been used
   int op = 0;
   int64_t microbatches = 0;
+  WideInt unsharded = 0;  // weights and gradients that are whole for now
+
+  WideInt total() const { return activations + unsent + unsharded; }
 };
 
 std::vector<StageBytes> MeasureStages(const PlanProgram& plan) {
@@ -52,6 +56,7 @@ std::vector<StageBytes> MeasureStages(const PlanProgram& plan) {
                    static_cast<int>(stages[i].layer_count()), i > 0 && !stage.sends[Op::kGradient],
                    has_next && !stage.sends[Op::kActivation]};
     stage.memory = MemoryOfStage(job, stage.place, plan.phase());
+    stage.shards = ShardMemoryOfStage(job, stage.place);
     stage.result[Op::kActivation] = has_next ? stage.memory.result[Op::kActivation] : 0;
     stage.result[Op::kGradient] = stage.memory.result[Op::kGradient];
     if (stage.memory.itemized) continue;
@@ -96,7 +101,7 @@ std::vector<Standing> MeasureStanding(const PlanProgram& plan,
     for (const auto& [tie, count] : holders[rank]) {
       standing.parameters -= WideInt{tie->parameter_bytes} * (count - 1);
       standing.tied += WideInt{job.Largest(tie->parameter.Bytes(), Phase::kTrain)} *
-                       (tie->parameter.requires_grad ? 2 : 1);
+                       (tie->parameter.requires_grad ? 2 : 1) / job.sizes.shard;
     }
     for (const int field : fields[rank]) {
       standing.data += WideInt{job.Largest(job.data[field].Bytes(), plan.phase())} * microbatches;
@@ -129,18 +134,78 @@ class HeldResults {
   std::vector<int64_t> bytes_;
 };
 
+// The weights and gradients that are whole on one rank, under Cluster.zero.
+class Unsharded {
+ public:
+  Unsharded(const Plan& plan, const RankProgram& list, const std::vector<StageBytes>& stages)
+      : plan_(plan), stages_(stages) {
+    for (const Op& op : list.ops) {
+      const Planned* call = op.kind == Op::kCollective ? plan.CollectiveOf(op) : nullptr;
+      if (call != nullptr && call->purpose() == Planned::SCATTER) ++held_[call->index()].scatters;
+    }
+  }
+
+  // Returns the bytes during the operation.
+  WideInt Follow(const Op& op) {
+    const Planned* call = plan_.CollectiveOf(op);
+    if (call != nullptr && MovesShards(call->purpose())) Move(*call, op.kind == Op::kCollective);
+    if (op.kind == Op::kRelease) bytes_ -= stages_[op.stage].shards.kept_weights;
+    if (!op.is_compute() || op.kind == Op::kForward || held_.empty()) return bytes_;
+    const ShardMemory& shards = stages_[op.stage].shards;
+    Held& held = held_[op.stage];
+    const bool keeps = held.scatters == 1;
+    const int64_t early = op.kind == Op::kBackwardInput ? shards.early_gradients : held.lasting;
+    Set(held.lasting, keeps ? shards.kept_gradients : early);
+    if (keeps || !op.ends_backward()) return bytes_;
+    const WideInt during = bytes_ + shards.scatter;
+    Set(held.leaving, shards.scatter_tail);
+    return during;
+  }
+
+ private:
+  struct Held {
+    int scatters = 0;
+    int ended = 0;
+    int64_t lasting = 0;  // gradients, until the last scatter has ended
+    int64_t leaving = 0;  // and until the present one has
+  };
+
+  void Set(int64_t& part, int64_t bytes) { bytes_ += bytes - std::exchange(part, bytes); }
+
+  void Move(const Planned& call, bool starts) {
+    const ShardMemory& shards = stages_[call.index()].shards;
+    if (call.purpose() == Planned::GATHER) {
+      bytes_ += starts ? shards.kept_weights + shards.gather : -shards.gather;
+    } else if (call.purpose() == Planned::BRIEF_GATHER) {
+      bytes_ += starts ? shards.brief_gather : -shards.brief_gather;
+    } else if (!starts) {
+      Held& held = held_[call.index()];
+      Set(held.leaving, 0);
+      if (++held.ended == held.scatters) Set(held.lasting, 0);
+    }
+  }
+
+  const Plan& plan_;
+  const std::vector<StageBytes>& stages_;
+  std::map<size_t, Held> held_;  // by stage
+  WideInt bytes_ = 0;
+};
+
 class Walk {
  public:
-  Walk(const RankProgram& list, const std::vector<StageBytes>& stages, HeldResults& results)
+  Walk(const Plan& plan, const RankProgram& list, const std::vector<StageBytes>& stages,
+       HeldResults& results)
       : stages_(stages), results_(results) {
+    Unsharded unsharded(plan, list, stages);
     int64_t closing = 0;
     for (; now_.op < std::ssize(list.ops); ++now_.op) {
       const Op& op = list.ops[now_.op];
+      now_.unsharded = unsharded.Follow(op);
       if (op.kind == Op::kWait) Release(op.stage, op.microbatch, op.direction);
       if (op.kind <= Op::kBackwardWeight) Compute(op);
       if (op.kind == Op::kForward) closing = std::max(closing, stages[op.stage].memory.closing);
     }
-    if (closing > peaks_.of_total.activations + peaks_.of_total.unsent) {
+    if (closing > peaks_.of_total.total()) {
       peaks_.of_total = {.unsent = closing, .op = static_cast<int>(list.ops.size()) - 1};
     }
   }
@@ -172,9 +237,7 @@ class Walk {
     during.activations += levels.most - levels.before;
     during.unsent += is_weight || stage.memory.itemized ? 0 : stage.result[direction];
     if (during.activations > peaks_.of_activations.activations) peaks_.of_activations = during;
-    if (during.activations + during.unsent > peaks_.of_total.activations + peaks_.of_total.unsent) {
-      peaks_.of_total = during;
-    }
+    if (during.total() > peaks_.of_total.total()) peaks_.of_total = during;
     now_.activations += levels.after - levels.before;
     now_.microbatches -= op.kind == Op::kBackward || is_weight ? 1 : 0;
     if (is_weight) return;
@@ -206,6 +269,9 @@ class Walk {
 std::string PartsText(const Standing& standing, const Peak& peak) {
   std::vector<std::string> parts = {"parameters take " + ByteSize(Saturate(standing.parameters)),
                                     "activations " + ByteSize(Saturate(peak.activations))};
+  if (peak.unsharded > 0) {
+    parts.push_back("whole weights and gradients " + ByteSize(Saturate(peak.unsharded)));
+  }
   if (standing.data > 0) parts.push_back("data " + ByteSize(Saturate(standing.data)));
   parts.push_back("message buffers " + ByteSize(Saturate(standing.slots + peak.unsent)));
   return JoinWords(parts, "and");
@@ -248,8 +314,11 @@ void Report(const Excess& excess, std::string_view purpose, const std::string& f
   if (excess.ranks_over == 0) return;
   const bool in_eval = plan.phase() == Phase::kEval;
   const std::string remedy =
-      excess.parameters_alone ? "spread the layers over more ranks"
-      : in_eval               ? "lower batch.eval_micro"
+      excess.parameters_alone
+          ? (plan.job.sizes.dp > 1 && plan.job.sizes.zero < 3
+                 ? "shard the parameters with cluster.zero, spread the layers over more ranks"
+                 : "spread the layers over more ranks")
+      : in_eval ? "lower batch.eval_micro"
                 : "use smaller microbatches, recomputation or a schedule that holds fewer";
   const std::string holding =
       in_eval ? ""
@@ -279,11 +348,11 @@ MemoryPeak CheckMemory(const PlanProgram& plan, const SourceMap& model_source, D
   Excess activations{plan.job.activation_limit_bytes};
   Excess total{plan.job.memory_bytes};
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
-    const RankPeaks peaks = Walk(plan.rank(rank), stages, results).peaks();
+    const RankPeaks peaks = Walk(plan.plan, plan.rank(rank), stages, results).peaks();
     activations.Note(Saturate(peaks.of_activations.activations), rank, peaks.of_activations);
     const Standing& standing = ranks[rank];
-    const WideInt bytes = standing.parameters + standing.data + standing.slots +
-                          peaks.of_total.activations + peaks.of_total.unsent;
+    const WideInt bytes =
+        standing.parameters + standing.data + standing.slots + peaks.of_total.total();
     if (!total.Note(Saturate(bytes), rank, peaks.of_total)) continue;
     total.parameters_alone = standing.parameters >= total.limit;
     total.parts = PartsText(standing, peaks.of_total);

@@ -65,6 +65,9 @@ void CheckMessageTypes(const PlanProgram& plan, const SourceMap& model_source,
 // and has one wait in time.
 void CheckCollectiveOrder(const PlanProgram& plan, const ActionIndex& actions, Diagnostics& out);
 
+// Under Cluster.zero, each compute has whole weights, and each gradient reaches its shard in time.
+void CheckShards(const PlanProgram& plan, Diagnostics& out);
+
 // The place of each send's wait in its rank's list, by the message's signature.
 using WaitIndices = std::vector<int32_t>;
 // Each send has one wait, after it.

@@ -15,12 +15,18 @@ bool Appears(Planned::Purpose purpose, Role role) {
   if (role == Role::kEvalEnd) return purpose == Planned::LOSS;
   if (role == Role::kTrain) return purpose != Planned::NORM;
   return purpose == Planned::PROLOGUE || purpose == Planned::ROWS || purpose == Planned::EPILOGUE ||
-         purpose == Planned::TRAINER;
+         purpose == Planned::TRAINER || purpose == Planned::GATHER ||
+         purpose == Planned::BRIEF_GATHER;
 }
 
 bool Appears(const Op& op, const PlanProgram& plan) {
-  if (op.kind == Op::kCollective || op.kind == Op::kCollectiveWait) {
+  if (op.kind == Op::kRelease) return plan.is_step() && plan.job.sizes.zero == 3;
+  if (op.is_collective()) {
     const Planned* call = plan.plan.CollectiveOf(op);
+    if (call != nullptr && MovesShards(call->purpose()) &&
+        plan.job.sizes.zero < (call->purpose() == Planned::BRIEF_GATHER ? 3 : 1)) {
+      return false;
+    }
     return call == nullptr || Appears(call->purpose(), plan.role);
   }
   if (op.is_compute())
@@ -50,16 +56,19 @@ ByField<uint32_t> ValuesOf(const Op& op) {
 
 ByField<bool> UsedBy(const Op& op) {
   const bool of_microbatch = op.kind <= Op::kWait;
-  return {of_microbatch,   of_microbatch,   op.is_message() || op.kind == Op::kWait,
-          op.is_message(), op.is_message(), op.kind == Op::kRecv,
-          !of_microbatch};
+  return {of_microbatch || op.kind == Op::kRelease,
+          of_microbatch,
+          op.is_message() || op.kind == Op::kWait,
+          op.is_message(),
+          op.is_message(),
+          op.kind == Op::kRecv,
+          op.is_collective()};
 }
 
 // Returns what is wrong with the operation, or nothing.
 std::string FaultOf(const Op& op, const ByField<size_t>& counts, const PlanProgram& plan) {
   if (!Appears(op, plan)) {
-    const bool has_purpose =
-        op.kind <= Op::kCollectiveWait && plan.plan.CollectiveOf(op) != nullptr;
+    const bool has_purpose = plan.plan.CollectiveOf(op) != nullptr;
     return fmt::format("{} cannot stand in the {} program",
                        has_purpose ? Describe(op, plan.plan) : "the kind " + KindName(op.kind),
                        plan.name());

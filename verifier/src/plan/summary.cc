@@ -61,9 +61,10 @@ void SummarizeLayerCollectives(const Job& job, std::vector<std::string>& proved,
     proved.push_back(
         fmt::format("all peers agree on the kind, order, type and number of the {} inside layers",
                     Count(calls, "collective")));
-    assumed.emplace_back("each layer makes just the calls that it lists");
+    assumed.emplace_back(
+        "each layer makes just the calls that it lists, which the executor checks");
   }
-  if (job.LayersSpanReplicas(Phase::kTrain)) {
+  if (!job.AllowsFillers(Phase::kTrain)) {
     assumed.emplace_back(
         "no replica has an empty or weightless microbatch where another has work, which the "
         "executor checks");
@@ -72,7 +73,7 @@ void SummarizeLayerCollectives(const Job& job, std::vector<std::string>& proved,
   for (const auto& [name, size, group] : {std::tuple{"tensor", job.sizes.tp, Group::kTensor},
                                           {"context", job.sizes.cp, Group::kContext},
                                           {"expert", job.sizes.ep, Group::kExpert}}) {
-    if (size > 1 && !listed.contains(group)) unlisted.emplace_back(name);
+    if (size > 1 && !listed.contains(group) && !job.is_captured) unlisted.emplace_back(name);
   }
   if (unlisted.empty()) return;
   assumed.push_back(
@@ -173,6 +174,12 @@ void Summarize(const Plan& plan, const Job& job, Semantics semantics, const Memo
                   job.eval ? " or evaluation" : "", SemanticsName(semantics)),
       std::string("each microbatch is computed once, reductions follow the last gradient, and no "
                   "buffer is overwritten in use")};
+  if (sizes.zero > 0) {
+    proved.push_back(fmt::format(
+        "with ZeRO stage {} over {}, each stage computes on whole weights, and each gradient "
+        "reaches its shard",
+        sizes.zero, Count(sizes.shard, "replica")));
+  }
   std::vector<std::string> gaps;
   SummarizeLayerCollectives(job, proved, gaps);
   SummarizeMemory(plan.model, job, peak, proved, gaps);

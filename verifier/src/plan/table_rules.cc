@@ -19,6 +19,7 @@ struct Needs {
   Axes axes = kAllAxes;
   std::vector<int> pipeline_ranks = {};
   const v1::Tensor* type = &v1::Tensor::default_instance();
+  Replicas (Sizes::*replicas)(bool expert) const = nullptr;  // Null stands for all.
 };
 
 // An epilogue's group depends on its program, so CheckCollectiveOrder looks at that.
@@ -31,10 +32,15 @@ Needs NeedsOf(const Planned& call, const Plan& plan, const Job& job) {
     case Planned::ROWS:
       return {Kind::ALL_GATHER, kDataAxis};
     case Planned::GRADIENTS:
-      return {.axes = kDataAxis | kContextAxis};
+      return {.axes = kDataAxis | kContextAxis, .replicas = &Sizes::CopiedOver};
+    case Planned::GATHER:
+    case Planned::BRIEF_GATHER:
+      return {.kind = Kind::ALL_GATHER, .axes = kDataAxis, .replicas = &Sizes::ShardedOver};
+    case Planned::SCATTER:
+      return {.kind = Kind::REDUCE_SCATTER, .axes = kDataAxis, .replicas = &Sizes::ShardedOver};
     case Planned::TIE:
       return {Kind::ALL_REDUCE, kAllAxes & ~kTensorAxis, plan.Holders(job, job.ties[index].layers),
-              &plan.model.ties(index).parameter()};
+              &plan.model.ties(index).parameter(), &Sizes::CopiedOver};
     case Planned::EPILOGUE:
       return {Kind::ALL_GATHER,
               AxesOf(plan.groups[call.group()]) == kAllAxes ? kAllAxes : kReplicaAxes};
@@ -56,19 +62,40 @@ std::string AxesText(Axes axes) {
   return names.empty() ? GroupName(Group::kExpert) : JoinWords(names, "and");
 }
 
+// Returns the group that is needed, or nothing if `group` is that.
+std::string NeededGroup(const v1::RankGroup& group, const Needs& needs, const Sizes& sizes,
+                        bool expert) {
+  const Replicas all{1, sizes.dp};
+  const Replicas replicas = needs.replicas != nullptr ? (sizes.*needs.replicas)(expert) : all;
+  if (AxesOf(group) == needs.axes && ReplicasOf(group, sizes) == replicas &&
+      std::ranges::equal(group.pipeline_ranks(), needs.pipeline_ranks, std::equal_to<int64_t>())) {
+    return "";
+  }
+  return fmt::format(
+      "it needs one along {}{}{}", AxesText(needs.axes),
+      needs.pipeline_ranks.empty()
+          ? ""
+          : fmt::format(", on the pipeline ranks {}", fmt::join(needs.pipeline_ranks, ", ")),
+      replicas == all ? ""
+                      : fmt::format(", with replica_count {} and replica_stride {}", replicas.count,
+                                    replicas.stride));
+}
+
 // Returns the field that does not suit the purpose, with what it should be; or nothing.
 std::string WrongField(const Planned& call, const Plan& plan, const Job& job) {
   const Needs needs = NeedsOf(call, plan, job);
-  const v1::RankGroup& group = plan.groups[call.group()];
   if (call.kind() != needs.kind)
     return fmt::format("kind: it must be {}", Kind::Kind_Name(needs.kind));
-  if (AxesOf(group) != needs.axes ||
-      !std::ranges::equal(group.pipeline_ranks(), needs.pipeline_ranks, std::equal_to<int64_t>())) {
-    return fmt::format(
-        "group: it needs one along {}{}", AxesText(needs.axes),
-        needs.pipeline_ranks.empty()
-            ? ""
-            : fmt::format(", on the pipeline ranks {}", fmt::join(needs.pipeline_ranks, ", ")));
+  std::string needed = NeededGroup(plan.groups[call.group()], needs, job.sizes, /*expert=*/false);
+  if (!needed.empty()) return "group: " + needed;
+  const bool of_stage = call.purpose() == Planned::GRADIENTS || MovesShards(call.purpose());
+  if (call.has_expert_group() != (of_stage && job.has_experts)) {
+    return "expert_group: it must be set just where a stage's parameters move, if there are "
+           "experts";
+  }
+  if (call.has_expert_group()) {
+    needed = NeededGroup(plan.groups[call.expert_group()], needs, job.sizes, /*expert=*/true);
+    if (!needed.empty()) return "expert_group: " + needed;
   }
   return call.type().SerializeAsString() == needs.type->SerializeAsString()
              ? ""
@@ -118,7 +145,18 @@ class TableCheck {
       Report(
           Code::kBadInput, "groups", index,
           "`pipeline_ranks` needs the PIPELINE axis, and ranks of the pipeline in ascending order");
+    } else if (!ReplicasFit(group)) {
+      Report(Code::kBadInput, "groups", index,
+             "`replica_count` and `replica_stride` need each other and the DATA axis, and their "
+             "product must divide it");
     }
+  }
+
+  bool ReplicasFit(const v1::RankGroup& group) const {
+    if (group.replica_count() == 0 && group.replica_stride() == 0) return true;
+    const uint64_t span = uint64_t{group.replica_count()} * group.replica_stride();
+    return (AxesOf(group) & kDataAxis) == kDataAxis && span > 0 &&
+           static_cast<uint64_t>(job_.sizes.dp) % span == 0;
   }
 
   void RequireGroup(Group wanted, std::string_view user) {
@@ -131,7 +169,8 @@ class TableCheck {
     const Planned& call = plan_.collectives[index];
     const Planned::Purpose purpose = call.purpose();
     if (!Planned::Purpose_IsValid(purpose) || purpose == Planned::PURPOSE_UNSET ||
-        call.index() >= plan_.IndexCount(job_, purpose) || call.group() >= plan_.groups.size()) {
+        call.index() >= plan_.IndexCount(job_, purpose) ||
+        std::max(call.group(), call.expert_group()) >= plan_.groups.size()) {
       Report(Code::kBadInput, "collectives", index,
              "the collective's purpose, index or group refers to nothing");
     } else if (const std::string field = WrongField(call, plan_, job_); !field.empty()) {

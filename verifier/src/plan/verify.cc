@@ -67,6 +67,7 @@ void Dataflow(ProgramProof& p) {
                 {p.plan.source.file(), 0, 0, p.plan.name() + " program"}, p.order.diagnostics);
 }
 void Waits(ProgramProof& p) { p.waits = CheckWaits(p.plan, p.actions, p.order.diagnostics); }
+void Shards(ProgramProof& p) { CheckShards(p.plan, p.order.diagnostics); }
 void Report(ProgramProof& p) { p.whole.findings.Append(p.order); }
 void MessageTypes(ProgramProof& p) {
   CheckMessageTypes(p.plan, p.whole.context.source, p.whole.agreement);
@@ -133,6 +134,7 @@ constexpr std::pair<void (*)(ProgramProof&), bool (*)(const ProgramProof&)> kPro
     {CollectiveOrder, CollectivesMatch},
     {Dataflow, IsStep},
     {Waits, IsStep},
+    {Shards, IsWholeStep},
     {Report, Always},
     {MessageTypes, Always},
     {Slots, IsWholeStep},

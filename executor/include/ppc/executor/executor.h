@@ -36,8 +36,8 @@ struct ExecutorOptions {
   int64_t bucket_bytes = int64_t{25} << 20;  // of one gradient reduction
   int64_t first_step = 1;                    // the value of `step` in the first training call
   bool trace = false;                        // record a timeline for WriteTrace
-  // Lets a plan with a context or expert axis run. Real layers' losses and gradients would be
-  // summed wrongly along those, so only stand-ins may.
+  // Lets a plan run that has a context axis, or an expert axis and no layer with experts. Real
+  // layers' losses and gradients would be summed wrongly along those, so only stand-ins may.
   bool rehearsal = false;
   // Polled from another thread during calls. True stops the job on all ranks.
   std::function<bool()> interrupted;
@@ -48,6 +48,9 @@ struct ExecutorOptions {
   // Takes on the CPU the paths of a GPU, whose memory the host may not read in mid-step. It is for
   // testing those paths, and must be the same on every rank.
   bool treat_as_gpu = false;
+  // Something else sees all ranks, and ends the job when one fails, as `ppc dry-run` does. The
+  // ranks then do not watch each other.
+  bool supervised = false;
 };
 
 // Gives this rank's terms of the metrics, after its last forward: `metric_size` doubles on the
@@ -141,12 +144,21 @@ class Executor {
   // Rank 0 writes all ranks' timelines, since the start or the last such call, for Perfetto.
   void WriteTrace(const std::filesystem::path& path);
 
+  // Between steps: runs the trainer's own collectives among these global ranks, ascending, which
+  // all make this call. No proof covers them, but the deadline does.
+  void Communicate(const std::vector<int>& ranks, Carrier carrier,
+                   const std::function<void(Communicator&)>& body);
+  // As in LayerCall, for the passes of a step.
+  const LayerGroups& layer_groups() const;
+
   // Stops the job for an error of the trainer's own, so that the other ranks learn the reason.
   void Abandon(const std::string& reason);
 
   const VerifiedPlan& plan() const;
   const Position& position() const;
-  Tensors parameters() const;            // this rank's, each once
+  // This rank's, each once: what the optimizer updates. Under Cluster.zero these are the shards.
+  // The layers' own tensors then get no gradient, and are right only while a layer computes.
+  Tensors parameters() const;
   int64_t receive_buffer_bytes() const;  // for the phase that ran last
 
  private:

@@ -30,12 +30,15 @@ struct LayerCall {
   int microbatch;
   bool replay;  // the second run of a recomputed layer
   // The ranks that differ only in tp_rank. Wait for each transfer before the pass that issued it
-  // ends.
+  // ends. Once any layer lists a collective in a group, a call there that is not listed throws.
   Communicator& tensor_group;
   // The default generators have been seeded with this. It differs for each step, replica,
   // microbatch and layer, and is the same in a replay and across the tensor group.
   uint64_t seed = 0;
   const LayerGroups* groups = nullptr;
+  // This replica has no such microbatch, but the others need its part in the layers' collectives.
+  // The data is a copy of another replica's, and weighs nothing.
+  bool filler = false;
 
   // A group in which the model's layers list a collective. It lives as long as the executor.
   Communicator& group(Group which) const;
@@ -46,6 +49,7 @@ struct Parameter {
   at::Tensor tensor;
   std::optional<int> tie;  // into Model.ties
   bool sharded = false;    // each rank of the tensor group holds a different part
+  bool expert = false;     // so does each rank of the expert group; see Cost.expert_state
 };
 
 struct Layer {
@@ -64,6 +68,10 @@ struct Layer {
 // Called once for each layer on this rank, in order. `index` is its place among all the model's
 // layers, counting repeats.
 using LayerFactory = std::function<Layer(int index, const LayerSpec& spec)>;
+
+// The dimension along which Cluster.zero cuts a parameter, as at::chunk would; none for a scalar,
+// which every member then holds. It is the first one that wastes little on padding.
+std::optional<int64_t> ShardedDimension(at::IntArrayRef shape, int64_t shards);
 
 // The tensors whose .grad a backward pass from `outputs` would add to, other than `known`.
 Tensors StrayLeaves(const Tensors& outputs, const Tensors& known);

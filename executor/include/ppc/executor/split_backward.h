@@ -21,10 +21,6 @@ class PendingWeightGradients {
   // Makes the backward pass resume at `edge` with `gradient`, unless that is undefined.
   void Add(torch::autograd::Edge edge, at::Tensor gradient);
 
-  // Takes over the work of `other`. A stage that recomputes layers splits segment by segment,
-  // from the last to the first, and joins the second halves.
-  void Append(PendingWeightGradients other);
-
   // Adds to the .grad of every leaf of the graph other than the stage's inputs, just as a whole
   // backward pass would, and leaves this object empty.
   void Accumulate();
@@ -44,6 +40,12 @@ struct InputBackward {
   // empty. With one, the whole backward pass has been done and `weights` is empty.
   std::string opaque_node;
 };
+
+// Says of a custom function, by its node's name, that its backward only turns its outputs'
+// gradients into its inputs', so that a pass can be split around it. One that `communicates` always
+// runs in the first half, so that a layer's collectives keep one order whether or not the pass is
+// split.
+void DeclareSplittable(std::string node_name, bool communicates);
 
 // The first half. It uses up the graph, and changes no .grad unless it meets an opaque node.
 //

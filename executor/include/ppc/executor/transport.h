@@ -52,7 +52,8 @@ class Communicator {
   [[nodiscard]] virtual std::unique_ptr<Transfer> AllReduce(const at::Tensor& tensor,
                                                             Reduction reduction) = 0;
   [[nodiscard]] virtual std::unique_ptr<Transfer> Broadcast(const at::Tensor& tensor, int root) = 0;
-  // `whole` has size() times the elements of `part`. Both have one dimension.
+  // `whole` has size() times the elements of `part`. Both have one dimension. `part` may be this
+  // member's own part of `whole`; a reduce-scatter may then overwrite the others.
   [[nodiscard]] virtual std::unique_ptr<Transfer> AllGather(const at::Tensor& whole,
                                                             const at::Tensor& part) = 0;
   [[nodiscard]] virtual std::unique_ptr<Transfer> ReduceScatter(const at::Tensor& part,
@@ -65,6 +66,8 @@ class Communicator {
                                                            at::IntArrayRef /*sent_counts*/) {
     throw std::logic_error("this transport has no all-to-all");
   }
+  // On which the members tell each other the counts of their next all-to-all.
+  virtual Communicator& ForCounts() { return *this; }
 };
 
 struct CommunicatorSpec {
@@ -74,6 +77,13 @@ struct CommunicatorSpec {
   // rank in turn.
   std::vector<int> peers;
   bool all_to_all = false;  // Every member then needs a channel to every other.
+};
+
+// What carries the trainer's own collectives between steps.
+enum class Carrier {
+  kOwn,  // a communicator for those alone, so that they cannot meet a step's
+  kOwnWithAllToAll,
+  kOfPlan,  // the plan's for those ranks, which saves memory; for calls that no rank can leave out
 };
 
 struct TransportHealth {
@@ -86,8 +96,9 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  // Blocks until all members have made the same call, and warms the channels to the peers. All
-  // communicators are made before any traffic, in one global order. The transport owns the result.
+  // Blocks until all members have made the same call, and warms the channels to the peers. It is
+  // called only while no traffic is under way, and in one global order. The transport owns the
+  // result.
   virtual Communicator& Connect(const CommunicatorSpec& spec) = 0;
 
   // Labels the transfers that are issued from now on; see TransportHealth.

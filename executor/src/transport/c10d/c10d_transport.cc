@@ -143,7 +143,19 @@ class C10dCommunicator : public Communicator {
   std::unique_ptr<Transfer> AllGather(const at::Tensor& whole, const at::Tensor& part) override {
     at::Tensor output = AsBytes(whole);
     at::Tensor input = AsBytes(part);
-    return Collective(backend_->_allgather_base(output, input));
+    if (!is_gloo_) return Collective(backend_->_allgather_base(output, input));
+    // Gloo's own gathers into a second tensor of the whole size.
+    const at::Tensor parts = output.view({size(), -1});
+    if (!IsOwnPart(part, whole)) parts[rank()].copy_(input);
+    std::vector<Work> works;
+    for (int turn = 1; turn < size(); ++turn) {
+      const int from = (rank() + size() - turn) % size();
+      std::vector<at::Tensor> arriving{parts[from]};
+      std::vector<at::Tensor> leaving{parts[rank()]};
+      works.push_back(backend_->recv(arriving, from, kGatherTag));
+      works.push_back(backend_->send(leaving, (rank() + turn) % size(), kGatherTag));
+    }
+    return std::make_unique<Messages>(std::move(works), *waits_);
   }
 
   std::unique_ptr<Transfer> ReduceScatter(const at::Tensor& part,
@@ -152,6 +164,7 @@ class C10dCommunicator : public Communicator {
     at::Tensor input = whole;
     if (!is_gloo_) return Collective(backend_->_reduce_scatter_base(output, input));
     // Gloo's own does the same, behind a wait that cannot be ended.
+    if (IsOwnPart(part, whole)) return AllReduce(whole, Reduction::kSum);
     const at::Tensor sum = whole.clone();
     return Collective(
         StartAllReduce(sum, Reduction::kSum),
@@ -181,6 +194,14 @@ class C10dCommunicator : public Communicator {
   void Leak() { (void)backend_.release(); }
 
  private:
+  static constexpr int kUnusedTag = 1;
+  static constexpr int kGatherTag = 2;
+
+  bool IsOwnPart(const at::Tensor& part, const at::Tensor& whole) const {
+    return part.is_alias_of(whole) &&
+           part.storage_offset() == whole.storage_offset() + rank() * part.numel();
+  }
+
   template <typename Method>
   std::unique_ptr<Transfer> Post(Method method, std::span<const at::Tensor> tensors, int peer) {
     std::vector<Work> works;
@@ -206,7 +227,6 @@ class C10dCommunicator : public Communicator {
 
   // Gloo has no abort, but a wait that times out closes all the connections of its backend.
   void CloseGlooConnections() {
-    constexpr int kUnusedTag = 1;
     std::vector<at::Tensor> nothing{at::empty({1}, at::kByte)};
     for (int peer = 0; peer < size(); ++peer) {
       if (peer == rank()) continue;

@@ -37,26 +37,31 @@ class CommStream::StreamTransfer final : public Transfer {
 };
 
 CommStream::CommStream(std::unique_ptr<VendorApi> api) : api_(std::move(api)), comms_(*api_) {
-  stream_ = api_->CreateStream();
   compute_mark_ = NewEvent();
 }
 
 CommStream::~CommStream() {
   comms_.Abort();  // Before the abandoned tensors go. It does nothing after a Close.
   for (Event event : events_) api_->DestroyEvent(event);
-  api_->DestroyStream(stream_);
+  for (Stream stream : streams_) api_->DestroyStream(stream);
 }
 
-std::unique_ptr<Transfer> CommStream::Issue(Comm comm, std::vector<at::Tensor> tensors,
+Stream CommStream::NextStream() {
+  if (streams_.empty() || api_->OrdersLaunches()) streams_.push_back(api_->CreateStream());
+  return streams_.back();
+}
+
+std::unique_ptr<Transfer> CommStream::Issue(Comm comm, Stream stream,
+                                            std::vector<at::Tensor> tensors,
                                             c10::function_ref<void(VendorApi&, Stream)> calls) {
   comms_.ThrowIfAborted();
   // Made first, so that the tensors outlive a launch that fails half way.
   auto transfer = std::make_unique<StreamTransfer>(shared_from_this(), std::move(tensors));
   // A receive needs this as much as a send: earlier kernels may still be reading its buffer.
   api_->EventRecord(compute_mark_, api_->CurrentStream());
-  api_->StreamWaitEvent(stream_, compute_mark_);
-  comms_.Launch(comm, [&] { calls(*api_, stream_); });
-  transfer->EndsAt(RecordCompletion());
+  api_->StreamWaitEvent(stream, compute_mark_);
+  comms_.Launch(comm, [&] { calls(*api_, stream); });
+  transfer->EndsAt(RecordCompletion(stream));
   return transfer;
 }
 
@@ -98,7 +103,7 @@ Event CommStream::NewEvent() { return events_.emplace_back(api_->CreateEvent());
 
 // Events are reused once they have finished and their transfer has let go of them, so their number
 // follows what is in flight.
-std::shared_ptr<CommStream::Completion> CommStream::RecordCompletion() {
+std::shared_ptr<CommStream::Completion> CommStream::RecordCompletion(Stream stream) {
   const auto is_free = [](const auto& completion) { return completion.use_count() == 1; };
   std::unique_lock lock(mutex_);
   if (std::ranges::none_of(finished_, is_free)) RetireFinished();
@@ -111,7 +116,7 @@ std::shared_ptr<CommStream::Completion> CommStream::RecordCompletion() {
 
   if (!completion) completion = std::make_shared<Completion>(Completion{.event = NewEvent()});
   completion->label = label_;
-  api_->EventRecord(completion->event, stream_);
+  api_->EventRecord(completion->event, stream);
   lock.lock();
   return unfinished_.emplace_back(std::move(completion));
 }

@@ -1,4 +1,4 @@
-// The one stream that carries all of a rank's traffic, and the events that join it to compute.
+// The streams that carry a rank's traffic, and the events that join them to compute.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,7 +15,6 @@
 
 namespace ppc::nccl {
 
-// One stream keeps the kernels of all communicators in the order that the verifier proved.
 // Transfers share ownership of this object, so they may outlive their transport.
 class CommStream : public std::enable_shared_from_this<CommStream> {
  public:
@@ -26,9 +25,13 @@ class CommStream : public std::enable_shared_from_this<CommStream> {
 
   CommSet& comms() { return comms_; }
 
+  // For a new communicator. Kernels must start in the order that the verifier proved, so all share
+  // one stream unless NCCL sees to that itself.
+  Stream NextStream();
+
   // Puts the calls on the stream as one group, behind all that the current stream holds.
   // `tensors` are those that the calls touch.
-  std::unique_ptr<Transfer> Issue(Comm comm, std::vector<at::Tensor> tensors,
+  std::unique_ptr<Transfer> Issue(Comm comm, Stream stream, std::vector<at::Tensor> tensors,
                                   c10::function_ref<void(VendorApi&, Stream)> calls);
 
   void Label(int64_t label) { label_ = label; }
@@ -49,14 +52,14 @@ class CommStream : public std::enable_shared_from_this<CommStream> {
   };
 
   Event NewEvent();
-  std::shared_ptr<Completion> RecordCompletion();
+  std::shared_ptr<Completion> RecordCompletion(Stream stream);
   // Returns the label of the oldest transfer that is left. It needs the mutex.
   std::optional<int64_t> RetireFinished();
   void Abandon(std::vector<at::Tensor> tensors);
 
   std::unique_ptr<VendorApi> api_;
   CommSet comms_;
-  Stream stream_ = nullptr;
+  std::vector<Stream> streams_;
   std::vector<Event> events_;
   // One will do, since a wait holds on to what the event meant at the time.
   Event compute_mark_ = nullptr;

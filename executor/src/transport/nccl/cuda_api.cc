@@ -124,6 +124,15 @@ class CudaApi final : public VendorApi {
     return true;
   }
 
+  // NCCL reads the variable once in a process, so it must have been set before any other use.
+  bool OrdersLaunches() override {
+    constexpr int kFirstThatOrders = 22600;
+    int version = 0;
+    Check(ncclGetVersion(&version), "ncclGetVersion");
+    const char* implicit = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    return version >= kFirstThatOrders && implicit != nullptr && std::string_view(implicit) == "1";
+  }
+
   UniqueId GetUniqueId() override {
     const c10::DeviceGuard guard(device_);
     ncclUniqueId id;

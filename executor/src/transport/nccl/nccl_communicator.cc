@@ -12,7 +12,12 @@ namespace ppc::nccl {
 
 NcclCommunicator::NcclCommunicator(CommStream& stream, Comm comm, CommunicatorSpec spec, int rank,
                                    at::Device device)
-    : stream_(stream), comm_(comm), spec_(std::move(spec)), rank_(rank), device_(device) {
+    : stream_(stream),
+      comm_(comm),
+      own_stream_(stream.NextStream()),
+      spec_(std::move(spec)),
+      rank_(rank),
+      device_(device) {
   if (!spec_.all_to_all) return;
   spec_.peers.clear();
   for (int peer = 0; peer < std::ssize(spec_.ranks); ++peer) {
@@ -134,7 +139,7 @@ std::unique_ptr<Transfer> NcclCommunicator::Issue(
     }
     if (!tensor.is_contiguous()) Refuse("a tensor is not contiguous; call contiguous() on it");
   }
-  return stream_.Issue(comm_, {tensors.begin(), tensors.end()}, calls);
+  return stream_.Issue(comm_, own_stream_, {tensors.begin(), tensors.end()}, calls);
 }
 
 void NcclCommunicator::RequirePeer(int peer) const {

@@ -44,6 +44,7 @@ class NcclCommunicator final : public Communicator {
 
   CommStream& stream_;
   Comm comm_;
+  Stream own_stream_;
   CommunicatorSpec spec_;
   int rank_;
   at::Device device_;

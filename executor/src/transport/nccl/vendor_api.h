@@ -45,6 +45,9 @@ class VendorApi {
   // Communicators are non-blocking: after CommInitRank, CommFinalize or GroupEnd, nothing else may
   // be done with the communicator, or with a stream that the group named, until CommIsReady.
   virtual UniqueId GetUniqueId() = 0;
+  // Whether the kernels of all communicators start in the order of their calls, whatever their
+  // streams.
+  virtual bool OrdersLaunches() = 0;
   virtual Comm CommInitRank(int size, const UniqueId& id, int rank) = 0;
   // Throws the communicator's asynchronous error, if it has one.
   virtual bool CommIsReady(Comm comm) = 0;

@@ -17,6 +17,7 @@ UNPLACED = -2
 DDP = "torch.nn.parallel.distributed"
 current = 0
 latest = 0  # where the script last put a tensor, which needs no set_device
+of_executor = UNPLACED  # ppc's own
 
 
 def visible() -> list[str]:
@@ -61,4 +62,6 @@ def caller() -> str:
 
 def of_cpp_allocation() -> int:
     """C++ asks for "the CPU" where it means the place of some tensor that it has."""
-    return latest if progress.in_backward() or caller() == DDP else UNPLACED
+    if progress.in_backward() or (module := caller()) == DDP:
+        return latest
+    return of_executor if module.startswith("ppc.") else UNPLACED

@@ -64,7 +64,7 @@ struct Work {
   int64_t backward_weight = 0;
   int64_t activation_bytes = 0;   // held from the forward to the input gradient
   int64_t weight_grad_bytes = 0;  // held from then until the weight gradient
-  int64_t parameter_bytes = 0;
+  int64_t parameter_bytes = 0;    // held throughout; of what is sharded, one shard
   // Held besides, only while the stage computes: what a recomputed layer makes and drops again.
   int64_t transient_bytes = 0;
 };
@@ -78,14 +78,27 @@ struct CollectiveSpec {
   std::optional<Expr> root;          // for a broadcast
   Expr when = 1;
   Pass pass = Pass::kForward;  // of a layer's
+  bool training_only = false;
 
+  // Of a layer's.
+  bool RunsIn(Phase of) const {
+    return of == Phase::kTrain || (pass == Pass::kForward && !training_only);
+  }
   std::vector<Expr> Expressions() const;
-  std::string Title() const;  // "the all-reduce `sum`"
+  std::string KindTitle() const;  // "the all-reduce"
+  std::string Title() const;      // "the all-reduce `sum`"
 };
 
 struct LimitSpec {
   Expr condition;
   std::string reason;
+};
+
+// What a layer's sharded parameters take while they are whole.
+struct WholeBytes {
+  int64_t weights = 0;
+  int64_t gradients = 0;
+  int64_t gradient_shards = 0;  // The parameter bytes count these.
 };
 
 struct LayerMemory;  // see stage_memory.h
@@ -102,6 +115,7 @@ struct LayerSpec {
   std::shared_ptr<const LayerMemory> memory = {};  // null unless some layer declares a Memory
   std::vector<LimitSpec> limits = {};
   std::vector<CollectiveSpec> collectives = {};
+  WholeBytes whole = {};
 };
 
 struct TieSpec {
@@ -125,6 +139,8 @@ struct Job {
   int64_t activation_limit_bytes = 0;  // likewise
   double latency_us = 0;
   double bytes_per_second = 0;
+  bool has_experts = false;  // in a layer, and an expert axis to spread them over
+  bool is_captured = false;  // Its layers then list all their collectives.
 
   const Feed& feed(Phase phase) const { return phase == Phase::kTrain ? train : *eval; }
   std::vector<Phase> phases() const;
@@ -157,6 +173,14 @@ struct Job {
   }
   // Whether a layer's collective in this phase has members in other replicas.
   bool LayersSpanReplicas(Phase phase) const;
+  // Whether a replica with no data can make all those calls, and leave the others' results alone.
+  bool AllowsFillers(Phase phase) const;
+  // Whether the executor refuses a layer's call in this group unless the layer lists it.
+  bool ChecksCallsIn(Group group) const;
+  // See PlannedCollective.ROWS in plan.proto.
+  bool NeedsRows(Phase phase) const {
+    return LayersSpanReplicas(phase) || (phase == Phase::kEval && sizes.zero > 0);
+  }
 
   // See PlannedCollective.EPILOGUE in plan.proto.
   bool NeedsEpilogue(Phase phase) const;

@@ -29,6 +29,7 @@ struct Op {
     kWait,
     kCollective = v1::Op::COLLECTIVE,
     kCollectiveWait,
+    kRelease,
   };
   enum Direction : uint8_t { kActivation, kGradient };
 
@@ -42,6 +43,8 @@ struct Op {
   uint32_t slot = 0;
 
   bool is_compute() const { return kind >= kForward && kind <= kBackwardWeight; }
+  bool ends_backward() const { return kind == kBackward || kind == kBackwardWeight; }
+  bool is_collective() const { return kind == kCollective || kind == kCollectiveWait; }
   bool is_message() const { return kind == kSend || kind == kRecv; }
   bool operator==(const Op&) const = default;
 };
@@ -73,8 +76,7 @@ struct Plan {
   }
   // Of a collective or its wait. Null for any other operation, and for an index out of range.
   const Planned* CollectiveOf(const Op& op) const {
-    return op.kind >= Op::kCollective && op.index < collectives.size() ? &collectives[op.index]
-                                                                       : nullptr;
+    return op.is_collective() && op.index < collectives.size() ? &collectives[op.index] : nullptr;
   }
   // How many collectives of this purpose a program can have, each with its own `index`.
   size_t IndexCount(const Job& job, Planned::Purpose purpose) const;
@@ -106,13 +108,22 @@ inline Action SendEndedBy(const Op& wait) {
           wait.stage, static_cast<int32_t>(wait.microbatch)};
 }
 
+// Whether it goes along with a compute action of a stage, to gather or scatter its parameters.
+inline bool MovesShards(Planned::Purpose purpose) {
+  return purpose == Planned::GATHER || purpose == Planned::BRIEF_GATHER ||
+         purpose == Planned::SCATTER;
+}
+
 // Whether other work may come between the collective's start and its wait.
 inline bool Overlaps(Planned::Purpose purpose) {
-  return purpose == Planned::GRADIENTS || purpose == Planned::TIE || purpose == Planned::LOSS;
+  return purpose == Planned::GRADIENTS || purpose == Planned::TIE || purpose == Planned::LOSS ||
+         MovesShards(purpose);
 }
 
 // The group's axes must be valid ones.
 Axes AxesOf(const v1::RankGroup& group);
+// Which replicas it has, if it has the data axis.
+Replicas ReplicasOf(const v1::RankGroup& group, const Sizes& sizes);
 
 // As plan.proto names it, such as "FORWARD".
 std::string KindName(Op::Kind kind);

@@ -1,6 +1,7 @@
 // The sizes of a job: its axes, its batch, and how a dataset falls into microbatches.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -29,6 +30,18 @@ struct Position {
   int64_t tp_rank = 0;
 };
 
+// Some replicas of the data axis: `count` of them, whose numbers lie `stride` apart.
+struct Replicas {
+  int64_t stride = 1;
+  int64_t count = 1;
+
+  bool Joins(int64_t dp_rank, int64_t other) const {
+    return dp_rank % stride == other % stride &&
+           dp_rank / (stride * count) == other / (stride * count);
+  }
+  bool operator==(const Replicas&) const = default;
+};
+
 struct Sizes {
   int64_t nodes = 1;
   int64_t devices_per_node = 1;
@@ -40,6 +53,8 @@ struct Sizes {
   int64_t eval_micro = 1;
   int64_t accumulation = 1;  // microbatches in a step
   int64_t ep = 1;            // it divides dp
+  int64_t zero = 0;          // Cluster.zero, or 0 where there is no replica to share with
+  int64_t shard = 1;         // the neighbouring replicas that share out one copy
 
   int64_t world() const { return nodes * devices_per_node; }
   int64_t global_batch() const { return micro * accumulation * dp; }
@@ -52,6 +67,14 @@ struct Sizes {
   // How many neighbouring replicas a group along these axes spans.
   int64_t ReplicasAlong(Axes axes) const {
     return (axes & kDataAxis) == kDataAxis ? dp : (axes & kExpertAxis) != 0 ? ep : 1;
+  }
+  // Those that hold the shards of one copy of a parameter, and those that hold the same shard.
+  Replicas ShardedOver(bool expert) const {
+    return expert ? Replicas{ep, std::max(shard, ep) / ep} : Replicas{1, shard};
+  }
+  Replicas CopiedOver(bool expert) const {
+    const int64_t stride = expert ? std::max(shard, ep) : shard;
+    return {stride, dp / stride};
   }
   // The ranks that differ from `rank` only along `axes`, ascending.
   std::vector<int> RanksAlong(Axes axes, int64_t rank) const;

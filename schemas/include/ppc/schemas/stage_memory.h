@@ -82,4 +82,21 @@ struct StageSpan {
 
 StageMemory MemoryOfStage(const Job& job, const StageSpan& place, Phase phase);
 
+// What a stage's sharded parameters take beyond its parameter bytes; see PlannedCollective.GATHER.
+struct ShardMemory {
+  int64_t kept_weights = 0;  // from a GATHER to its RELEASE
+  // From the start of each kind of gather to its wait.
+  int64_t gather = 0;
+  int64_t brief_gather = 0;
+  // If only the last backward pass has a SCATTER: from the first gradient to that one's wait.
+  int64_t kept_gradients = 0;
+  // If each has: during it, and from then to its wait.
+  int64_t scatter = 0;
+  int64_t scatter_tail = 0;
+  // Also then, from the first split backward to the last wait: gradients that the first half makes.
+  int64_t early_gradients = 0;
+};
+
+ShardMemory ShardMemoryOfStage(const Job& job, const StageSpan& place);
+
 }  // namespace ppc

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 #include <stdexcept>
 #include <utility>
 
@@ -67,7 +68,8 @@ void Device::HostWait(const Clock& point) {
 Device::Clock Device::Launch(size_t stream, std::span<const Access> accesses,
                              std::function<void()> kernel) {
   const std::scoped_lock lock(mutex_);
-  streams_[stream].queue.push_back({streams_[stream].clock, std::move(kernel)});
+  if (order_ == LaunchOrder::kNone) CheckLaunchOrder(stream);
+  streams_[stream].queue.push_back({streams_[stream].clock, launched_++, std::move(kernel)});
   Track(stream, accesses);
   changed_.notify_all();
   return streams_[stream].clock;
@@ -86,8 +88,9 @@ bool Device::Free(const void* data, size_t bytes) {
   // Unlike a GPU's allocator, malloc does not know about streams.
   Clock last_use{};
   for (size_t i = kCompute + 1; i < streams_.size(); ++i) {
-    for (const Record& record : streams_[i].history) {
-      if (Overlap(record.access, free)) last_use[i] = record.tick;
+    for (const Record& record : std::views::reverse(streams_[i].history)) {
+      if (record.tick <= streams_[i].finished) break;
+      if (Overlap(record.access, free)) last_use[i] = std::max(last_use[i], record.tick);
     }
   }
   changed_.wait(lock, [&] { return IsReached(last_use); });
@@ -98,16 +101,18 @@ void Device::RunStream(size_t index) {
   std::unique_lock lock(mutex_);
   Stream& stream = streams_[index];
   while (true) {
-    changed_.wait(lock, [&] {
-      return stream.queue.empty() ? closing_ : IsReached(stream.queue.front().after);
-    });
+    changed_.wait(lock,
+                  [&] { return stream.queue.empty() ? closing_ : MayStart(stream.queue.front()); });
     if (stream.queue.empty()) return;
     const Kernel kernel = std::move(stream.queue.front());
     stream.queue.pop_front();
+    ++started_;
+    changed_.notify_all();
     lock.unlock();
     kernel.run();
     lock.lock();
     ++stream.finished;
+    ++ended_;
     changed_.notify_all();
   }
 }
@@ -120,11 +125,23 @@ bool Device::IsReached(const Clock& point) const {
   return true;
 }
 
+bool Device::MayStart(const Kernel& kernel) const {
+  const uint64_t before = order_ == LaunchOrder::kSerial ? ended_ : started_;
+  return IsReached(kernel.after) && (order_ == LaunchOrder::kNone || before == kernel.number);
+}
+
+void Device::CheckLaunchOrder(size_t stream) {
+  for (size_t other = kCompute + 1; other < streams_.size(); ++other) {
+    if (streams_[stream].clock[other] == streams_[other].clock[other]) continue;
+    log_->Fault("unordered launch: kernels of two streams may start in either order");
+  }
+}
+
 bool Device::IsOrdered(size_t stream, const Access& access) {
   for (size_t other = 0; other < streams_.size(); ++other) {
     if (other == stream) continue;
-    for (const auto& [earlier, tick] : streams_[other].history) {
-      if (tick <= streams_[stream].clock[other]) continue;
+    for (const auto& [earlier, tick] : std::views::reverse(streams_[other].history)) {
+      if (tick <= streams_[stream].clock[other]) break;
       if (!(earlier.writes || access.writes) || !Overlap(earlier, access)) continue;
       log_->Fault(fmt::format("unordered access: {}, and no event puts it after {}",
                               Describe(access, stream), Describe(earlier, other)));

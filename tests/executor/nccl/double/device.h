@@ -33,13 +33,19 @@ struct Access {
   std::string_view operation;  // must outlive the device
 };
 
+// What NCCL_LAUNCH_ORDER_IMPLICIT promises: nothing, that a kernel starts only after those launched
+// before it have started, or before CUDA 12.3 that it starts only after they have ended. With no
+// promise, two kernels in flight may start in either order, and ranks may deadlock: that is a
+// fault.
+enum class LaunchOrder { kNone, kOverlapped, kSerial };
+
 class Device {
  public:
   static constexpr size_t kCompute = 0;
-  static constexpr size_t kMaxStreams = 4;
+  static constexpr size_t kMaxStreams = 16;
   using Clock = std::array<uint64_t, kMaxStreams>;
 
-  explicit Device(std::shared_ptr<Log> log) : log_(std::move(log)) {}
+  Device(std::shared_ptr<Log> log, LaunchOrder order) : log_(std::move(log)), order_(order) {}
   ~Device();
 
   size_t CreateStream();
@@ -69,6 +75,7 @@ class Device {
 
   struct Kernel {
     Clock after;
+    uint64_t number;  // among the launches on all streams
     std::function<void()> run;
   };
 
@@ -83,11 +90,17 @@ class Device {
   void RunStream(size_t index);
   // These need the mutex.
   bool IsReached(const Clock& point) const;
+  bool MayStart(const Kernel& kernel) const;
+  void CheckLaunchOrder(size_t stream);
   bool IsOrdered(size_t stream, const Access& access);
   void Track(size_t stream, std::span<const Access> accesses);
   void ForgetSettledAccesses();
 
   std::shared_ptr<Log> log_;
+  LaunchOrder order_;
+  uint64_t launched_ = 0;
+  uint64_t started_ = 0;
+  uint64_t ended_ = 0;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Stream> streams_{1};

@@ -121,6 +121,10 @@ class DoubleApi final : public nccl::VendorApi {
     return {id.begin(), id.end()};
   }
 
+  bool OrdersLaunches() override {
+    return options_.launch_order != LaunchOrder::kNone || options_.claims_order;
+  }
+
   Comm CommInitRank(int size, const nccl::UniqueId& id, int rank) override {
     const auto inside = Enter();
     return New<nccl::CommHandle>(std::string(id.begin(), id.end()), size, rank);
@@ -288,7 +292,7 @@ class DoubleApi final : public nccl::VendorApi {
 
   Options options_;
   std::shared_ptr<Log> log_;
-  std::shared_ptr<Device> device_ = std::make_shared<Device>(log_);
+  std::shared_ptr<Device> device_ = std::make_shared<Device>(log_, options_.launch_order);
   nccl::StreamHandle compute_stream_{Device::kCompute};
 
   std::recursive_mutex nccl_mutex_;  // Held throughout a group. It is there to be found taken.

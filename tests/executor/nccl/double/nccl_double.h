@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include "device.h"
 #include "log.h"
 #include "ppc/executor/transport.h"
 #include "transport/nccl/vendor_api.h"
@@ -18,6 +19,8 @@ struct Options {
   std::function<bool(int)> drops_wait;
   // Runs at the start of each EventQuery, to stand for a driver that blocks or fails.
   std::function<void()> on_query;
+  LaunchOrder launch_order = LaunchOrder::kOverlapped;
+  bool claims_order = false;  // even with LaunchOrder::kNone, to show that the order is needed
 };
 
 // One rank's device. The calling thread becomes its compute stream.

@@ -1,0 +1,1 @@
+"""Tensor and expert parallelism, and the collectives that layers make."""

@@ -1,0 +1,145 @@
+"""Notes the collectives of a layer's passes, and finds the sums that its plan has left out.
+
+The ranks of a tensor group hold the same inputs, outputs and uncut weights. A tensor *varies* if it
+comes from a cut weight with no sum or gather since. One that varies where all ranks should agree
+would train each of them on a part of the truth.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ppc._base.errors import Error, bad_input, fault
+from ppc._base.spreading import HELD, LayerCall, is_dtensor
+from ppc._costs.costs import size_expression, tensors_in
+from ppc._fakes.labels import by_name, reads_only_the_type, written_by
+from ppc._spread.groups import flat
+from ppc._spread.links import calling_line
+
+_FUNCTIONAL = {
+    "all_reduce": "ALL_REDUCE",
+    "all_gather_into_tensor": "ALL_GATHER",
+    "reduce_scatter_tensor": "REDUCE_SCATTER",
+    "all_to_all_single": "ALL_TO_ALL",
+    "broadcast": "BROADCAST",
+}
+_PAIR_IT = (
+    "follow each module that is cut by columns with one that is cut by rows, or gather its output"
+)
+
+
+def _storage(tensor: Tensor) -> StorageWeakRef | None:
+    return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+
+
+class Watch(TorchDispatchMode):
+    """As the innermost mode, it has the others see a DTensor's operations as local ones."""
+
+    def __init__(
+        self, weights: list[Tensor], group_of: Callable[[str], str | None], cuts_sequence: bool
+    ) -> None:
+        super().__init__()
+        self.calls: list[LayerCall] = []
+        self.is_running = False
+        self._group_of = group_of
+        self._cuts_sequence = cuts_sequence
+        self._held = [(each, vars(each)[HELD]) for each in weights if HELD in vars(each)]
+        self._varying = {_storage(each) for each, held in self._held if held.is_cut}
+        self._backward = False
+        self._hooks: list[Any] = []
+        self._faults: list[Error] = []
+
+    @contextmanager
+    def running(self, backward: bool) -> Iterator[None]:
+        self._backward, self.is_running = backward, True
+        try:
+            with self:
+                yield
+        finally:
+            self.is_running = False
+
+    def note(self, group: str, kind: str, given: Tensor, result: Tensor, root: int | None) -> None:
+        line = calling_line()
+        name = f"{os.path.basename(line.file)}:{line.line}" if line else ""
+        elements = None if kind == "ALL_TO_ALL" else size_expression(given.numel())
+        self.calls.append(LayerCall(name, kind, group, given.dtype, elements, self._backward, root))
+        if group == "tensor":
+            self._set(result, kind in ("REDUCE_SCATTER", "ALL_TO_ALL"))
+
+    def forward_ended(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        for output in outputs:
+            if self._varies(output) and not (self._cuts_sequence and output.dim() > 1):
+                self._refuse("an output differs", _PAIR_IT)
+        for tensor in () if self._cuts_sequence else inputs:
+            self._check_gradient(tensor, "an input", _PAIR_IT)
+        for tensor, held in self._held:
+            if not held.is_cut:
+                remedy = 'give its module the style "replicated_with_grad_allreduce"'
+                self._check_gradient(tensor, f"`{held.name}`", remedy)
+
+    def finish(self, error: Exception | None) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        if isinstance(error, Error):
+            raise error
+        if error is not None:
+            raise bad_input(
+                "the backward pass fails on tensors with no values, so its collectives cannot be "
+                f"read: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}",
+                "keep code that needs values out of it, under `if not ppc.is_capturing():`",
+            ) from error
+        if self._faults:
+            raise self._faults[0]
+
+    def _check_gradient(self, tensor: Tensor, what: str, remedy: str) -> None:
+        def check(gradient: Tensor | None) -> None:
+            if gradient is not None and self._varies(gradient):
+                self._refuse(f"the gradient of {what} differs", remedy)
+
+        if tensor.requires_grad:
+            self._hooks.append(tensor.register_hook(check))
+
+    def _refuse(self, what: str, remedy: str) -> None:
+        message = f"{what} between the ranks of the tensor group, and nothing sums or gathers it"
+        self._faults.append(fault("gradient-mismatch", message, f"in tp_plan, {remedy}"))
+
+    def _varies(self, tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and _storage(tensor) in self._varying
+
+    def _set(self, tensor: Tensor, varies: bool) -> None:
+        (self._varying.add if varies else self._varying.discard)(_storage(tensor))
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        operands = tensors_in((arguments, keywords))
+        if any(map(is_dtensor, operands)):
+            return NotImplemented
+        result = operation(*arguments, **keywords)
+        if operation.namespace == "_c10d_functional" and self._note_functional(
+            operation, arguments, result
+        ):
+            return result
+        if any(map(self._varies, operands)) and not reads_only_the_type(operation):
+            named = by_name(operation, arguments, keywords)
+            for each in tensors_in(result) + written_by(operation, named):
+                self._set(each, True)
+        return result
+
+    # With real tensors, the operator has called the group, which has noted it.
+    def _note_functional(self, operation: Any, arguments: Any, result: Any) -> bool:
+        kind = _FUNCTIONAL.get(operation.overloadpacket.__name__.rstrip("_"))
+        if kind and isinstance(arguments[0], FakeTensor):
+            name = getattr(arguments[-1], "group_name", arguments[-1])
+            if group := self._group_of(name):
+                root = arguments[1] if kind == "BROADCAST" else None
+                self.note(group, kind, flat(arguments[0]), result, root)
+        return kind is not None
