@@ -40,6 +40,7 @@ pipe = ppc.parallelize(
     example=batch(1),
     pipeline=args.pipeline,
     tensor=args.tensor,
+    sequence_parallel=True,
     zero=3,
     micro=1,
     accumulation=args.microbatches,

@@ -107,9 +107,11 @@ TEST_CASE("padding that cannot be cut from the loss is refused") {
 }
 
 TEST_CASE("ranks that make different calls are told so") {
-  ExpectRefused({}, "ranks disagree on whether to train (1) or evaluate (0)", [](Trial& trial) {
-    trial.rank() == 0 ? trial.executor().TrainStep({}) : trial.executor().EvalStep({});
-  });
+  ExpectRefused({}, "ranks disagree on whether to train (1), evaluate (0) or end a pass (2)",
+                [](Trial& trial) {
+                  trial.rank() == 0 ? trial.executor().TrainStep({})
+                                    : trial.executor().EvalStep({});
+                });
   ExpectRefused({}, "only 1 of 2 ranks made this call", [](Trial& trial) {
     trial.rank() == 0 ? (void)trial.executor().ClipGradients()
                       : (void)trial.executor().FinishEval();

@@ -69,9 +69,12 @@ ExchangedRows ExchangeRows(Communicator& group, const at::Tensor& rows, at::IntA
         fmt::format("give a count for each of the {} members, so that they add up to the rows",
                     group.size()));
   }
-  const at::Tensor told = RunCollective(CollectiveKind::kAllToAll, group.ForCounts(),
-                                        at::tensor(counts).to(rows.device()))
-                              .cpu();
+  const at::Tensor own = at::tensor(counts).to(rows.device());
+  // An aborted transfer writes nothing, and only the next call throws.
+  at::Tensor told = own.new_zeros(own.sizes());
+  const std::vector<int64_t> ones(counts.size(), 1);
+  group.ForCounts().AllToAll(told, ones, own, ones)->Wait();
+  told = told.cpu();
   const at::IntArrayRef arriving(told.const_data_ptr<int64_t>(), counts.size());
   const auto in_elements = [&](at::IntArrayRef of_rows) {
     std::vector<int64_t> elements = of_rows.vec();

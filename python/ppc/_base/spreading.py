@@ -72,6 +72,9 @@ class LayerCall:
 HELD = "_ppc_held"  # the attribute of a weight, and so of its stand-ins, that has a `Held`
 
 
+GATHERED = "_ppc_gathered"  # marks a weight that the executor fills, and lets no layer change
+
+
 @dataclass(frozen=True)
 class Held:
     name: str

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from ppc._base.errors import bad_input, fault
 from ppc._base.layers import Layer
+from ppc._cluster import dry_run
 from ppc._cluster.devices import local_world_size, read_number, select
 from ppc._cluster.store import confine_to_loopback, connect, is_served_by_launcher, meet
 
@@ -164,7 +165,7 @@ def choose_device(asked: torch.device | str | None, layers: list[Layer]) -> torc
     if asked is None:
         devices = (each.device for layer in layers for each in layer.parameters())
         asked = next((each for each in devices if each.type not in ("cpu", "meta")), None)
-    return select(asked)
+    return dry_run.adopt(select(asked))
 
 
 def own_random_state(device: torch.device) -> AbstractContextManager[Any]:

@@ -6,6 +6,7 @@ The executor runs on the CPU there, and sends all its traffic through torch.dist
 import itertools
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -25,10 +26,15 @@ def is_running() -> bool:
     return _host() is not None
 
 
+def adopt(device: torch.device) -> torch.device:
+    if is_running():
+        _host().adopt(device)
+    return device
+
+
 def executor_options(device: torch.device) -> dict[str, Any]:
     number = next(_EXECUTORS)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    _host().adopt(device)
     return {
         "device": "cpu",
         "dry_run_groups": lambda name, ranks: _Group(f"ppc{number}-{name}", ranks, backend),
@@ -40,9 +46,8 @@ def moving_data(forward: Callable[..., Any], device: torch.device) -> Callable[.
     return lambda inputs, data, *rest: forward(inputs, [x.to(device) for x in data], *rest)
 
 
-def note_backward() -> None:
-    if is_running():
-        _host().note_backward()
+def training_step(module: torch.nn.Module) -> AbstractContextManager[None]:
+    return _host().training_step(module) if is_running() else nullcontext()
 
 
 class _Group:

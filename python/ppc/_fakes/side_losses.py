@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ppc._base.errors import Error, Location, bad_input
 from ppc._base.layers import Layer
+from ppc._base.spreading import SPLITTABLE
 from ppc._costs.costs import tensors_in
 from ppc._fakes.labels import by_name, reads_only_the_type, storage_of, written_by
 
@@ -111,7 +112,8 @@ class Backward(TorchDispatchMode):
             return (None,) * len(node.needs_input_grad)
         given = result if isinstance(result, tuple) else (result,)
         used = [each for each, need in zip(given, node.needs_input_grad, strict=False) if need]
-        if not (self._unsure or all(map(self._vanishes, used))) and self._vanishes(incoming):
+        is_linear = self._unsure or node.name() in SPLITTABLE
+        if not (is_linear or all(map(self._vanishes, used))) and self._vanishes(incoming):
             function = node._forward_cls
             self._refuse(f"`{function.__name__}.backward`", function.backward)
         return result

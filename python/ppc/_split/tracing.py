@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ppc._fakes.labels import storage_of
 from ppc._fakes.stand_ins import StandIns
@@ -203,7 +204,7 @@ class Tracer(TorchFunctionMode):
         is_unknown = isinstance(value, FakeTensor | Placeholder) or value.layout != torch.strided
         if is_unknown or (is_continuous(value) and value.numel() > SMALL):
             return hash((value.shape, value.dtype))
-        with torch._C._DisableTorchDispatch():
+        with _disable_current_modes():
             step = 1 + 2 * (value.numel() // (2 * _SAMPLE))
             sample = value.take(torch.arange(0, value.numel(), step, device=value.device))
             return hash((value.shape, value.dtype, value._version, repr(sample.tolist())))

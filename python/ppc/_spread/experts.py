@@ -74,7 +74,7 @@ class Dispatcher:
         """The rows from and to each member, and the expert of each row that arrives."""
         size, chosen = self._group.size(), indices.flatten().long()
         sent = chosen.new_zeros(self._experts).scatter_add_(0, chosen, torch.ones_like(chosen))
-        received = torch.empty_like(sent)
+        received = torch.zeros_like(sent)  # An aborted transfer writes nothing.
         dist.all_to_all_single(received, sent, group=self._group)
         if is_capturing():  # Memory is proved for the worst: all members send everything here.
             most = chosen.numel()

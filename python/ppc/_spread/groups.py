@@ -161,6 +161,16 @@ class PlanGroup(dist.ProcessGroup):
             )
         return _ended(received)
 
+    def alltoall(self, received: list[Tensor], sent: list[Tensor], options: Any = None) -> Any:
+        arriving, leaving = ([each.numel() for each in side] for side in (received, sent))
+        joined = received[0].new_empty(sum(arriving))
+        self.all_to_all_single(
+            joined, torch.cat([x.detach().flatten() for x in sent]), arriving, leaving
+        )
+        for output, values in zip(received, joined.split(arriving), strict=True):
+            output.detach().copy_(values.view_as(output))
+        return _ended(received)
+
     def _each_pair(method: Any) -> Callable[..., dist.Work]:  # noqa: N805
         def coalesced(self: Any, outputs: Any, inputs: Any, options: Any = None) -> dist.Work:
             for output, given in zip(outputs, inputs, strict=True):
@@ -172,7 +182,7 @@ class PlanGroup(dist.ProcessGroup):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise bad_input(
             "a group of the plan has no such call",
-            "use all_reduce, all_gather, reduce_scatter, broadcast or all_to_all_single",
+            "use all_reduce, all_gather, reduce_scatter, broadcast or all_to_all",
         )
 
     # PyTorch 2.11 has the first name of each pair.
@@ -184,7 +194,7 @@ class PlanGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced = _each_pair(
         reduce_scatter_single
     )
-    alltoall = barrier = gather = scatter = reduce = send = recv = recv_anysource = _refuse
+    barrier = gather = scatter = reduce = send = recv = recv_anysource = _refuse
 
 
 class _Key:

@@ -23,6 +23,13 @@ def install(redirect: Redirect, is_in_pass: Callable[[], bool]) -> None:
     for name in _METHODS:
         setattr(dist.ProcessGroup, name, _redirected(name, redirect))
 
+    backend_of = dist.get_backend
+
+    def get_backend(group: dist.ProcessGroup | None = None) -> Any:
+        return group.getBackendName() if isinstance(group, PlanGroup) else backend_of(group)
+
+    dist.get_backend = dist.distributed_c10d.get_backend = get_backend
+
     def resolving(resolve: Any) -> Any:
         def resolved(*arguments: Any, **keywords: Any) -> Any:
             found = resolve(*arguments, **keywords)

@@ -201,7 +201,7 @@ class Pipeline(Part):
                 else `mean_over` counts.
             loss_scale: Multiplies the gradients, but not the result; see `GradScaler`.
         """
-        with self._stopping_all_on_error():
+        with dry_run.training_step(self), self._stopping_all_on_error():
             self._before_training()
             if loss_scale != self._loss_scale and any(
                 p.grad is not None for p in self.parameters()
@@ -221,7 +221,6 @@ class Pipeline(Part):
                     self._loss.take_totals,
                     self._loss.terms,
                 )
-        dry_run.note_backward()
         self._loss_scale = loss_scale
         return self._loss.read(loss, self._executor.metrics(), training=True)
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ppc._base.layers import Layer
+from ppc._base.spreading import GATHERED
 from ppc._state.containers import ITERATORS, MEMOIZED, MOST_MEMBERS, Container, copy_iterator
 from ppc._state.objects import ABSENT, COLLECTIONS, Contents, differences, map_tensors
 from ppc._state.reach import find_shared_state, find_state
@@ -175,5 +176,7 @@ def _is_log(container: Container) -> bool:
 
 
 def _may_change(tensor: torch.Tensor) -> bool:
+    if vars(tensor).get(GATHERED):
+        return False
     plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
     return plain and not (tensor.requires_grad or tensor.is_meta or tensor.is_inference())

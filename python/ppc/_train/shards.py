@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ppc import _native
 from ppc._base.errors import bad_input
 from ppc._base.layers import Layer
+from ppc._base.spreading import GATHERED
 from ppc._cluster import absent, parts
 from ppc._cluster.team import is_dense
 from ppc._model.plan import Plan
@@ -68,7 +69,10 @@ class Shards:
         may_shard = axes.shards(cut.is_expert) > 1 and weight.numel() > 0
         if may_shard and axes.zero == 3:
             working.untyped_storage().resize_(0)
-        return _Weight(name, working, may_shard and (weight.requires_grad or axes.zero == 3))
+        vars(working)[GATHERED] = is_sharded = may_shard and (
+            weight.requires_grad or axes.zero == 3
+        )
+        return _Weight(name, working, is_sharded)
 
     def working(self, weight: torch.Tensor) -> nn.Parameter:
         return self._weights[weight].working

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,11 +16,11 @@ from ppc._base.layers import Layer, LossFunction, read_layers
 from ppc._base.spreading import Styles
 from ppc._base.values import flatten
 from ppc._capture.capture import capture, choose_autocast, ready_to_spread
-from ppc._cluster import distributed
+from ppc._cluster import distributed, dry_run
 from ppc._cluster.team import Team
 from ppc._model.data import Data, Dim, Dynamic
 from ppc._model.model import Model
-from ppc._model.plan import compile
+from ppc._model.plan import Plan, compile
 from ppc._model.settings import Settings, checked
 from ppc._pretrained.conversions import widen
 from ppc._split import hugging_face
@@ -84,7 +85,9 @@ def parallelize(
     capturing["device"] = starting["device"] = device
     autocast = choose_autocast(options.get("autocast"), device)
     given = _read_example(example, loss_fn)
-    x, y, numbers = _first_ranks(given, device, starting.get("startup_timeout", 600))
+    seconds = starting.get("startup_timeout", 600)
+    # Replicas have batches of their own, from which they would make different plans.
+    x, y, numbers = _from_first_rank(lambda: mapped(given, _to_send), device, seconds)
 
     if "pretrained" in starting:
         widen(model)
@@ -102,11 +105,22 @@ def parallelize(
         _add_batch_sizes(settings, len(_tensors(x, "x")[main]))
         sizes = _explore(split, layers, x, y, main, settings.get("micro", 1))
         proves_memory = bool(_LIMITS & settings.keys())
-        captured = _capture(split, layers, (x, y), sizes, capturing, proves_memory, alone)
     if distributed.world_size() is None and not _CLUSTER & settings.keys():
         settings["world_size"] = 1
+
+    def make_plan() -> Plan:
+        with alone.running():
+            captured = _capture(split, layers, (x, y), sizes, capturing, proves_memory, alone)
+        return compile(captured, **settings)
+
+    if dry_run.is_running() and proves_memory and "profile" not in capturing:
+        # All ranks would find the same, and they share one machine's cores.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec")  # PyTorch warns of its own pickles.
+            plan = compile(_from_first_rank(lambda: make_plan().model, device, seconds), **settings)
+    else:
+        plan = make_plan()
     form = Form(x, main, sizes.without_rows, sizes.by_row, sizes.attends_over_rows)
-    plan = compile(captured, **settings)
     with alone.running():
         join_layers(split, plan)
     return ModelPipeline(plan, split, loss, form, **starting)
@@ -128,19 +142,21 @@ def _read_example(example: Any, loss_fn: Any) -> tuple[Any, Any, frozenset[str]]
     return *layout.build(tensors), frozenset(numbers)
 
 
-def _first_ranks(given: Any, device: torch.device, seconds: float) -> Any:
-    """Replicas have batches of their own, from which they would make different plans."""
+def _to_send(path: Path, leaf: Any) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    return leaf.detach().to("meta" if is_large(leaf) or leaf.is_meta else "cpu", copy=True)
 
-    def to_send(path: Path, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        return leaf.detach().to("meta" if is_large(leaf) or leaf.is_meta else "cpu", copy=True)
 
+def _from_first_rank(make: Callable[[], Any], device: torch.device, seconds: float) -> Any:
     where = distributed.rendezvous(1, device, seconds)
     name = f"parallelize{next(_CALLS)}"
     team = Team(name, where.rank, where.world, where.store_host, seconds)
     with team.meeting("ppc.parallelize") as meeting:
-        own = mapped(given, to_send) if where.rank == 0 else None
+        own = None
+        if where.rank == 0:
+            with meeting.busy():
+                own = make()
         return meeting.decide(own, lambda all_: all_[:1] * len(all_))
 
 

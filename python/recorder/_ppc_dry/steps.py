@@ -17,6 +17,7 @@ from _ppc_dry.hollow import labels, memory, overflow
 from _ppc_dry.ranks import world
 
 _LABELLED_STEPS = 3  # By then all state exists. Later only what made a new peak is looked at.
+_TOLD = object()  # in place of a model whose calls are counted
 
 
 class _Steps:
@@ -43,17 +44,28 @@ class _Steps:
             progress.module_depth -= 1
 
     def _enter_outermost(self, module: Any) -> None:
-        if type(module).__hash__ is None:
+        if type(module).__hash__ is None or self._model is _TOLD:
             return
-        if self._modules.get(module, -1) < min(progress.steps_done, _LABELLED_STEPS):
-            self._modules[module] = progress.steps_done
-            labels.label_module(module)
+        self._label(module)
         if not torch.is_grad_enabled():
             return
         if self._model is None and any(each.requires_grad for each in module.parameters()):
             self._model = weakref.ref(module)
         if self._model is not None and self._model() is module:
             self._begin_forward()
+
+    def rely_on_being_told(self) -> None:
+        """For a trainer whose modules also run while it plans."""
+        self._model = _TOLD
+
+    def begin_step(self, module: Any) -> None:
+        self._label(module)
+        self._begin_forward()
+
+    def _label(self, module: Any) -> None:
+        if self._modules.get(module, -1) < min(progress.steps_done, _LABELLED_STEPS):
+            self._modules[module] = progress.steps_done
+            labels.label_module(module)
 
     def _begin_forward(self) -> None:
         # An overflow may skip steps, so the second pass ends after as many calls as the first.

@@ -70,7 +70,7 @@ def matrices(module):
 
 
 OPTIMIZERS = {
-    "Muon": lambda module: torch.optim.Muon(matrices(module), lr=0.1),
+    "Muon": lambda module: torch.optim.Muon(matrices(module), lr=0.1, ns_steps=1),
     "Adafactor": lambda module: torch.optim.Adafactor(module.parameters(), lr=0.1),
     "fused Adam": lambda module: torch.optim.Adam(module.parameters(), 0.1, eps=1e-3, fused=True),
     "SGD": lambda module: torch.optim.SGD(module.parameters(), 0.1, momentum=0.9, foreach=True),
@@ -91,8 +91,8 @@ def optimizers(rank):
                 theirs.step()
                 pipe.zero_grad()
                 reference.zero_grad()
-            # Muon orthogonalises in bf16.
-            tolerance = 5e-3 if name == "Muon" else 1e-5
+            # Muon orthogonalises in bf16, and each further iteration would magnify its rounding.
+            tolerance = 1e-3 if name == "Muon" else 1e-5
             for weight, expected in zip(pipe.parameters(), reference.parameters(), strict=True):
                 torch.testing.assert_close(weight.full_tensor(), expected, rtol=0, atol=tolerance)
 
@@ -109,7 +109,9 @@ def refusals(rank):
     with pytest.raises(ppc.Error, match=r"(?s)fully_shard.*zero=3"):
         pipeline(sharded, pipeline=1)
     parallelize_module(cut, mesh, STYLES)
-    with pytest.raises(ppc.Error, match=r"(?s)0\.up\.weight.*parallelize_module.*tensor=N"):
+    with pytest.raises(
+        ppc.Error, match=r"(?s)`up\.weight` of layer `0`.*parallelize_module.*tensor=N"
+    ):
         pipeline(cut, pipeline=1)
     early = torch.optim.SGD(layers.parameters(), 0.1)
     with pipeline(layers, pipeline=1, zero=1) as pipe:

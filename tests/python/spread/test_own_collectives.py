@@ -161,7 +161,7 @@ def test_a_rank_that_is_killed_inside_a_collective_is_named(tmp_path):
         ({"*.up": "colwise"}, "as one rank of tensor 2"),
         ({"*.upp": "colwise"}, "0.up"),
         ({"*.up": "columns"}, "colwise"),
-        (None, "nothing says how to cut"),
+        (None, "pass tp_plan="),
         (
             {"*.up.weight": Shard(0), "*.up.bias": Shard(0), "*.down.weight": Shard(1)},
             "nothing sums",

@@ -10,7 +10,7 @@ import torch
 
 def measure(rank, zero, room):
     """The proved peak, the measured one, and the part of an even share that is held between steps."""
-    layers, loss_fn, x, y = job = measuring.gpt(8, 500, width=256, length=16, blocks=4, tied=True)
+    layers, loss_fn, x, y = job = measuring.gpt(8, 500, width=128, length=8, blocks=12, tied=True)
     model = measuring.captured(job)
     settings = {"pipeline": 2, "micro": 2, "accumulation": 4, "zero": zero}
     least = max(ppc.compile(model, **settings).simulate().peak_bytes)
@@ -20,7 +20,7 @@ def measure(rank, zero, room):
     share = sum(each.nbytes for i in stage.layers for each in layers[i].parameters()) / 2
     gc.collect()
     with measuring.record() as recording:
-        layers, *_ = measuring.gpt(8, 500, width=256, length=16, blocks=4, tied=True)
+        layers, *_ = measuring.gpt(8, 500, width=128, length=8, blocks=12, tied=True)
         pipe = ppc.Pipeline(plan, layers, loss_fn)
         optimizer = torch.optim.AdamW(pipe.parameters(), fused=True)
         gc.collect()

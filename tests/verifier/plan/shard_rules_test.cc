@@ -1,11 +1,12 @@
 // Plans under Cluster.zero: their memory, where the compiler puts their moves, and faults in those.
+
 #include <doctest/doctest.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include ""
 #include "ppc/compiler/simulate.h"
+#include "schedules/schedules.h"
 #include "support/support.h"
 
 namespace ppc::test {
@@ -32,8 +33,9 @@ int64_t Peak(const std::string& cluster) {
   return Simulate(*PlanOf(Sharded(cluster)).plan).PeakBytes();
 }
 
+// On the last rank, which has the highest peak.
 int64_t Starts(const Plan& plan, Planned::Purpose purpose) {
-  return std::ranges::count_if(plan.program(Role::kTrain)[0].ops, [&](const Op& op) {
+  return std::ranges::count_if(plan.program(Role::kTrain)[1].ops, [&](const Op& op) {
     return op.kind == Op::kCollective && plan.CollectiveOf(op)->purpose() == purpose;
   });
 }
@@ -68,7 +70,8 @@ TEST_CASE("the compiler keeps whole what the limit has room for") {
 }
 
 TEST_CASE("under every schedule, the verifier finds just the peak that the compiler does") {
-  for (const std::string& schedule : ScheduleNames()) {
+  for (const NamedSchedule& named : NamedSchedules()) {
+    const std::string schedule(named.name);
     for (const char* cluster : {"zero: 1", "zero: 2", "zero: 3", "zero: 3 memory_bytes: 4300",
                                 "zero: 3 shard: 2 memory_bytes: 9000"}) {
       INFO(schedule, " ", cluster);

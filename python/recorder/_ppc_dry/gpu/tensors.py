@@ -205,10 +205,12 @@ def _set_default_type(set_type: Any, kind: Any) -> None:
 
 
 def _make_wrapper(make: Any, *args: Any, **kwargs: Any) -> Any:
-    """Its place is that of the tensor within."""
-    if kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cuda":
-        kwargs["device"] = _CPU
-    return make(*args, **kwargs)
+    """Its place is that of the tensor within, if it has one."""
+    if kwargs.get("device") is None or (device := torch.device(kwargs["device"])).type != "cuda":
+        return make(*args, **kwargs)
+    wrapper = make(*args, **kwargs | {"device": _CPU})
+    vars(wrapper)["_ppc_place"] = places.current if device.index is None else device.index
+    return wrapper
 
 
 def _group_by_device(group: Any, lists: Any, with_indices: bool = False) -> Any:

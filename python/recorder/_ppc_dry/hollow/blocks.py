@@ -218,7 +218,8 @@ def innermost(tensor: torch.Tensor) -> torch.Tensor:
 def find_block(tensor: torch.Tensor) -> Block | None:
     """For any tensor that a script may hold. Sparse, meta and fake ones have none."""
     try:
-        found: Block | None = storage_of(innermost(tensor)).__dict__.get("_ppc_block")
+        with torch._C.DisableTorchFunction():  # The job's own modes must not see this.
+            found: Block | None = storage_of(innermost(tensor)).__dict__.get("_ppc_block")
     except (NotImplementedError, RuntimeError):
         return None
     return found
@@ -226,4 +227,4 @@ def find_block(tensor: torch.Tensor) -> Block | None:
 
 def place_of(tensor: torch.Tensor) -> int:
     block = find_block(tensor)
-    return HOST if block is None else block.place
+    return int(vars(tensor).get("_ppc_place", HOST)) if block is None else block.place

@@ -102,6 +102,8 @@ class Call:
                 # PyTorch's C++ may have meant to move it, and seen no need.
                 if not self.operator.is_heavy and places.caller().startswith("torch.nn.functional"):
                     return
+                if places.caller() == places.EXECUTOR:  # Its C++ cannot tell the two apart.
+                    return
                 raise RuntimeError(
                     "Expected all tensors to be on the same device, but found at least two "
                     f"devices, cuda:{self.place} and cpu! (in {self.operator.name})"

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from _ppc_patches import wrap
+from torch.utils import _python_dispatch as dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from _ppc_dry import facts
-from _ppc_dry.hollow import blocks, signatures, special
+from _ppc_dry.hollow import blocks, places, signatures, special
 from _ppc_dry.hollow.calls import Call
 from _ppc_dry.hollow.signatures import Operator, tensors_in
 
@@ -175,7 +176,16 @@ def _start_thread(start: Any, thread: Any) -> None:
         start(thread)
 
 
+@contextlib.contextmanager
+def _disable_other_modes(disable: Any) -> Iterator[Any]:
+    """ppc's capture steps out of its own modes, and must still find the device there."""
+    stays = places.of_executor >= 0 and _MODE in dispatch._get_current_dispatch_mode_stack()
+    with disable() as modes, _turned_on() if stays else contextlib.nullcontext():
+        yield modes
+
+
 def install() -> None:
+    wrap(dispatch, "_disable_current_modes", _disable_other_modes)
     torch._C._set_only_lift_cpu_tensors(True)
     torch._C._push_on_torch_dispatch_stack(_MODE)
     wrap(threading.Thread, "_bootstrap_inner", _start_thread)

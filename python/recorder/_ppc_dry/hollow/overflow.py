@@ -9,6 +9,7 @@ from types import CodeType
 from _ppc_log import telling_frames
 
 from _ppc_dry import facts, hub, progress
+from _ppc_dry.hollow import places
 
 _SETTING = hub.settings()["overflow"]
 is_second_pass = _SETTING is not None
@@ -31,6 +32,8 @@ def strikes() -> bool:
 
 def note_test(overflowed: bool) -> None:
     global _was_seen
+    if places.is_called_by_ppc():
+        return
     _was_seen |= overflowed and _has_struck
     stack = facts.stack()
     op = "overflow_seen" if overflowed else "finite_test"

@@ -15,6 +15,7 @@ HOST = -1
 UNPLACED = -2
 
 DDP = "torch.nn.parallel.distributed"
+EXECUTOR = "ppc._train.pipeline"
 current = 0
 latest = 0  # where the script last put a tensor, which needs no set_device
 of_executor = UNPLACED  # ppc's own
@@ -60,8 +61,13 @@ def caller() -> str:
     return module_of(frame)
 
 
+def is_called_by_ppc() -> bool:
+    """Its package makes no call that depends on one rank's values."""
+    return caller().startswith("ppc.")
+
+
 def of_cpp_allocation() -> int:
     """C++ asks for "the CPU" where it means the place of some tensor that it has."""
     if progress.in_backward() or (module := caller()) == DDP:
         return latest
-    return of_executor if module.startswith("ppc.") else UNPLACED
+    return of_executor if module == EXECUTOR else UNPLACED

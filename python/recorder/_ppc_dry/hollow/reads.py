@@ -12,7 +12,7 @@ from _ppc_log import module_of, telling_frames
 from _ppc_patches import wrap
 
 from _ppc_dry import facts, hub
-from _ppc_dry.hollow import overflow
+from _ppc_dry.hollow import overflow, places
 from _ppc_dry.hollow.values import WRITTEN, Value
 
 _WORDS_OF_A_TEST = {"isnan", "isinf", "isfinite", "inf", "nan", "bound"}
@@ -60,7 +60,7 @@ def _loads_twice(steps: list[dis.Instruction]) -> bool:
 
 
 def note(what: str, value: Value, is_float: bool = False) -> None:
-    if not value.stand_in:
+    if not value.stand_in or places.is_called_by_ppc():
         return
     stack = facts.stack()
     key = tuple((frame.f_code, line) for frame, line in stack)
