@@ -74,7 +74,8 @@ ExchangedRows ExchangeRows(Communicator& group, const at::Tensor& rows, at::IntA
   at::Tensor told = own.new_zeros(own.sizes());
   const std::vector<int64_t> ones(counts.size(), 1);
   group.ForCounts().AllToAll(told, ones, own, ones)->Wait();
-  told = told.cpu();
+  // A copy even on the CPU, since a wait need only hold back later tensor operations.
+  told = told.to(at::kCPU, at::kLong, /*non_blocking=*/false, /*copy=*/true);
   const at::IntArrayRef arriving(told.const_data_ptr<int64_t>(), counts.size());
   const auto in_elements = [&](at::IntArrayRef of_rows) {
     std::vector<int64_t> elements = of_rows.vec();

@@ -7,7 +7,7 @@ its module only during a step.
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -216,6 +216,10 @@ def _refuse_hooks(name: str, weight: torch.Tensor) -> None:
         )
 
 
+def _is_ours(weight: torch.Tensor) -> bool:
+    return isinstance(weight, DTensor) and isinstance(weight.device_mesh, PlanMesh)
+
+
 @functools.cache
 def _guard_optimizers() -> None:
     """One that was made before the pipeline has the model's old tensors, and would train nothing."""
@@ -223,9 +227,14 @@ def _guard_optimizers() -> None:
 
     def check(optimizer: Any, *_: Any) -> None:
         if optimizer not in checked:
-            weights: Iterable[Any] = (x for each in optimizer.param_groups for x in each["params"])
+            weights = [x for each in optimizer.param_groups for x in each["params"]]
             for weight in filter(absent.is_replaced, weights):
                 weight.refuse()
+            if type(optimizer).__name__ == "Adafactor" and any(map(_is_ours, weights)):
+                raise bad_input(
+                    "Adafactor keeps statistics of whole rows and columns, which it cannot take from shards",
+                    "use an element-wise optimizer or torch.optim.Muon, or leave out zero=, tensor= and expert=",
+                )
             checked.add(optimizer)
 
     register_optimizer_step_pre_hook(check)

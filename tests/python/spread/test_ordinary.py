@@ -44,7 +44,9 @@ def test_a_checkpoint_resumes_under_other_layouts_and_the_saved_model_is_whole(t
 def adapted(rank, folder):
     def with_lora(model):
         torch.manual_seed(1)
-        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        config = peft.LoraConfig(
+            r=2, lora_alpha=0.2, target_modules="all-linear", init_lora_weights=False
+        )
         return peft.get_peft_model(model, config)
 
     reference = with_lora(jobs.llama())
@@ -71,7 +73,6 @@ def matrices(module):
 
 OPTIMIZERS = {
     "Muon": lambda module: torch.optim.Muon(matrices(module), lr=0.1, ns_steps=1),
-    "Adafactor": lambda module: torch.optim.Adafactor(module.parameters(), lr=0.1),
     "fused Adam": lambda module: torch.optim.Adam(module.parameters(), 0.1, eps=1e-3, fused=True),
     "SGD": lambda module: torch.optim.SGD(module.parameters(), 0.1, momentum=0.9, foreach=True),
 }
@@ -118,6 +119,8 @@ def refusals(rank):
         pipe.train_step(*data(4))
         with pytest.raises(ppc.Error, match=r"pipe\.parameters\(\)"):
             early.step()
+        with pytest.raises(ppc.Error, match="whole rows and columns"):
+            torch.optim.Adafactor(pipe.parameters()).step()
 
 
 def test_what_would_not_train_is_refused():
