@@ -14,7 +14,7 @@ parser.add_argument("--blocks", type=int, default=80)
 parser.add_argument("--heads", type=int, default=64, help="each of width 128")
 parser.add_argument("--pipeline", type=int, default=4)
 parser.add_argument("--tensor", type=int, default=8)
-parser.add_argument("--microbatches", type=int, default=4)
+parser.add_argument("--microbatches", type=int, default=5, help="of each replica in a step")
 args = parser.parse_args()
 
 config = LlamaConfig(

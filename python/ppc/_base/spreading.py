@@ -82,17 +82,29 @@ class Held:
     is_expert: bool = False
 
 
+@dataclass
+class Handover:
+    """The tensors between two layers of which each rank has a part: the index, and the cut axis."""
+
+    may_be_cut: bool = False
+    arriving: tuple[tuple[int, int | None], ...] = ()
+    leaving: tuple[tuple[int, int | None], ...] = ()
+
+
 class Watch(Protocol):
     """Follows one forward and backward pass of a layer."""
 
     calls: list[LayerCall]
 
     def running(self, backward: bool) -> AbstractContextManager[Any]: ...
+    def forward_begins(self, inputs: list[torch.Tensor]) -> None: ...
     def forward_ended(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None: ...
     def finish(self, error: Exception | None) -> None: ...
 
 
 class Spread(Protocol):
+    handover: Handover
+
     def watch(self, weights: list[torch.Tensor]) -> Watch | None: ...
     def suspended(self) -> AbstractContextManager[Any]: ...
     def look_of(self, modules: list[nn.Module]) -> Hashable: ...

@@ -225,7 +225,7 @@ class _Reader:
         lengths = spreading.lengths_to_cut(model, layers, spread)
         conditions, assumptions = spreading.multiples(lengths, axes.tensor)
         domain = functools.reduce(Domain.where, conditions, self.domain)
-        known: dict[Any, tuple[Signature, list[LayerCall]]] = {}
+        known: dict[Any, tuple[Signature, list[LayerCall], Any]] = {}
         captured: list[CapturedLayer] = []
         inputs, uses_groups = (
             self._data.x,
@@ -233,12 +233,16 @@ class _Reader:
         )
         for index, (first, call) in enumerate(zip(model.layers, self.calls, strict=True)):
             call = replace(call, inputs=inputs, foreign={}, results={})
-            key = id(self.signatures[index]), spread.look_of(call.layer.modules()), inputs
+            look = spread.look_of(call.layer.modules()), spread.handover.arriving
+            key = id(self.signatures[index]), look, inputs
             if key not in known:
                 call.containers()  # as the user wrote them, without all that the spread leads to
                 with capturing(), spread.running(), spreading.blaming(call.layer, axes):
-                    known[key] = self._read_spread(call, domain, uses_groups)
-            signature, calls = known[key]
+                    known[key] = (
+                        *self._read_spread(call, domain, uses_groups),
+                        spread.handover.leaving,
+                    )
+            signature, calls, spread.handover.arriving = known[key]
             with spread.running():
                 again = describe_layer(call, signature, index)
             captured.append(spreading.as_spread(first, again, calls, spread))

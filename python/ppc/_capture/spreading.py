@@ -68,7 +68,7 @@ def as_spread(
         for x, y in zip(again.weights.each, first.weights.each, strict=True)
     )
     costs = _Shared(first.costs, spread.axes.tensor) if is_cut else first.costs
-    return replace(again, costs=costs, calls=tuple(calls))
+    return replace(again, costs=costs, calls=tuple(calls), whole_inputs=first.inputs)
 
 
 @contextmanager

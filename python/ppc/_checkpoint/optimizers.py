@@ -142,7 +142,7 @@ def describe(optimizers: list[Named], rank: int) -> tuple[list[Record], dict[Key
 
 
 def _summed(value: Any) -> Any:
-    """A mean along a dimension that is cut, as Adafactor keeps, may be only a term on each rank."""
+    """A norm or a mean along a dimension that is cut may be only a term on each rank."""
     if is_dtensor(value) and any(each.is_partial() for each in value.placements):
         return value.full_tensor()
     return value

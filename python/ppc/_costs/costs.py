@@ -152,10 +152,12 @@ def _flops(operation: Any, arguments: Any, keywords: Any, result: Any) -> Expr |
 class Meter(TorchDispatchMode):
     """Counts the work of one forward pass on fake tensors, and records its memory."""
 
-    def __init__(self, weights: list[torch.Tensor]) -> None:
+    def __init__(self, weights: list[torch.Tensor], parameters: list[torch.Tensor]) -> None:
         super().__init__()
         self._recorder = Recorder(weights)
         self._from_weights = set(map(_storage_of, weights))  # with their casts and transposes
+        self._parameters = {_storage_of(each): each.requires_grad for each in parameters}
+        self._written: set[bool] = set()
         self._totals: dict[str, list[Expr]] = {name: [] for name in _COUNTS}
 
     @contextmanager
@@ -168,7 +170,9 @@ class Meter(TorchDispatchMode):
     ) -> Usage:
         """`names` has our symbols by PyTorch's. The backward pass, if wanted, uses up the graph."""
         counts = {name: sympy.Add(*terms) for name, terms in self._totals.items()}
-        return Usage(**counts, recordings=(self._recorder.finish(outputs, names, backward),))
+        recording = self._recorder.finish(outputs, names, backward)
+        recording.written = self._written
+        return Usage(**counts, recordings=(recording,))
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
@@ -176,6 +180,11 @@ class Meter(TorchDispatchMode):
         keywords = keywords or {}
         result = operation(*arguments, **keywords)
         inputs, outputs = tensors_in((arguments, keywords)), tensors_in(result)
+        if operation._schema.is_mutable:
+            pairs = zip(operation._schema.arguments, arguments, strict=False)
+            written = [x for form, x in pairs if form.alias_info and form.alias_info.is_write]
+            storages = self._parameters.keys() & map(_storage_of, tensors_in(written))
+            self._written |= {self._parameters[each] for each in storages}
         if operation.is_view or not outputs:
             return result
         self._totals["operations"].append(sympy.Integer(1))

@@ -85,6 +85,7 @@ class Recording:
     outside_bytes: int = 0  # of the tensors that it reads from closures and globals
     eval_kinds: set[str] = field(default_factory=set)  # of the modules that it found in eval mode
     calls: list[LayerCall] = field(default_factory=list)
+    written: set[bool] = field(default_factory=set)  # of each parameter written: whether it trains
 
     complete: bool = False  # whether the backward pass was followed too
     recomputing: set[int | None] = field(default_factory=set)  # nodes, as of torch.utils.checkpoint
@@ -147,7 +148,9 @@ class Recorder(TorchDispatchMode):
             list(map(self._given, each)) for each in (inputs, data)
         )
         self._input_nodes = [each.grad_fn for each in inputs]
-        self._inputs = inputs if self._spread_watch else []
+        if self._spread_watch:
+            self._inputs = inputs
+            self._spread_watch.forward_begins(inputs)
         # As in a step, autocast's copies of the weights outlast the layer's own region.
         torch.autocast_increment_nesting()
         try:

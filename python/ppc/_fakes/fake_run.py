@@ -290,7 +290,7 @@ class FakeRun:
         parameters = layer.parameters()
         # The fake mode is innermost, since a generator's state is a real tensor.
         with self._standing_in() as weights, self._mode:
-            meter = Meter(weights.tensors)
+            meter = Meter(weights.tensors, weights.parameters)
             leaves = [list(map(self._fake, each.types)) for each in (call.inputs, call.target)]
             # Not leaves, which the layer could not write to.
             inputs, target = ([each.clone() for each in group] for group in leaves)

@@ -53,6 +53,11 @@ class StandIns:
         return list(self.by_original.values())
 
     @property
+    def parameters(self) -> list[torch.Tensor]:
+        pairs = zip(self.originals, self.tensors, strict=True)
+        return [made for original, made in pairs if isinstance(original, torch.nn.Parameter)]
+
+    @property
     def drew(self) -> bool:
         """From a generator of Python or NumPy, whose arrays do not compare as a whole."""
         return any(

@@ -83,6 +83,7 @@ class CapturedLayer:
     sampled: bool = field(default=False, repr=False)  # Its types were traced at a few sizes only.
     recompute: bool = field(default=False, repr=False)  # unless the setting of that name is given
     calls: tuple[LayerCall, ...] = field(default=(), repr=False)
+    whole_inputs: tuple[TensorType, ...] = field(default=(), repr=False)  # where `inputs` are cut
 
     @property
     def eval_mode(self) -> list[str]:
@@ -342,6 +343,14 @@ def _tensors(types: Iterable[TensorType]) -> list[dict[str, Any]]:
 def _layer(
     layer: CapturedLayer, cost: Cost, recompute: bool, axes: Axes, optimizer_states: float
 ) -> dict[str, Any]:
+    written = {
+        x for _, usage in layer.counted.paths for each in usage.recordings for x in each.written
+    }
+    if (axes.zero and True in written) or (axes.zero == 3 and written):
+        raise bad_input(
+            f"layer `{layer.name}` writes to one of its parameters, which its shards would not keep",
+            "make it a buffer, change it between steps, or leave out zero=",
+        )
     states, added = sharding.states(layer.weights.each, axes, optimizer_states)
     cost = replace(cost, parameter_bytes=cost.parameter_bytes + added)
     if axes.zero == 3 and cost.memory:  # The executor copies an output that is a view of a weight.

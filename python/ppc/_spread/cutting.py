@@ -154,7 +154,7 @@ class Cutting:
                 raise bad_input(f"tp_plan cuts the experts of `{name}`", "leave them out of it")
             _check_divides(name, count, "expert", self._axes.expert)
             self.cuts |= dict.fromkeys(module.parameters(), Cut(is_expert=True))
-            dispatcher = experts.Dispatcher(name, self._forward_of(module), count, group)
+            dispatcher = experts.Dispatcher(name, module, self._forward_of(module), count, group)
             self.attributes[module]["forward"] = dispatcher
             self._looks[module] += "experts"
             for key in ("num_experts", "num_local_experts"):

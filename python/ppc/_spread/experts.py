@@ -1,16 +1,19 @@
 """Spreads a module's experts over a group, and takes each token to the ranks of its experts."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ppc._base.capturing import is_capturing
 from ppc._base.errors import bad_input
+from ppc._cluster import dry_run
 
+_MOST_COPIED = 1 << 27  # elements
 FORM = (
     "such a module is called as experts(tokens, indices, weights), with the shapes [T, H], [T, k] "
     "and [T, k], and each of its parameters has the experts on its first axis"
@@ -45,14 +48,24 @@ class Dispatcher:
     """In place of the module's `forward`, which it calls for this rank's experts alone."""
 
     def __init__(
-        self, name: str, forward: Callable[..., Tensor], experts: int, group: dist.ProcessGroup
+        self,
+        name: str,
+        module: nn.Module,
+        forward: Callable[..., Tensor],
+        experts: int,
+        group: dist.ProcessGroup,
     ) -> None:
+        is_known = type(module).__module__.startswith("transformers.") or dry_run.is_running()
+        self._unproved = None if is_known else module
         self._name, self._forward, self._experts, self._group = name, forward, experts, group
         self._local = experts // group.size()
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
         tokens, indices, weights = self._read(*arguments, *keywords.values())
         choices = indices.size(1)
+        if self._unproved is not None and is_capturing():
+            self._check_weighing(self._unproved, tokens, weights)
+            self._unproved = None
         order = indices.flatten().argsort(stable=True)
         arriving, leaving, local_indices = self._route(indices)
         rows = ExchangeRows.apply(tokens[order // choices], arriving, leaving, self._group)
@@ -69,6 +82,57 @@ class Dispatcher:
         if not fits or given[1].is_floating_point() or not given[2].is_floating_point():
             raise bad_input(f"the experts of `{self._name}` are called in another way", FORM)
         return given[0], given[1], given[2]
+
+    def _check_weighing(self, module: nn.Module, tokens: Tensor, weights: Tensor) -> None:
+        """On made-up values, it must give what its experts give one at a time, weighed and summed."""
+        generator, device = torch.Generator().manual_seed(0), tokens.device
+        rows, width, choices = 4, int(tokens.size(1)), int(weights.size(1))
+
+        def made_up(shape: Sequence[int], like: Tensor) -> Tensor:
+            values = torch.randn(shape, generator=generator, device="cpu")
+            return values.to(device, like.dtype)
+
+        def made_up_weight(like: Tensor) -> Tensor:
+            one = made_up(like.shape[1:], like) / like.size(-1) ** 0.5
+            return (
+                one.expand(like.shape)
+                if like.numel() > _MOST_COPIED
+                else one.repeat(len(like), *[1] * one.dim())
+            )
+
+        slots = [
+            (x._parameters, name, each)
+            for x in module.modules()
+            for name, each in x.named_parameters(recurse=False)
+        ]
+        modes = {each: vars(each)["training"] for each in module.modules()}
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+            try:
+                for table, name, each in slots:
+                    table[name] = made_up_weight(each)
+                module.train(False)
+                x, w = made_up((rows, width), tokens), made_up((rows, choices), weights).abs() + 1
+                chosen = (torch.arange(choices, device=device) % self._local).repeat(rows, 1)
+                together, ones = self._forward(x, chosen, w), w.new_ones(1, 1)
+                apart = [
+                    sum(
+                        w[t, k] * self._forward(x[t, None], chosen[t, k].view(1, 1), ones)
+                        for k in range(choices)
+                    )
+                    for t in range(rows)
+                ]
+                differs = bool((together - torch.cat(apart)).norm() > 0.05 * together.norm())
+            finally:
+                for table, name, each in slots:
+                    table[name] = each
+                for each, mode in modes.items():
+                    vars(each)["training"] = mode
+        if differs:
+            raise bad_input(
+                f"`{self._name}` does not return each token's sum of weights times experts' results",
+                "normalise the weights, or drop tokens, before the call; ppc takes each token to "
+                "one expert at a time",
+            )
 
     def _route(self, indices: Tensor) -> tuple[list[int], list[int], Tensor]:
         """The rows from and to each member, and the expert of each row that arrives."""

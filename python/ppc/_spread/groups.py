@@ -1,6 +1,7 @@
 """The plan's groups as process groups, and as a DeviceMesh."""
 
 import itertools
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ppc._base.errors import bad_input
+from ppc._base.errors import bad_input, fault
 from ppc._base.values import DTYPE_NAMES
 
 _NUMBERS = itertools.count()
@@ -68,12 +69,27 @@ def _reduction(options: Any, tensor: Tensor, allowed: Sequence[str]) -> str:
     return name
 
 
+def _is_checkpointed() -> bool:
+    frames = traceback.walk_stack(None)
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames)
+
+
+def _refuse_filler(call: str, remedy: str) -> NoReturn:
+    raise fault(
+        "collective-mismatch",
+        f"this replica has no data for a microbatch that others have, and {call} between them has "
+        "no part that would leave their results alone",
+        f'{remedy}; or give all replicas as many microbatches, as last_batch="drop" does',
+    )
+
+
 class PlanGroup(dist.ProcessGroup):
     """Each call has ended when it returns; on a GPU, as far as the current stream can tell."""
 
     def __init__(self, ranks: Sequence[int], rank: int, link: Link) -> None:
         super().__init__(ranks.index(rank), len(ranks))
         self.ranks, self.link = list(ranks), link
+        self.filling_for: str | None = None  # its name, while this replica runs another's data
         self._name = f"ppc{next(_NUMBERS)}"
         _register_process_group(self._name, self)
         # Under a stand-in for this group, so that the table does not keep it alive.
@@ -94,10 +110,15 @@ class PlanGroup(dist.ProcessGroup):
     def allreduce(self, tensors: list[Tensor], options: Any = None) -> dist.Work:
         for tensor in tensors:
             name = _reduction(options, tensor, ("SUM", "AVG", "MAX", "MIN"))
+            if self.filling_for and name == "AVG":
+                _refuse_filler("an average", "sum the values together with their count")
+            if self.filling_for and name == "SUM" and _is_checkpointed():
+                _refuse_filler("a sum inside torch.utils.checkpoint", "use recompute= instead")
+            reverse = Tensor.neg_ if tensor.is_floating_point() else Tensor.bitwise_not_
             with filling(tensor) as values:
-                self.link.all_reduce(values.neg_() if name == "MIN" else values, name[0] == "M")
+                self.link.all_reduce(reverse(values) if name == "MIN" else values, name[0] == "M")
                 if name == "MIN":
-                    values.neg_()
+                    reverse(values)
                 elif name == "AVG":
                     values.div_(self.size())
         return _ended(tensors)
@@ -151,6 +172,8 @@ class PlanGroup(dist.ProcessGroup):
             width = tensor.shape[1:].numel() * tensor.element_size() // values.element_size()
             return [each * width for each in rows]
 
+        if self.filling_for == "data":
+            _refuse_filler("an all-to-all", 'send rows out and back in ppc.group("expert")')
         with filling(received) as arriving:
             leaving = flat(sent)
             self.link.all_to_all(

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ppc._base.errors import fault, unknown_name
 from ppc._base.layers import Layer
-from ppc._base.spreading import HELD, Axes, Held, Styles, present_spread, spread_as
+from ppc._base.spreading import HELD, Axes, Handover, Held, Styles, present_spread, spread_as
 from ppc._cluster import dry_run
 from ppc._spread import redirection
 from ppc._spread.cutting import Cut, Cutting
@@ -110,6 +110,7 @@ class Spread:
         self._entries: list[Entry] = []
         self._undoing: list[Entry] = []
         self.cutting = Cutting(layers, self.axes, styles, lambda: self.mesh, self.group)
+        self.handover = Handover(self.cutting.cuts_sequence)
         redirection.install(_redirect, _is_in_pass)
 
     def cut_of(self, weight: torch.Tensor) -> Cut:
@@ -163,10 +164,20 @@ class Spread:
         if self._watch and self._watch.is_running and getattr(self.axes, name) > 1:
             self._watch.note(name, *call)
 
+    def _note_part(self, tensor: torch.Tensor, axis: int | None) -> None:
+        if self._watch and self._watch.is_running and self.axes.tensor > 1:
+            self._watch.note_part(tensor, axis)
+
+    def mark_filler(self, is_filler: bool) -> None:
+        for name in ("data", "expert"):
+            self.group(name).filling_for = (
+                name if is_filler and getattr(self.axes, name) > 1 else None
+            )
+
     def watch(self, weights: list[torch.Tensor]) -> Watch | None:
         if not self._knows_job or self._channels:
             return None
-        self._watch = Watch(weights, self._name_of_group, self.cutting.cuts_sequence)
+        self._watch = Watch(weights, self._name_of_group, self.axes.tensor, self.handover)
         return self._watch
 
     def _name_of_group(self, registered: str) -> str | None:
@@ -222,9 +233,9 @@ class Spread:
             self._undoing = stack.enter_context(self.in_place())
             stack.enter_context(spread_as(self))
             if self._knows_job and not self._channels:
-                from ppc._spread.styles import hiding_propagation  # DTensor is slow to import.
+                from ppc._spread.styles import looking_into_dtensor  # DTensor is slow to import.
 
-                stack.enter_context(hiding_propagation())
+                stack.enter_context(looking_into_dtensor(self._note_part))
             yield
 
     @contextmanager

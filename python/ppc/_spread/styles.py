@@ -174,17 +174,42 @@ def _resharded(style: Resharding, forward: Forward, mesh: DeviceMesh) -> Forward
 
 
 @contextmanager
-def hiding_propagation() -> Iterator[None]:
-    """DTensor finds a result's type by a run on fake tensors of full size, which is no work of the
-    layer's."""
-    propagate = ShardingPropagator._propagate_tensor_meta_non_cached
+def looking_into_dtensor(note_part: Callable[[Tensor, int | None], None]) -> Iterator[None]:
+    """For capture. It tells of each local tensor that differs between the tensor group's ranks."""
 
-    def hidden(*arguments: Any) -> Any:
+    def hidden(propagate: Any, *arguments: Any) -> Any:
+        # It finds a result's type by a run of full size, which is no work of the layer's.
         with _disable_current_modes():
             return propagate(*arguments)
 
-    ShardingPropagator._propagate_tensor_meta_non_cached = hidden
+    def cutting(cut: Any, *arguments: Any, **keywords: Any) -> Any:
+        note_part(part := cut(*arguments, **keywords), None)
+        return part
+
+    def unwrapping(to_local: Any, whole: Any, **keywords: Any) -> Any:
+        part = to_local(whole, **keywords)
+        placements = dict(
+            zip(whole.device_mesh.mesh_dim_names or (), whole.placements, strict=False)
+        )
+        if not (placement := placements.get("tensor", Replicate())).is_replicate():
+            note_part(
+                part, placement.dim % part.dim() - part.dim() if placement.is_shard() else None
+            )
+        return part
+
+    wrapped = [
+        (owner, name, getattr(owner, name), around)
+        for owner, name, around in (
+            (ShardingPropagator, "_propagate_tensor_meta_non_cached", hidden),
+            (Shard, "_replicate_to_shard", cutting),
+            (Partial, "_partition_value", cutting),
+            (DTensor, "to_local", unwrapping),
+        )
+    ]
+    for owner, name, own, around in wrapped:
+        setattr(owner, name, lambda *x, _own=own, _around=around, **y: _around(_own, *x, **y))
     try:
         yield
     finally:
-        ShardingPropagator._propagate_tensor_meta_non_cached = propagate
+        for owner, name, own, _ in wrapped:
+            setattr(owner, name, own)

@@ -243,7 +243,8 @@ def _cut_blocks(
     """Between its regions, a block holds only this rank's part of the sequence."""
     cut, gather = (Replicate(), _SEQUENCE), (_SEQUENCE, Replicate())
     for name in blocks:
-        block, neighbours = modules[name], list(modules[_parent(name)])
+        block, (parent, _, index) = modules[name], name.rpartition(".")
+        before, after = (f"{parent}.{int(index) + step}" in blocks for step in (-1, 1))
         if name in regions or list(block.parameters(recurse=False)):
             raise bad_input(
                 f"`{name}` has weights beside its attention, its MLP and its norms, so its "
@@ -255,6 +256,6 @@ def _cut_blocks(
                 continue
             is_norm = type(child).__name__.endswith(("LayerNorm", "RMSNorm"))
             plan.styles[child].append(SummedGradients() if is_norm else Resharding(gather, cut))
-        ends = cut if block is neighbours[0] else None, gather if block is neighbours[-1] else None
+        ends = None if before else cut, None if after else gather
         if any(ends):
             plan.styles[block].append(Resharding(*ends))

@@ -5,7 +5,10 @@ comes from a cut weight with no sum or gather since. One that varies where all r
 would train each of them on a part of the truth.
 """
 
+import inspect
+import itertools
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,9 +20,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppc._base.errors import Error, bad_input, fault
-from ppc._base.spreading import HELD, LayerCall, is_dtensor
+from ppc._base.spreading import HELD, Handover, LayerCall, is_dtensor
 from ppc._costs.costs import size_expression, tensors_in
 from ppc._fakes.labels import by_name, reads_only_the_type, written_by
+from ppc._spread.cut_axes import CutAxes
 from ppc._spread.groups import flat
 from ppc._spread.links import calling_line
 
@@ -35,6 +39,22 @@ _PAIR_IT = (
 )
 
 
+_SUM_ONCE = (
+    'take "replicated_with_grad_allreduce" off modules that see whole activations; sum a layer\'s '
+    "own parts with DTensor.from_local(part, mesh, [Partial()]).full_tensor()"
+)
+_GATHER_IT = (
+    'gather it first, as "colwise_gather_output" does, or leave that module out of tp_plan; if the '
+    "axis is the sequence, leave out sequence_parallel"
+)
+_SLICING = {getattr(torch.ops.aten, x) for x in ("slice", "split", "split_with_sizes", "select")}
+
+
+def _is_in_dtensor() -> bool:
+    frames = itertools.islice(traceback.walk_stack(inspect.currentframe()), 12)
+    return any(os.path.join("distributed", "tensor") in x.f_code.co_filename for x, _ in frames)
+
+
 def _storage(tensor: Tensor) -> StorageWeakRef | None:
     return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 
@@ -43,13 +63,19 @@ class Watch(TorchDispatchMode):
     """As the innermost mode, it has the others see a DTensor's operations as local ones."""
 
     def __init__(
-        self, weights: list[Tensor], group_of: Callable[[str], str | None], cuts_sequence: bool
+        self,
+        weights: list[Tensor],
+        group_of: Callable[[str], str | None],
+        members: int,
+        handover: Handover,
     ) -> None:
         super().__init__()
         self.calls: list[LayerCall] = []
         self.is_running = False
         self._group_of = group_of
-        self._cuts_sequence = cuts_sequence
+        self._members, self._handover = members, handover
+        self._axes = CutAxes()
+        self._may_cut_by_hand = False  # Nothing shows that the part it takes depends on its rank.
         self._held = [(each, vars(each)[HELD]) for each in weights if HELD in vars(each)]
         self._varying = {_storage(each) for each, held in self._held if held.is_cut}
         self._backward = False
@@ -70,15 +96,38 @@ class Watch(TorchDispatchMode):
         name = f"{os.path.basename(line.file)}:{line.line}" if line else ""
         elements = None if kind == "ALL_TO_ALL" else size_expression(given.numel())
         self.calls.append(LayerCall(name, kind, group, given.dtype, elements, self._backward, root))
-        if group == "tensor":
-            self._set(result, kind in ("REDUCE_SCATTER", "ALL_TO_ALL"))
+        if group != "tensor":
+            return
+        is_sum = kind in ("ALL_REDUCE", "REDUCE_SCATTER") and given.is_floating_point()
+        if self._backward and is_sum and not (self._varies(given) or self._may_cut_by_hand):
+            self._fail(
+                "the backward pass sums a gradient over the tensor group that each rank has whole "
+                "already, which would multiply it",
+                _SUM_ONCE,
+            )
+        self._set(result, kind in ("REDUCE_SCATTER", "ALL_TO_ALL"))
+        self._axes.settle(result)
+
+    def note_part(self, tensor: Tensor, axis: int | None) -> None:
+        """Each rank has another. `axis` is the one that is cut, counted from the last."""
+        self._set(tensor, True)
+        if axis is not None:
+            self._axes.of[tensor] = axis
+
+    def forward_begins(self, inputs: list[Tensor]) -> None:
+        for index, axis in self._handover.arriving:
+            self.note_part(inputs[index], axis)
 
     def forward_ended(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        for output in outputs:
-            if self._varies(output) and not (self._cuts_sequence and output.dim() > 1):
+        parts = {index: each for index, each in enumerate(outputs) if self._varies(each)}
+        self._handover.leaving = tuple((at, self._axes.of.get(x)) for at, x in parts.items())
+        for output in parts.values():
+            if not self._handover.may_be_cut or output.dim() < 2:
                 self._refuse("an output differs", _PAIR_IT)
-        for tensor in () if self._cuts_sequence else inputs:
-            self._check_gradient(tensor, "an input", _PAIR_IT)
+            elif output.requires_grad:
+                self._hooks.append(output.register_hook(lambda each: self._set(each, True)))
+        for index in set(range(len(inputs))) - dict(self._handover.arriving).keys():
+            self._check_gradient(inputs[index], "an input", _PAIR_IT)
         for tensor, held in self._held:
             if not held.is_cut:
                 remedy = 'give its module the style "replicated_with_grad_allreduce"'
@@ -108,7 +157,12 @@ class Watch(TorchDispatchMode):
 
     def _refuse(self, what: str, remedy: str) -> None:
         message = f"{what} between the ranks of the tensor group, and nothing sums or gathers it"
-        self._faults.append(fault("gradient-mismatch", message, f"in tp_plan, {remedy}"))
+        self._fail(message, f"in tp_plan, {remedy}")
+
+    def _fail(self, message: str, remedy: str) -> None:
+        self._faults.append(
+            fault("gradient-mismatch", message, remedy, *filter(None, [calling_line()]))
+        )
 
     def _varies(self, tensor: Tensor) -> bool:
         return tensor.layout == torch.strided and _storage(tensor) in self._varying
@@ -128,11 +182,28 @@ class Watch(TorchDispatchMode):
             operation, arguments, result
         ):
             return result
-        if any(map(self._varies, operands)) and not reads_only_the_type(operation):
-            named = by_name(operation, arguments, keywords)
-            for each in tensors_in(result) + written_by(operation, named):
+        if not any(map(self._varies, operands)):
+            self._may_cut_by_hand |= self._takes_a_share(operation, operands, result)
+        elif not reads_only_the_type(operation):
+            named, results = by_name(operation, arguments, keywords), tensors_in(result)
+            for each in results + written_by(operation, named):
                 self._set(each, True)
+            if not (self._backward or self._axes.follow(operation, named, operands, results)):
+                self._fail(
+                    f"`{operation.overloadpacket.__name__}` mixes values along an axis of which "
+                    "each rank of the tensor group has only a part",
+                    _GATHER_IT,
+                )
         return result
+
+    def _takes_a_share(self, operation: Any, operands: list[Tensor], result: Any) -> bool:
+        if self._backward or operation.overloadpacket not in _SLICING or _is_in_dtensor():
+            return False
+        counts = (each.numel() for each in (operands[0], tensors_in(result)[0]))
+        whole, part = (
+            each.node.hint if isinstance(each, torch.SymInt) else each for each in counts
+        )
+        return bool(operands[0].requires_grad and part and whole == self._members * part)
 
     # With real tensors, the operator has called the group, which has noted it.
     def _note_functional(self, operation: Any, arguments: Any, result: Any) -> bool:

@@ -38,12 +38,12 @@ def read_setting(
     job = plan._proof.job
     per_row = DeclaredFields(job).ragged_sizes
 
-    def read(declared: _native.TensorType) -> TensorType:
+    def read(given: TensorType) -> TensorType:
         """A ragged axis grows with the batch. So the loss sees it as `b` times a size per row."""
-        given, grown = _type(declared), {each: ROWS * each for each in per_row}
+        grown = {each: ROWS * each for each in per_row}
         return replace(given, sizes=tuple(size.xreplace(grown) for size in given.sizes))
 
-    fields = {each.name: read(each) for each in job.data}
+    fields = {each.name: read(_type(each)) for each in job.data}
 
     def values(layout: Layout, root: str) -> Values:
         if not fields.keys() >= set(layout.names(root)):
@@ -54,7 +54,10 @@ def read_setting(
         return Values(layout, tuple(fields[name] for name in layout.names(root)))
 
     x = values(interfaces.layouts[0], "x")
-    last = Values(interfaces.layouts[-1], tuple(map(read, plan._layers[-1].inputs)))
+    whole = plan.model.layers[-1].whole_inputs if plan.model else ()
+    last = Values(
+        interfaces.layouts[-1], tuple(map(read, whole or map(_type, plan._layers[-1].inputs)))
+    )
     return Setting(
         layers=layers,
         unpack=interfaces.unpack,

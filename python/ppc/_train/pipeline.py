@@ -129,7 +129,9 @@ class Pipeline(Part):
                 working = self._shards.working if self._shards else lambda each: each
                 for i, layer in own.items():
                     parameters = parameters_of(layer, ties, self._spread, working)
-                    runners[i] = Runner(plan, layer, i, interfaces, parameters, loss, streams)
+                    runners[i] = Runner(
+                        plan, layer, i, interfaces, parameters, loss, streams, self._spread
+                    )
                     if dry_run.is_running():
                         vars(runners[i])["forward"] = dry_run.moving_data(
                             runners[i].forward, self.device
@@ -221,6 +223,8 @@ class Pipeline(Part):
                     self._loss.take_totals,
                     self._loss.terms,
                 )
+            if self._shards:
+                self._shards.check_layers_kept_them()
         self._loss_scale = loss_scale
         return self._loss.read(loss, self._executor.metrics(), training=True)
 

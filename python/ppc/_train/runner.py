@@ -108,6 +108,7 @@ class Runner:
         parameters: list[Parameter],
         loss: Loss,
         streams: LayerStreams,
+        spread: Spread,
     ) -> None:
         self.parameters = parameters
         # Those of a model that is cut get their values later.
@@ -115,6 +116,7 @@ class Runner:
         self.outputs: list[Any] | None = None  # Set to a list, it collects what the loss is given.
         self._layer = layer
         self._streams = streams
+        self._spread = spread
         self._loss = loss
         self._is_first = index == 0
         self._layout = interfaces.layouts[index]
@@ -138,6 +140,8 @@ class Runner:
         is_filler: bool,
     ) -> Tensors:
         self._is_filler = is_filler
+        if self._owes_backward:
+            self._spread.mark_filler(is_filler)
         if self._streams.seeds:
             self._streams.before_layer()
         if self._replayer is None or not torch.is_grad_enabled():

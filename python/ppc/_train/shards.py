@@ -37,6 +37,7 @@ class _Weight:
     shard: Any = None
     public: Any = None
     memory: int = 0  # what `public` was made with; `public.data = ...` changes it
+    working_memory: int = 0
 
 
 class Shards:
@@ -81,6 +82,7 @@ class Shards:
         self._executor = executor
         for weight, shard in zip(self._weights.values(), executor.parameters(), strict=True):
             weight.shard = shard
+            weight.working_memory = weight.working.untyped_storage()._cdata
 
     def cut(self, index: int, loaded: Set[torch.Tensor]) -> None:
         """Takes this rank's part of a layer that has just been filled, and frees the rest.
@@ -189,6 +191,15 @@ class Shards:
             if training:
                 _refuse_hooks(weight.name, public)
                 weight.shard.requires_grad_(public.requires_grad)
+
+    def check_layers_kept_them(self) -> None:
+        for weight in self._weights.values():
+            if weight.working.untyped_storage()._cdata != weight.working_memory:
+                raise bad_input(
+                    f"a layer gave `{weight.name}` other memory, as by `.data = ...`, which its "
+                    "shard does not follow",
+                    "change it in place between steps, or leave out zero=, tensor= and expert=",
+                )
 
     @contextmanager
     def lending_gradients(self) -> Iterator[None]:

@@ -216,7 +216,7 @@ def _explore(split: Split, layers: list[Layer], x: Any, y: Any, main: str, micro
         )
     )
     with split.study.without_weights() as (stand_ins, made_up):
-        rehearsals = Rehearsals(layers, split.study.device, stand_ins.tensors, made_up)
+        rehearsals = Rehearsals(layers, split.study.device, stand_ins, made_up)
         try:
             seen = run(example, counts_work=True)
         except LayerFailedError as error:

@@ -7,9 +7,10 @@ import torch
 
 from ppc._base.errors import Error, bad_input
 from ppc._base.layers import Layer, Piece, split_metrics
-from ppc._base.spreading import present_spread
+from ppc._base.spreading import Handover, present_spread
 from ppc._base.values import Layout, check_sendable, flatten
 from ppc._costs.costs import Meter, Usage
+from ppc._fakes.stand_ins import StandIns
 from ppc._split import hollow
 from ppc._split.quick_fakes import fake
 from ppc._split.structures import Path, mapped
@@ -60,26 +61,33 @@ class Rehearsals:
         self,
         layers: list[Layer],
         device: torch.device,
-        weights: list[torch.Tensor],
+        weights: StandIns,
         made_up: hollow.MadeUpValues,
     ) -> None:
         self._layers, self._device, self._weights, self._made_up = layers, device, weights, made_up
 
     def run(self, x: Any, y: Any, counts_work: bool, backward: bool = False) -> list[Returned]:
         results: list[Returned] = []
-        known: dict[Any, tuple[Any, list[Returned]]] = {}  # Layers that are alike run once.
+        known: dict[Any, tuple[Any, list[Returned], Any]] = {}  # Layers that are alike run once.
         value, target = mapped((x, y), self._on_device)
+        handover = spread.handover if (spread := present_spread()) else Handover()
+        handover.arriving = ()
         for layer in self._layers:
             assert isinstance(layer.module, Piece)
             given = results[-1].tensors if results else ()
-            look = spread.look_of(layer.modules()) if (spread := present_spread()) else None
+            look = spread and spread.look_of(layer.modules()), handover.arriving
             if (key := (layer.module.likeness, look, layer.loss_fn is None, given)) not in known:
                 try:
-                    meter = Meter(self._weights) if counts_work else None
-                    known[key] = _run(layer, value, target, meter, self._made_up, backward)
+                    meter = (
+                        Meter(self._weights.tensors, self._weights.parameters)
+                        if counts_work
+                        else None
+                    )
+                    ran = _run(layer, value, target, meter, self._made_up, backward)
+                    known[key] = *ran, handover.leaving
                 except Exception as error:
                     raise LayerFailedError(layer, results) from error
-            value, returned = known[key]
+            value, returned, handover.arriving = known[key]
             results += returned
         return results
 

@@ -39,7 +39,7 @@ def sample_again(
 
     def run(batches: list[Tensors], backward: bool) -> list[list[Returned]]:
         with split.study.without_weights() as (stand_ins, made_up):
-            rehearsals = Rehearsals(layers, split.study.device, stand_ins.tensors, made_up)
+            rehearsals = Rehearsals(layers, split.study.device, stand_ins, made_up)
             try:
                 return [rehearsals.run(*as_batch(each), True, backward) for each in batches]
             except LayerFailedError as error:

@@ -39,8 +39,10 @@ def _pretend_with_fakes() -> None:
 
 
 def on_device(tensor: torch.Tensor) -> torch.Tensor:
-    """A message lies in a part of the executor's receive buffer, which is counted already."""
-    blocks.block_of(tensor).place = places.of_executor
+    if (block := blocks.block_of(tensor)).place == places.UNPLACED:
+        block.move(places.of_executor)
+    elif block.place == places.HOST:  # a part of the receive buffer, which is counted already
+        block.place = places.of_executor
     return tensor
 
 

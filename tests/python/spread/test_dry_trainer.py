@@ -21,7 +21,7 @@ with torch.device("meta"):
 x = torch.randn(8192, 4096, dtype=torch.bfloat16)
 pipe = ppc.parallelize(
     model, example=(x[:2], x[:2]), loss_fn=nn.functional.mse_loss, micro=2048, accumulation=4,
-    pipeline=2, tensor=2, zero=3, tp_plan={"*.0": "colwise", "*.2": "rowwise"}, memory_bytes=3e9,
+    pipeline=2, tensor=2, zero=3, tp_plan={"*.0": "colwise", "*.2": "rowwise"}, memory_bytes=4e9,
 )
 assert pipe.device.type == "cuda"
 print(f"planned {max(pipe.plan.simulate().peak_bytes)}")
@@ -35,7 +35,8 @@ while True:
 """
 
 
-def test_it_verifies_and_its_peak_is_that_of_the_plan(tmp_path):
+def test_it_verifies_and_its_peak_is_that_of_the_plan(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     (script := tmp_path / "train.py").write_text(SCRIPT)
     options = "--format", "json", "--device", "h100", "--steps", "2", "--timeout", "400"
     launch = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "8", script

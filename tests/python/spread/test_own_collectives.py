@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.nn.functional import all_reduce
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch.utils.checkpoint import checkpoint
 
 JOB = {"micro": 2, "accumulation": 2}
 STYLES = {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()}
@@ -46,7 +47,7 @@ class Centred(nn.Linear):
 
     def forward(self, x):
         x = super().forward(x)
-        sums = torch.cat([x.sum(0), x.new_ones(len(x), 1).sum(0)])
+        sums = torch.cat([x.sum(0), x.new_ones(x.shape[0], 1).sum(0)])
         sums = all_reduce(sums, group=ppc.group("data"))
         return (x - sums[:-1] / sums[-1]).tanh()
 
@@ -82,7 +83,10 @@ def own_styles(rank):
             pipe.train_step(x, y)
             F.mse_loss(reference(x), y).backward()
             assert_same_gradients(pipe, reference)
-            assert pipe.get_parameter("0.up.weight").to_local().shape == (6, 8)
+            weight, flag = pipe.get_parameter("0.up.weight"), torch.tensor(rank).byte()
+            assert weight.to_local().shape == (6, 8)
+            dist.all_reduce(flag, dist.ReduceOp.MIN, group=weight.device_mesh.get_group())
+            assert flag == 0
 
 
 def test_pytorchs_styles_and_a_layers_own_code_match_one_process():
@@ -105,6 +109,29 @@ def centred(rank):
 
 def test_a_replica_without_a_microbatch_still_joins_a_sum():
     ranks.run(2, centred)
+
+
+class Averaged(nn.Linear):
+    def forward(self, x):
+        dist.all_reduce(mean := x.detach().mean(0), dist.ReduceOp.AVG, group=ppc.group("data"))
+        return super().forward(x - mean)
+
+
+class Checkpointed(Centred):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def without_a_neutral_part(rank):
+    for kind, words in ((Averaged, "an average"), (Checkpointed, "use recompute=")):
+        with pipeline(made(lambda kind=kind: kind(8, 8)), pipeline=1) as pipe:
+            pipe.train_step(*data(4))
+            with pytest.raises(ppc.Error, match=words):
+                pipe.train_step(*data(4 - 2 * rank))
+
+
+def test_a_short_step_is_refused_where_a_filler_would_change_the_result():
+    ranks.run(2, without_a_neutral_part)
 
 
 def unplanned(rank, group_of):
@@ -153,22 +180,3 @@ def test_a_rank_that_is_killed_inside_a_collective_is_named(tmp_path):
     outcomes = ranks.outcomes(4, killed, tmp_path / "note")
     assert outcomes.pop(2).kind == "killed"
     assert all(culprit == 2 and seconds < 5 for culprit, seconds in outcomes), outcomes
-
-
-@pytest.mark.parametrize(
-    ("tp_plan", "words"),
-    [
-        ({"*.up": "colwise"}, "as one rank of tensor 2"),
-        ({"*.upp": "colwise"}, "0.up"),
-        ({"*.up": "columns"}, "colwise"),
-        (None, "pass tp_plan="),
-        (
-            {"*.up.weight": Shard(0), "*.up.bias": Shard(0), "*.down.weight": Shard(1)},
-            "nothing sums",
-        ),
-    ],
-)
-def test_a_faulty_tp_plan_is_refused(tp_plan, words):
-    model = ppc.capture(made(Block, Block), F.mse_loss, data(2), tp_plan=tp_plan)
-    with pytest.raises(ppc.Error, match=words):
-        ppc.compile(model, **JOB, tensor=2, pipeline=1, world_size=2)

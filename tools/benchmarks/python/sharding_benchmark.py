@@ -59,6 +59,9 @@ class Side:
     peak: int = 0
 
 
+SIDES: list[Side] = []  # None is freed, which would come off the count of a later one.
+
+
 def mapped_bytes() -> int:
     gc.collect()
     LIBC.mallinfo2.restype = Heap
@@ -73,7 +76,7 @@ def measured(make: Callable[[], Side]) -> Side:
     """Each large block has pages of its own here, so the count misses no library's buffers."""
     LIBC.mallopt(M_MMAP_THRESHOLD, 64 << 10)
     before = mapped_bytes()
-    side = make()
+    SIDES.append(side := make())
     side.step()
     held = mapped_bytes() - before
     Path("/proc/self/clear_refs").write_text("5")
