@@ -30,7 +30,7 @@ def cut_as(like: Any, part: torch.Tensor) -> torch.Tensor:
     spec = like._spec
     if part.dtype != like.dtype:
         spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=part.dtype))
-    return type(like)(part, spec, requires_grad=False)  # type: ignore[no-any-return]
+    return type(like)(part, spec, requires_grad=False)
 
 
 def _is_first_copy(tensor: Any) -> bool:
@@ -66,7 +66,8 @@ def made_whole(
             for name, each in cut.items()
             if is_first
         }
-        for source in (arriving, parts.items() if is_first else ()):
+        sources: list[Any] = [arriving, parts.items() if is_first else ()]
+        for source in sources:
             for (name, *bounds), values in source:
                 wholes[name][tuple(slice(*each) for each in bounds)] = values
         if is_first and group:

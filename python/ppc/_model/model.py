@@ -348,7 +348,7 @@ def _layer(
     }
     if (axes.zero and True in written) or (axes.zero == 3 and written):
         raise bad_input(
-            f"layer `{layer.name}` writes to one of its parameters, which its shards would not keep",
+            f"layer `{layer.name}` writes to one of its parameters, which shards would not keep",
             "make it a buffer, change it between steps, or leave out zero=",
         )
     states, added = sharding.states(layer.weights.each, axes, optimizer_states)

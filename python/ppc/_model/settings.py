@@ -130,7 +130,7 @@ def axes_of(given: dict[str, Any]) -> Axes:
     """Sizes that do not fit together are the compiler's to report."""
     world = given.get("nodes", 1) * given.get("devices_per_node", 1)
     data = given.get("data") or max(1, world // _replica_size(given))
-    shard = given.get("shard") if isinstance(given.get("shard"), int) else data
+    shard = given["shard"] if isinstance(given.get("shard"), int) else data
     zero = given.get("zero", 0) if shard != 1 else 0
     return Axes(data, given.get("tensor", 1), given.get("expert", 1), zero, shard if zero else 1)
 

@@ -96,9 +96,9 @@ def _axis_in(
     rank, before, after = given.dim(), _sizes(given), _sizes(result)
     if name == "transpose":
         first, second = (named[each] % rank - rank for each in ("dim0", "dim1"))
-        return {first: second, second: first}.get(axis, axis)
+        return int({first: second, second: first}.get(axis, axis))
     if name == "permute":
-        return _named_axes(named, rank, None).index(axis) - rank
+        return int(_named_axes(named, rank, None).index(axis) - rank)
     if name in ("view", "_unsafe_view", "unsqueeze"):
         at = rank + axis
         if before[axis:] == after[axis:]:

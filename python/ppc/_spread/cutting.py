@@ -1,7 +1,7 @@
 """Which weights of a model are cut over which group, and what its modules then do differently."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,7 +101,7 @@ class Cutting:
         if axes.expert > 1:
             self._cut_experts(styles, group("expert"))
 
-    def look_of(self, modules: list[nn.Module]) -> Hashable:
+    def look_of(self, modules: list[nn.Module]) -> tuple[str, ...]:
         return tuple(self._looks.get(unshelled(each), "") for each in modules)
 
     def _forward_of(self, module: nn.Module) -> Callable[..., Any]:

@@ -75,7 +75,7 @@ class Dispatcher:
         results = self._forward(rows, local_indices, weights.new_ones(local_indices.shape))[:-1]
         results = ExchangeRows.apply(results, leaving, arriving, self._group)
         results = results[order.argsort()].unflatten(0, (-1, choices))
-        return (results * weights.unsqueeze(2)).sum(1).to(tokens.dtype)  # type: ignore[no-any-return]
+        return (results * weights.unsqueeze(2)).sum(1).to(tokens.dtype)
 
     def _read(self, *given: Any) -> tuple[Tensor, Tensor, Tensor]:
         fits = len(given) == 3 and all(isinstance(x, Tensor) and x.dim() == 2 for x in given)
@@ -84,7 +84,7 @@ class Dispatcher:
         return given[0], given[1], given[2]
 
     def _check_weighing(self, module: nn.Module, tokens: Tensor, weights: Tensor) -> None:
-        """On made-up values, it must give what its experts give one at a time, weighed and summed."""
+        """On made-up values, it must give the weighed sum of its experts, called one at a time."""
         generator, device = torch.Generator().manual_seed(0), tokens.device
         rows, width, choices = 4, int(tokens.size(1)), int(weights.size(1))
 
@@ -129,7 +129,7 @@ class Dispatcher:
                     vars(each)["training"] = mode
         if differs:
             raise bad_input(
-                f"`{self._name}` does not return each token's sum of weights times experts' results",
+                f"`{self._name}` does not return the sum of the weights times the experts' results",
                 "normalise the weights, or drop tokens, before the call; ppc takes each token to "
                 "one expert at a time",
             )

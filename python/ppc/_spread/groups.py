@@ -10,7 +10,6 @@ from typing import Any, NoReturn, Protocol
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future, _register_process_group
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import _disable_current_modes
@@ -55,7 +54,7 @@ def filling(tensor: Tensor) -> Iterator[Tensor]:
 def _ended(result: Any) -> dist.Work:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
-    return _create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)
 
 
 def _reduction(options: Any, tensor: Tensor, allowed: Sequence[str]) -> str:
@@ -91,7 +90,7 @@ class PlanGroup(dist.ProcessGroup):
         self.ranks, self.link = list(ranks), link
         self.filling_for: str | None = None  # its name, while this replica runs another's data
         self._name = f"ppc{next(_NUMBERS)}"
-        _register_process_group(self._name, self)
+        torch._C._distributed_c10d._register_process_group(self._name, self)
         # Under a stand-in for this group, so that the table does not keep it alive.
         table, key = dist.distributed_c10d._world.pg_group_ranks, _Key(self)
         table[key] = {each: index for index, each in enumerate(ranks)}
@@ -101,10 +100,10 @@ class PlanGroup(dist.ProcessGroup):
     def group_name(self) -> str:
         return self._name
 
-    def getGroupName(self) -> str:  # noqa: N802 - PyTorch's C++ calls these two
+    def getGroupName(self) -> str:  # PyTorch's C++ calls these two
         return self._name
 
-    def getBackendName(self) -> str:  # noqa: N802
+    def getBackendName(self) -> str:
         return "ppc"
 
     def allreduce(self, tensors: list[Tensor], options: Any = None) -> dist.Work:
@@ -194,7 +193,7 @@ class PlanGroup(dist.ProcessGroup):
             output.detach().copy_(values.view_as(output))
         return _ended(received)
 
-    def _each_pair(method: Any) -> Callable[..., dist.Work]:  # noqa: N805
+    def _each_pair(method: Any) -> Callable[..., dist.Work]:
         def coalesced(self: Any, outputs: Any, inputs: Any, options: Any = None) -> dist.Work:
             for output, given in zip(outputs, inputs, strict=True):
                 method(self, output, given, options)

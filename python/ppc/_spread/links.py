@@ -40,7 +40,7 @@ def at_calling_line(error: Error) -> Error:
 
 
 class InStep:
-    """It finds the executor's channel on first use, and names the line of a call that is refused."""
+    """It finds the executor's channel on first use, and names the line of a refused call."""
 
     def __init__(self, find: Callable[[], Link]) -> None:
         self._find = find

@@ -37,7 +37,7 @@ def group(name: str) -> dist.ProcessGroup:
 
 
 def device_mesh() -> DeviceMesh:
-    """The ranks of this stage, with the dimensions "data" and "tensor". It is used as `group` is."""
+    """The ranks of this stage, with the dimensions "data" and "tensor". See `group`."""
     return _in_use().mesh
 
 

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,7 @@ class Resharding:
     gives_dtensor: bool = False
 
 
-Style = ParallelStyle | SummedGradients | Resharding
+Style: TypeAlias = ParallelStyle | SummedGradients | Resharding
 
 
 class FromShard(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Works out each module's styles: from the user's `tp_plan`, or from that of a transformers model."""
+"""Works out each module's styles: from the user's `tp_plan`, or from a transformers model's."""
 
 import fnmatch
 from collections import defaultdict
@@ -195,7 +195,7 @@ def _is_plain(style: Style | None, kind: type, field_name: str, layout: Any) -> 
 def _add_regions(
     modules: Mapping[str, nn.Module], chosen: dict[str, Style], plan: TensorPlan, by_sequence: bool
 ) -> None:
-    """A region is a module, such as an attention, whose children are cut by columns and then rows."""
+    """A region, such as an attention, has children that are cut by columns and then by rows."""
     exits = [
         name
         for name, style in chosen.items()

@@ -211,7 +211,7 @@ class Part(nn.Module):
             if name not in own and name.startswith(foreign):
                 del kept[name]
         for name, like in own.items():
-            value = kept.get(name)
+            value: Any = kept.get(name)
             if is_dtensor(like) and is_dense(value) and value.shape == like.shape:
                 kept[name] = parts.cut_as(like, parts.part_of(value.detach(), like))
         for name in filter(self._is_loss_constant, own):

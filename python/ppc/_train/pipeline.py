@@ -53,7 +53,7 @@ class Pipeline(Part):
         timeout: Seconds that a call may go without progress.
         startup_timeout: The same for this constructor.
         trace: Record a timeline for `write_trace`.
-        tp_plan, sequence_parallel, experts: As captured, for a plan that was loaded without its model.
+        tp_plan, sequence_parallel, experts: As captured, for a plan loaded without its model.
     """
 
     def __init__(

@@ -1,8 +1,8 @@
 """The weights of a pipeline that cuts them over its tensor, expert or data axis.
 
 Each has three forms. The trainer sees a DTensor of the whole shape. Its local tensor is the shard
-that the executor holds. A layer computes with a third, which is whole along the data axis, and is in
-its module only during a step.
+that the executor holds. A layer computes with a third, which is whole along the data axis, and is
+in its module only during a step.
 """
 
 import functools
@@ -87,7 +87,7 @@ class Shards:
     def cut(self, index: int, loaded: Set[torch.Tensor]) -> None:
         """Takes this rank's part of a layer that has just been filled, and frees the rest.
 
-        All copies start from the values of the stage's first rank, unless each has `loaded` its own.
+        All copies start from the stage's first rank's values, unless each has `loaded` its own.
         """
         layer = self._layers[index]
         later = {x for i in self._own if i > index for x in self._layers[i].parameters()}
@@ -164,8 +164,8 @@ class Shards:
         plan, axes = self._plan, self._axes
         count = axes.data * axes.tensor
         for original in sorted(ties.keys() & self._weights.keys(), key=ties.__getitem__):
-            layers = plan._proof.ties()[ties[original]]
-            holders = sorted({each.rank for each in plan.stages if set(layers) & set(each.layers)})
+            tied = plan._proof.ties()[ties[original]]
+            holders = sorted({each.rank for each in plan.stages if set(tied) & set(each.layers)})
             step = axes.shard * axes.tensor
             ranks = [
                 x * count + at for x in holders for at in range(self._rank % step, count, step)
@@ -222,7 +222,7 @@ class Shards:
 def _refuse_hooks(name: str, weight: torch.Tensor) -> None:
     if weight._backward_hooks or weight._post_accumulate_grad_hooks:
         raise bad_input(
-            f"`{name}` has a hook, but with zero=, tensor= or expert= no rank has its whole gradient",
+            f"`{name}` has a hook, but in a sharded model no rank has its whole gradient",
             "change its .grad after train_step instead",
         )
 
@@ -233,7 +233,7 @@ def _is_ours(weight: torch.Tensor) -> bool:
 
 @functools.cache
 def _guard_optimizers() -> None:
-    """One that was made before the pipeline has the model's old tensors, and would train nothing."""
+    """One that was made before the pipeline has the old tensors, and would train nothing."""
     checked: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def check(optimizer: Any, *_: Any) -> None:
@@ -243,8 +243,8 @@ def _guard_optimizers() -> None:
                 weight.refuse()
             if type(optimizer).__name__ == "Adafactor" and any(map(_is_ours, weights)):
                 raise bad_input(
-                    "Adafactor keeps statistics of whole rows and columns, which it cannot take from shards",
-                    "use an element-wise optimizer or torch.optim.Muon, or leave out zero=, tensor= and expert=",
+                    "Adafactor keeps statistics of whole rows and columns, which shards lack",
+                    "use an element-wise optimizer or torch.optim.Muon, or do not shard the model",
                 )
             checked.add(optimizer)
 

@@ -41,7 +41,7 @@ def sample_again(
         with split.study.without_weights() as (stand_ins, made_up):
             rehearsals = Rehearsals(layers, split.study.device, stand_ins, made_up)
             try:
-                return [rehearsals.run(*as_batch(each), True, backward) for each in batches]
+                return [rehearsals.run(x, y, True, backward) for x, y in map(as_batch, batches)]
             except LayerFailedError as error:
                 with spreading.blaming(error.layer, axes):
                     raise _as_error(error.__cause__) from error.__cause__

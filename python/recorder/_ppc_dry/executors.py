@@ -22,7 +22,7 @@ def adopt(device: torch.device) -> None:
 
 @functools.cache
 def _pretend_with_fakes() -> None:
-    """As with real tensors, only Python is told of the device, since autograd would need a driver."""
+    """As with real tensors, only Python is told of the device: autograd would need a driver."""
     make, true_device = FakeTensor.__new__, FakeTensor.device.fget
 
     def make_on_host(kind: Any, mode: Any, meta: Any, device: Any, *args: Any, **kw: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 
 def measure(rank, zero, room):
-    """The proved peak, the measured one, and the part of an even share that is held between steps."""
+    """The proved peak, the measured one, and what is held between steps over an even share."""
     layers, loss_fn, x, y = job = measuring.gpt(8, 500, width=128, length=8, blocks=12, tied=True)
     model = measuring.captured(job)
     settings = {"pipeline": 2, "micro": 2, "accumulation": 4, "zero": zero}

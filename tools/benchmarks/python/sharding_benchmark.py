@@ -1,4 +1,4 @@
-"""Measures a sharded Llama at 2 x 2 beside torch.distributed.pipelining with FSDP2 and with DTensor.
+"""Measures a sharded Llama at 2 x 2 beside torch.distributed.pipelining with FSDP2 or DTensor.
 
     torchrun --standalone --nproc-per-node 4 sharding_benchmark.py
 
@@ -95,7 +95,7 @@ def with_optimizer(passes: Callable[[], object], weights: Any) -> Callable[[], o
 
 def ours(name: str, schedule: str, **settings: Any) -> Side:
     model, batch = llama(), {"input_ids": tokens(), "labels": tokens()}
-    job = {"pipeline": 2, "micro": 1, "accumulation": MICROBATCHES, "schedule": schedule}
+    job: Any = {"pipeline": 2, "micro": 1, "accumulation": MICROBATCHES, "schedule": schedule}
     pipe = ppc.parallelize(
         model, example=batch, layers_per_stage=PARTITIONS[schedule], device=CPU, **job, **settings
     )
