@@ -63,12 +63,29 @@ def as_spread(
     first: CapturedLayer, again: CapturedLayer, calls: Sequence[LayerCall], spread: Spread
 ) -> CapturedLayer:
     """Its times are those of the first capture, which may have measured them."""
+    _check_inner_sizes(first, again)
     is_cut = any(
         not x.is_expert and x.shape != y.shape
         for x, y in zip(again.weights.each, first.weights.each, strict=True)
     )
     costs = _Shared(first.costs, spread.axes.tensor) if is_cut else first.costs
     return replace(again, costs=costs, calls=tuple(calls), whole_inputs=first.inputs)
+
+
+def _check_inner_sizes(first: CapturedLayer, again: CapturedLayer) -> None:
+    """A rank must have fewer heads, say, and not smaller ones."""
+    whole, cut = (
+        [x for _, usage in each.counted.paths for x in usage.recordings] for each in (first, again)
+    )
+    for sizes, line in (x for each in cut for x in each.cut_inner_sizes.items()):
+        if not any(sizes in each.inner_sizes for each in whole):
+            raise fault(
+                "shape-mismatch",
+                f"once it is cut, layer `{first.name}` splits an axis into parts of {list(sizes)}, "
+                "which the whole layer does not, so it would compute something else",
+                "fix the size of the parts and not their number, as in view(b, s, -1, head_size)",
+                *filter(None, [line]),
+            )
 
 
 @contextmanager

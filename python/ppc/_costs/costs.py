@@ -149,6 +149,11 @@ def _flops(operation: Any, arguments: Any, keywords: Any, result: Any) -> Expr |
     return formula and size_expression(formula(*arguments, **keywords, out_val=result))
 
 
+def splits_an_axis(operation: Any, given: torch.Tensor, result: torch.Tensor) -> bool:
+    views = torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
+    return operation in views and bool(result.dim() > given.dim())
+
+
 class Meter(TorchDispatchMode):
     """Counts the work of one forward pass on fake tensors, and records its memory."""
 
@@ -158,6 +163,7 @@ class Meter(TorchDispatchMode):
         self._from_weights = set(map(_storage_of, weights))  # with their casts and transposes
         self._parameters = {_storage_of(each): each.requires_grad for each in parameters}
         self._written: set[bool] = set()
+        self._inner_sizes: set[tuple[int, ...]] = set()
         self._totals: dict[str, list[Expr]] = {name: [] for name in _COUNTS}
 
     @contextmanager
@@ -171,7 +177,7 @@ class Meter(TorchDispatchMode):
         """`names` has our symbols by PyTorch's. The backward pass, if wanted, uses up the graph."""
         counts = {name: sympy.Add(*terms) for name, terms in self._totals.items()}
         recording = self._recorder.finish(outputs, names, backward)
-        recording.written = self._written
+        recording.written, recording.inner_sizes = self._written, self._inner_sizes
         return Usage(**counts, recordings=(recording,))
 
     def __torch_dispatch__(
@@ -185,6 +191,9 @@ class Meter(TorchDispatchMode):
             written = [x for form, x in pairs if form.alias_info and form.alias_info.is_write]
             storages = self._parameters.keys() & map(_storage_of, tensors_in(written))
             self._written |= {self._parameters[each] for each in storages}
+        if inputs and outputs and splits_an_axis(operation, inputs[0], outputs[0]):
+            sizes = [each if type(each) is int else -1 for each in outputs[0].shape]
+            self._inner_sizes |= {tuple(sizes[at:]) for at in range(1, len(sizes))}
         if operation.is_view or not outputs:
             return result
         self._totals["operations"].append(sympy.Integer(1))

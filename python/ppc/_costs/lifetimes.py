@@ -85,6 +85,8 @@ class Recording:
     outside_bytes: int = 0  # of the tensors that it reads from closures and globals
     eval_kinds: set[str] = field(default_factory=set)  # of the modules that it found in eval mode
     calls: list[LayerCall] = field(default_factory=list)
+    inner_sizes: set[tuple[int, ...]] = field(default_factory=set)  # of axes that views split
+    cut_inner_sizes: dict[tuple[int, ...], Any] = field(default_factory=dict)  # see Watch
     written: set[bool] = field(default_factory=set)  # of each parameter written: whether it trains
 
     complete: bool = False  # whether the backward pass was followed too
@@ -197,7 +199,7 @@ class Recorder(TorchDispatchMode):
             failure = error
         if watch:
             watch.finish(failure)
-            record.calls = watch.calls
+            record.calls, record.cut_inner_sizes = watch.calls, watch.inner_sizes
         del failure  # Its frames hold the tensors.
         record.outside_bytes = sum(e.numel() * e.element_size() for e in self._outside.values())
         self._outside.clear()

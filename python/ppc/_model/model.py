@@ -140,9 +140,10 @@ class Model:
             return self
         if again.capture is None:
             raise bad_input(
-                "nothing says how to spread this model's layers over the tensor or expert axis, or "
-                "they did not come along when it was copied",
-                "pass tp_plan= or experts= to ppc.capture or ppc.parallelize, in this process",
+                "tensor or expert is set, but the model has no tp_plan of its own, and no experts "
+                "that ppc knows",
+                "pass tp_plan= or experts= to ppc.capture or ppc.parallelize, or use zero=. A "
+                "captured model that was pickled has lost its layers, and must be captured again",
             )
         if (key := replace(axes, zero=0, shard=1)) not in again.known:
             again.known[key] = replace(again.capture(self, key), _respreading=None)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ppc._costs.costs import splits_an_axis
 from ppc._fakes.labels import storage_of
 
 _KEEPING = {"_to_copy", "clone", "detach", "alias", "expand", "native_dropout"}
@@ -36,6 +37,18 @@ class CutAxes:
     def __init__(self) -> None:
         self.of: Any = WeakTensorKeyDictionary()
         self._terms: dict[int, Any] = {}  # by storage: results over only this rank's part
+
+    def parts_made(self, operation: Any, given: Tensor, result: Tensor) -> tuple[int, ...]:
+        """If this splits a cut axis: the sizes after the first part, which the cut must not change."""
+        if (axis := self.of.get(given)) is None or not splits_an_axis(operation, given, result):
+            return ()
+        at, after = given.dim() + axis, _sizes(result)
+        is_split = _sizes(given)[:at] == after[:at] and _sizes(given)[at] != after[at]
+        return (
+            tuple(after[at + 1 :])
+            if is_split and all(type(x) is int for x in after[at + 1 :])
+            else ()
+        )
 
     def settle(self, tensor: Tensor) -> None:
         self._terms.pop(storage_of(tensor), None)
@@ -101,7 +114,8 @@ def _axis_in(
         return int(_named_axes(named, rank, None).index(axis) - rank)
     if name in ("view", "_unsafe_view", "unsqueeze"):
         at = rank + axis
-        if before[axis:] == after[axis:]:
+        has_one_part = name != "unsqueeze" and len(after) > rank and after[axis - 1] == 1
+        if before[axis:] == after[axis:] and not has_one_part:
             return axis
         # Of an axis that is split, the first part is the one that is cut.
         is_kept = at < len(after) and before[:at] == after[:at] and after[at] != 1

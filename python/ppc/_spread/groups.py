@@ -264,6 +264,15 @@ class PlanMesh(DeviceMesh):
         for name, each in groups.items() if len(groups) > 1 else ():
             self._lines[name,] = PlanMesh(device, each.ranks, rank, {name: each})
 
+    def __deepcopy__(self, memo: Any) -> "PlanMesh":
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise bad_input(
+            "a sharded tensor cannot be pickled, since the file would hold only this rank's part",
+            "call pipe.full_state_dict(), pipe.save_pretrained or ppc.save_checkpoint on every rank",
+        )
+
     def __getitem__(self, names: Any) -> DeviceMesh:
         line = self._lines.get((names,) if isinstance(names, str) else tuple(names))
         return super().__getitem__(names) if line is None else line

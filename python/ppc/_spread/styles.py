@@ -79,7 +79,8 @@ def apply(
         parallelize_module(twin, mesh, style, src_data_rank=None)
     except Exception as error:
         raise bad_input(
-            f"{type(style).__name__} cannot be applied to `{name}`: {error}", "correct tp_plan"
+            f"{type(style).__name__} cannot be applied to `{name}`: {error}",
+            "leave it out of tp_plan; zero= shards any kind of module",
         ) from error
     if type(twin) is not type(module) or "forward" in vars(twin):
         raise bad_input(

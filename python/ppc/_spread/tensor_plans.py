@@ -1,6 +1,7 @@
 """Works out each module's styles: from the user's `tp_plan`, or from a transformers model's."""
 
 import fnmatch
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -86,7 +87,10 @@ def _users_choice(
         known = weights if isinstance(style, Shard) else modules
         if not (names := [name for name in known if matches(name, str(pattern))]):
             what = "parameter" if isinstance(style, Shard) else "module"
-            raise unknown_name(f"{what} in tp_plan,", pattern, list(known))
+            similar = (
+                re.sub(r"(?<![^.])\d+(?=\.)", "*", x) if "*" in pattern else x for x in known
+            )
+            raise unknown_name(f"{what} in tp_plan,", pattern, list(dict.fromkeys(similar)))
         if isinstance(style, Shard):
             plan.cuts |= {weights[x]: style.dim % getattr(*weights[x]).dim() for x in names}
         elif isinstance(style, ParallelStyle):

@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ppc._base.errors import Error, bad_input, fault
+from ppc._base.errors import Error, Location, bad_input, fault
 from ppc._base.spreading import HELD, Handover, LayerCall, is_dtensor
 from ppc._costs.costs import size_expression, tensors_in
 from ppc._fakes.labels import by_name, reads_only_the_type, written_by
@@ -71,6 +71,7 @@ class Watch(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.calls: list[LayerCall] = []
+        self.inner_sizes: dict[tuple[int, ...], Location | None] = {}
         self.is_running = False
         self._group_of = group_of
         self._members, self._handover = members, handover
@@ -188,6 +189,9 @@ class Watch(TorchDispatchMode):
             named, results = by_name(operation, arguments, keywords), tensors_in(result)
             for each in results + written_by(operation, named):
                 self._set(each, True)
+            if results and not self._backward:
+                if sizes := self._axes.parts_made(operation, operands[0], results[0]):
+                    self.inner_sizes.setdefault(sizes, calling_line())
             if not (self._backward or self._axes.follow(operation, named, operands, results)):
                 self._fail(
                     f"`{operation.overloadpacket.__name__}` mixes values along an axis of which "

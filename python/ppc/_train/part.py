@@ -129,7 +129,7 @@ class Part(nn.Module):
                 self._filling.align(loading.tensors, meeting)
         del self._shared_buffers, self._unset, self._filling
         self._holding.claim(self._team)
-        if self.plan.pipeline > 1 and self._whole is not None:
+        if (self.plan.pipeline > 1 or self._shards) and self._whole is not None:
             saving_guard.guard_saving(self._whole)
 
     def _fill_and_cut(self, shards: "Shards", meeting: Meeting) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ppc._base.errors import bad_input
+from ppc._base.spreading import is_dtensor
 from ppc._cluster.absent import WHOLE_MODEL, is_absent, only_for_names
 from ppc._pretrained.adapters import added_tensors
 from ppc._pretrained.catalog import base_of, is_a, peft_model
@@ -19,6 +20,10 @@ def guard_saving(whole: nn.Module) -> None:
         vars(peft).setdefault("save_pretrained", _SaveAdapter(peft))
     if is_a(model := base_of(whole), "transformers.modeling_utils", "PreTrainedModel"):
         vars(model).setdefault("save_pretrained", _SaveWhole(model))
+
+
+def _is_elsewhere(tensor: Any) -> bool:
+    return is_absent(tensor) or is_dtensor(tensor)
 
 
 def _require_others(absent: list[str], state_dict: Mapping[str, Any] | None) -> None:
@@ -52,7 +57,7 @@ class _SaveWhole(_Guard):
         whole = self._whole()
         own = whole.state_dict(keep_vars=True)
         if state_dict is None or whole.should_save_on_this_rank(is_main_process):
-            _require_others([name for name, each in own.items() if is_absent(each)], state_dict)
+            _require_others([name for name, each in own.items() if _is_elsewhere(each)], state_dict)
         given = None if state_dict is None else dict(state_dict)  # It would empty the caller's.
         return type(whole).save_pretrained(
             whole, save_directory, is_main_process, given, *arguments, **keywords
@@ -65,7 +70,7 @@ class _SaveAdapter(_Guard):
         added = added_tensors(list(peft.modules()))
         own = peft.state_dict(keep_vars=True)
         if keywords.get("is_main_process", True):
-            absent = [name for name, each in own.items() if each in added and is_absent(each)]
+            absent = [name for name, each in own.items() if each in added and _is_elsewhere(each)]
             _require_others(absent, keywords.get("state_dict"))
         with only_for_names():
             return type(peft).save_pretrained(peft, *arguments, **keywords)

@@ -21,7 +21,7 @@ from ppc import _native
 from ppc._base.errors import bad_input
 from ppc._base.layers import Layer
 from ppc._base.spreading import GATHERED
-from ppc._cluster import absent, parts
+from ppc._cluster import absent, dry_run, parts
 from ppc._cluster.team import is_dense
 from ppc._model.plan import Plan
 from ppc._spread.groups import PlanGroup, PlanMesh, filling
@@ -117,7 +117,11 @@ class Shards:
         ]
         whole = torch.empty(original.shape, device="meta")
         spread = DTensor.from_local(
-            weight.shard.detach(), mesh, placements, shape=whole.shape, stride=whole.stride()
+            _without_offset(weight.shard.detach()),
+            mesh,
+            placements,
+            shape=whole.shape,
+            stride=whole.stride(),
         )
         weight.shard.detach().copy_(parts.part_of(original.detach(), spread))
         weight.public = nn.Parameter(spread, original.requires_grad)
@@ -178,6 +182,9 @@ class Shards:
         vars(self).pop("_slots", None)
         del self._layers, self._executor
         _guard_optimizers()
+        DTensor._op_dispatcher._custom_op_handlers[torch.ops.aten._local_scalar_dense.default] = (
+            _item
+        )
 
     def check(self, training: bool) -> None:
         for weight in self._weights.values():
@@ -217,6 +224,22 @@ class Shards:
                 local, weight.shard.grad = weight.shard.grad, None
                 if local is not None and weight.public.grad is None:
                     weight.public.grad = parts.cut_as(weight.public, local.to_dense())
+
+
+def _without_offset(part: torch.Tensor) -> torch.Tensor:
+    """The same memory. PyTorch cannot copy a DTensor whose local tensor starts inside a storage."""
+    if not part.storage_offset() or dry_run.is_running():
+        return part
+    if not part.numel():
+        return torch.empty_like(part)
+    storage = part.untyped_storage()[part.storage_offset() * part.element_size() :]
+    return part.new_empty(0).set_(storage, 0, part.shape, part.stride())
+
+
+def _item(operation: Any, arguments: Any, keywords: Any) -> Any:
+    """Of a norm or a sum, DTensor would give only this rank's term."""
+    (value,) = arguments
+    return operation(value.detach().full_tensor() if _is_ours(value) else value._local_tensor)
 
 
 def _refuse_hooks(name: str, weight: torch.Tensor) -> None:

@@ -98,6 +98,10 @@ def shifted(x):
     return x + F.pad(x, (0, 0, 1, -1))
 
 
+def by_heads(x, *sizes):
+    return x.unflatten(-1, sizes).softmax(-1).flatten(-2)
+
+
 def rms_norm(x):
     return x * x.square().mean(-1, keepdim=True).rsqrt()
 
@@ -106,7 +110,7 @@ def rms_norm(x):
     ("kinds", "tp_plan", "words"),
     [
         ([Block], None, "pass tp_plan="),
-        ([Block], {"*.upp": "colwise"}, "0.up"),
+        ([Block], {"*.upp": "colwise"}, r"`\*\.up`"),
         ([Block], {"*.up": "columns"}, "colwise"),
         ([Block], {"*.up": "colwise"}, "as one rank of tensor 2"),
         ([Block], CUTS, "an output differs"),
@@ -115,6 +119,7 @@ def rms_norm(x):
         ([Mlp, lambda: nn.LayerNorm(8), Mlp], BY_SEQUENCE, "gradient of `1.weight` differs"),
         ([lambda: Mlp(lambda x: x.softmax(-1))], STYLES, "`_softmax` mixes values"),
         ([lambda: Mlp(lambda x: torch.cat(x.chunk(2, -1)[::-1], -1))], STYLES, "`split` mixes"),
+        ([lambda: Mlp(lambda x: by_heads(x, 2, -1))], STYLES, r"parts of \[3\]"),
         ([lambda: Mlp(rms_norm)], STYLES, "`mul` mixes values"),
     ],
 )
@@ -151,6 +156,7 @@ def near_misses(rank):
             "tensor",
         ),
         ([Stack], {"tp_plan": of_mlps("0.blocks.[02]"), "sequence_parallel": True}, "tensor"),
+        ([lambda: Mlp(lambda x: by_heads(x, -1, 6))], {"tp_plan": STYLES}, "tensor"),
         ([Mixture], {"experts": ["*.experts"]}, "expert"),
     ]
     x, y = data(4)

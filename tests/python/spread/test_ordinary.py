@@ -1,6 +1,7 @@
 """What a trainer does besides its steps works on sharded weights too."""
 
 import copy
+import io
 
 import peft
 import ppc
@@ -22,7 +23,9 @@ def moves(rank, folder):
     expected = torch.optim.AdamW(reference.parameters(), **jobs.ADAM)
     layouts = {"pipeline": 1, "tensor": 2, "zero": 3}, {}, {"pipeline": 1, "zero": 1, "shard": 2}
     for step, layout in enumerate(layouts):
-        pipe, _ = jobs.start(jobs.llama(), **layout)
+        pipe, _ = jobs.start(model := jobs.llama(), **layout)
+        with pytest.raises(ppc.Error, match=r"pipe\.save_pretrained"):
+            model.save_pretrained(folder / "part")
         optimizer = torch.optim.AdamW(pipe.parameters(), **jobs.ADAM)
         if step:
             ppc.load_checkpoint(folder / str(step - 1), pipe, optimizer)
@@ -119,6 +122,10 @@ def refusals(rank):
         pipe.train_step(*data(4))
         with pytest.raises(ppc.Error, match=r"pipe\.parameters\(\)"):
             early.step()
+        with pytest.raises(ppc.Error, match="only this rank's part"):
+            torch.save(layers.state_dict(), io.BytesIO())
+        weight = copy.deepcopy(layers.state_dict())["0.up.weight"]
+        assert weight.norm().item() == pytest.approx(weight.full_tensor().norm().item())
         with pytest.raises(ppc.Error, match="whole rows and columns"):
             torch.optim.Adafactor(pipe.parameters()).step()
 
