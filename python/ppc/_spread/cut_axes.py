@@ -39,7 +39,7 @@ class CutAxes:
         self._terms: dict[int, Any] = {}  # by storage: results over only this rank's part
 
     def parts_made(self, operation: Any, given: Tensor, result: Tensor) -> tuple[int, ...]:
-        """If this splits a cut axis: the sizes after the first part, which the cut must not change."""
+        """If this splits a cut axis: the sizes after the first, which the cut must not change."""
         if (axis := self.of.get(given)) is None or not splits_an_axis(operation, given, result):
             return ()
         at, after = given.dim() + axis, _sizes(result)

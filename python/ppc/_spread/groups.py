@@ -270,7 +270,7 @@ class PlanMesh(DeviceMesh):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise bad_input(
             "a sharded tensor cannot be pickled, since the file would hold only this rank's part",
-            "call pipe.full_state_dict(), pipe.save_pretrained or ppc.save_checkpoint on every rank",
+            "call pipe.full_state_dict, pipe.save_pretrained or ppc.save_checkpoint on all ranks",
         )
 
     def __getitem__(self, names: Any) -> DeviceMesh:

@@ -190,15 +190,20 @@ class Watch(TorchDispatchMode):
             for each in results + written_by(operation, named):
                 self._set(each, True)
             if results and not self._backward:
-                if sizes := self._axes.parts_made(operation, operands[0], results[0]):
-                    self.inner_sizes.setdefault(sizes, calling_line())
-            if not (self._backward or self._axes.follow(operation, named, operands, results)):
-                self._fail(
-                    f"`{operation.overloadpacket.__name__}` mixes values along an axis of which "
-                    "each rank of the tensor group has only a part",
-                    _GATHER_IT,
-                )
+                self._follow_axes(operation, named, operands, results)
         return result
+
+    def _follow_axes(
+        self, operation: Any, named: dict[str, Any], operands: list[Tensor], results: list[Tensor]
+    ) -> None:
+        if sizes := self._axes.parts_made(operation, operands[0], results[0]):
+            self.inner_sizes.setdefault(sizes, calling_line())
+        if not self._axes.follow(operation, named, operands, results):
+            self._fail(
+                f"`{operation.overloadpacket.__name__}` mixes values along an axis of which each "
+                "rank of the tensor group has only a part",
+                _GATHER_IT,
+            )
 
     def _takes_a_share(self, operation: Any, operands: list[Tensor], result: Any) -> bool:
         if self._backward or operation.overloadpacket not in _SLICING or _is_in_dtensor():
