@@ -59,9 +59,6 @@ class Side:
     peak: int = 0
 
 
-SIDES: list[Side] = []  # None is freed, which would come off the count of a later one.
-
-
 def mapped_bytes() -> int:
     gc.collect()
     LIBC.mallinfo2.restype = Heap
@@ -76,7 +73,7 @@ def measured(make: Callable[[], Side]) -> Side:
     """Each large block has pages of its own here, so the count misses no library's buffers."""
     LIBC.mallopt(M_MMAP_THRESHOLD, 64 << 10)
     before = mapped_bytes()
-    SIDES.append(side := make())
+    side = make()
     side.step()
     held = mapped_bytes() - before
     Path("/proc/self/clear_refs").write_text("5")
@@ -166,22 +163,22 @@ def compare(schedule: str, peer: Side, sides: list[Side], steps: int) -> bool:
     return is_met
 
 
-def compare_zero(schedule: str, mesh: Any, steps: int) -> bool:
+def with_zero(schedule: str, mesh: Any) -> tuple[Side, list[Side]]:
     peer = measured(partial(theirs, "FSDP2", schedule, with_fsdp, mesh))
     sides = [
         measured(partial(ours, "zero=3, its limit", schedule, zero=3, memory_bytes=peer.peak)),
         measured(partial(ours, "zero=3, no limit", schedule, zero=3)),
     ]
-    return compare(schedule, peer, sides, steps)
+    return peer, sides
 
 
-def compare_tensor(schedule: str, mesh: Any, steps: int) -> bool:
+def with_tensor(schedule: str, mesh: Any) -> tuple[Side, list[Side]]:
     peer = measured(partial(theirs, "DTensor", schedule, with_dtensor, mesh))
-    return compare(schedule, peer, [measured(partial(ours, "tensor=2", schedule, tensor=2))], steps)
+    return peer, [measured(partial(ours, "tensor=2", schedule, tensor=2))]
 
 
 def main() -> int:
-    comparisons = {"zero": compare_zero, "tensor": compare_tensor}
+    comparisons = {"zero": with_zero, "tensor": with_tensor}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5, help="timed turns in each comparison")
     parser.add_argument("--only", choices=comparisons)
@@ -191,12 +188,14 @@ def main() -> int:
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pipeline", "within"))
     say(f"{'schedule':12} {'':20} {'ms':>7} {'peak MiB':>9} {'times faster':>12} {'memory':>7}")
-    met = [
-        comparison(schedule, mesh, arguments.steps)
+    # All memory is measured first, since timing leaves free pages in the heap.
+    cases = [
+        (schedule, *comparison(schedule, mesh))
         for name, comparison in comparisons.items()
         for schedule in arguments.schedules
         if arguments.only in (None, name)
     ]
+    met = [compare(*each, arguments.steps) for each in cases]
     dist.destroy_process_group()
     return 0 if all(met) else 1
 
