@@ -131,7 +131,6 @@ class Recorder(TorchDispatchMode):
         self._weights = [each for each in weights if isinstance(each, FakeTensor)]
         self._record = Recording()
         self._spread_watch = spread.watch(weights) if (spread := present_spread()) else None
-        self._inputs: list[torch.Tensor] = []  # only for that
         self._index: dict[StorageWeakRef, int] = {}
         self._watches: list[Any] = []
         self._users: dict[int, int] = {}  # by block: the tensors on it that the layer's code holds
@@ -151,7 +150,6 @@ class Recorder(TorchDispatchMode):
         )
         self._input_nodes = [each.grad_fn for each in inputs]
         if self._spread_watch:
-            self._inputs = inputs
             self._spread_watch.forward_begins(inputs)
         # As in a step, autocast's copies of the weights outlast the layer's own region.
         torch.autocast_increment_nesting()
@@ -188,7 +186,7 @@ class Recorder(TorchDispatchMode):
         ]
         self._in_forward = False
         if watch := self._spread_watch:
-            watch.forward_ended(self._inputs, outputs)
+            watch.forward_ended(outputs)
         failure = None
         try:
             with _without_collector():
@@ -324,14 +322,14 @@ class Recorder(TorchDispatchMode):
             parts = [part for part, on in zip(parts, (mask[0], any(mask[1:])), strict=True) if on]
         else:
             parts = [(formula_for(operation, inputs, outputs[0]) or "", outputs)]
-        reads, known = self._find_all(inputs), set(map(_storage, inputs))
+        reads, known = self._find_all(inputs), set(map(storage_reference, inputs))
         for name, made in parts:
             kernel = None
             if name:
                 kernel = Kernel(name, made[0].is_cpu, _plain(arguments), _plain(made))
             self._record.operations.append(Operation(reads, [], kernel, self._node))
             for tensor in made:
-                if _storage(tensor) not in known and self._find(tensor) is None:
+                if storage_reference(tensor) not in known and self._find(tensor) is None:
                     self._record.operations[-1].makes.append(self._add(tensor, self._now()))
         if torch.Tag.dynamic_output_shape in operation.tags:
             self._limit_sizes(operation, inputs, outputs)
@@ -376,7 +374,7 @@ class Recorder(TorchDispatchMode):
         self._record.blocks[block].died = self._now()
 
     def _find(self, tensor: torch.Tensor) -> int | None:
-        storage = _storage(tensor)
+        storage = storage_reference(tensor)
         return None if storage is None else self._index.get(storage)
 
     def _find_all(self, tensors: list[torch.Tensor]) -> list[int]:
@@ -403,7 +401,7 @@ class Recorder(TorchDispatchMode):
             self._record.blocks[block].unused_after = self._now()
 
 
-def _storage(tensor: torch.Tensor) -> StorageWeakRef | None:
+def storage_reference(tensor: torch.Tensor) -> StorageWeakRef | None:
     tensor = local_of(tensor)
     return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppc._base.errors import Error, Location, bad_input, fault
 from ppc._base.spreading import HELD, Handover, LayerCall, is_dtensor
 from ppc._costs.costs import size_expression, tensors_in
+from ppc._costs.lifetimes import storage_reference
 from ppc._fakes.labels import by_name, reads_only_the_type, written_by
 from ppc._spread.cut_axes import CutAxes
 from ppc._spread.groups import flat
@@ -55,10 +55,6 @@ def _is_in_dtensor() -> bool:
     return any(os.path.join("distributed", "tensor") in x.f_code.co_filename for x, _ in frames)
 
 
-def _storage(tensor: Tensor) -> StorageWeakRef | None:
-    return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
-
-
 class Watch(TorchDispatchMode):
     """As the innermost mode, it has the others see a DTensor's operations as local ones."""
 
@@ -78,7 +74,8 @@ class Watch(TorchDispatchMode):
         self._axes = CutAxes()
         self._may_cut_by_hand = False  # Nothing shows that the part it takes depends on its rank.
         self._held = [(each, vars(each)[HELD]) for each in weights if HELD in vars(each)]
-        self._varying = {_storage(each) for each, held in self._held if held.is_cut}
+        self._varying = {storage_reference(each) for each, held in self._held if held.is_cut}
+        self._inputs: list[Tensor] = []
         self._backward = False
         self._hooks: list[Any] = []
         self._faults: list[Error] = []
@@ -116,10 +113,11 @@ class Watch(TorchDispatchMode):
             self._axes.of[tensor] = axis
 
     def forward_begins(self, inputs: list[Tensor]) -> None:
+        self._inputs = inputs
         for index, axis in self._handover.arriving:
             self.note_part(inputs[index], axis)
 
-    def forward_ended(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def forward_ended(self, outputs: list[Tensor]) -> None:
         parts = {index: each for index, each in enumerate(outputs) if self._varies(each)}
         self._handover.leaving = tuple((at, self._axes.of.get(x)) for at, x in parts.items())
         for output in parts.values():
@@ -127,8 +125,8 @@ class Watch(TorchDispatchMode):
                 self._refuse("an output differs", _PAIR_IT)
             elif output.requires_grad:
                 self._hooks.append(output.register_hook(lambda each: self._set(each, True)))
-        for index in set(range(len(inputs))) - dict(self._handover.arriving).keys():
-            self._check_gradient(inputs[index], "an input", _PAIR_IT)
+        for index in set(range(len(self._inputs))) - dict(self._handover.arriving).keys():
+            self._check_gradient(self._inputs[index], "an input", _PAIR_IT)
         for tensor, held in self._held:
             if not held.is_cut:
                 remedy = 'give its module the style "replicated_with_grad_allreduce"'
@@ -166,10 +164,10 @@ class Watch(TorchDispatchMode):
         )
 
     def _varies(self, tensor: Tensor) -> bool:
-        return tensor.layout == torch.strided and _storage(tensor) in self._varying
+        return tensor.layout == torch.strided and storage_reference(tensor) in self._varying
 
     def _set(self, tensor: Tensor, varies: bool) -> None:
-        (self._varying.add if varies else self._varying.discard)(_storage(tensor))
+        (self._varying.add if varies else self._varying.discard)(storage_reference(tensor))
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
