@@ -213,7 +213,9 @@ TEST_SUITE("layers") {
     CHECK(says(Call("group: TENSOR"), "(expert parallelism)") == "assumed");
     CHECK(says(Call("group: TENSOR") + Call("group: EXPERT"), " parallelism)") == "nothing");
     CHECK(says(Call("group: DATA"), "(tensor and expert parallelism)") == "assumed");
-    CHECK(says(Call("group: DATA"), "weightless") == "assumed");
+    // A replica with no data adds zeros to a sum, but it has nothing to give to a gather.
+    CHECK(says(Call("group: DATA"), "weightless") == "nothing");
+    CHECK(says(Call("group: DATA kind: ALL_GATHER", "F32"), "weightless") == "assumed");
     CHECK(says(Call("group: TENSOR"), "1 collective inside layers") == "proved");
     CHECK(says(Call("group: TENSOR when: '0'"), "inside layers") == "nothing");
   }

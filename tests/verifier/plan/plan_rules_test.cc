@@ -269,10 +269,10 @@ TEST_SUITE("plans") {
 
   TEST_CASE("a collective on a stream of its own no longer blocks the messages") {
     Edit edit = Loose().MoveBefore(0, "LOSS", "0RECV_B1");
-    CHECK(edit.Verdict(Semantics::kStreams) == "deadlock");
-    edit.collective("LOSS").set_stream(1);
     CHECK(edit.Verdict(Semantics::kStreams) == "ok");
     CHECK(edit.Verdict() == "deadlock");
+    edit.collective("LOSS").set_stream(0);
+    CHECK(edit.Verdict(Semantics::kStreams) == "deadlock");
   }
 
   TEST_CASE("a slot is large enough") {
