@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import sympy
-import torch
 
 from ppc._base.errors import Error, bad_input, fault
 from ppc._base.expressions import Expr, Point, Select, evaluate, is_expressible, symbol, to_text
@@ -30,12 +29,6 @@ class _Shared:
 
     def at(self, point: Point) -> Times:
         return Times(*(each / self.members for each in self.whole.at(point)))
-
-
-def pretend(model: Model, layers: list[Layer], axes: Axes, device: torch.device) -> Spread:
-    spread = Spread(layers, axes, model._styles, device)
-    spread.use_stand_ins(layers)
-    return spread
 
 
 def lengths_to_cut(model: Model, layers: list[Layer], spread: Spread) -> list[Expr]:

@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -28,6 +29,7 @@ _DESCRIBING = re.compile(
     "|(empty|full|ones|zeros)_like|new_(empty|full|ones|zeros)"
 )
 _CONVERTING = ("bfloat16", "cpu", "cuda", "double", "float", "half", "to")
+_SETTING_FOR = {"fully_shard": "zero=3", "parallelize_module": "tensor=N and tp_plan="}
 
 STATE_DICT = (
     "call `state = pipe.full_state_dict()` on every rank; on rank 0, pass that to torch.save, "
@@ -86,11 +88,19 @@ class _Absent:
         return result
 
     def refuse(self) -> NoReturn:
+        for frame, _ in traceback.walk_stack(None):
+            if setting := _SETTING_FOR.get(name := frame.f_code.co_name):
+                raise bad_input(
+                    f"`{self._absence.name}` was given to {name}, but a ppc.Pipeline has it "
+                    "already, and such parameters are not supported",
+                    f"leave the model whole, and pass {setting} to ppc.parallelize",
+                )
         if self._absence.rank is None:
             raise bad_input(
                 f"`{self._absence.name}` has no values: a ppc.Pipeline has sharded it, and put "
                 "another tensor in its place",
-                "make the optimizer after the pipeline, from pipe.parameters()",
+                "make the optimizer after the pipeline, from pipe.parameters(). If another layer "
+                "needs this tensor, register it there too",
             )
         raise bad_input(
             f"`{self._absence.name}` has no values here: a ppc.Pipeline put its layer on rank "

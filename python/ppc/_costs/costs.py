@@ -14,9 +14,9 @@ from torch.utils import flop_counter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppc._base.expressions import Expr, Point, evaluate, product
+from ppc._base.operators import by_name, tensors_in, written_by
 from ppc._costs.lifetimes import Recorder, Recording
 from ppc._costs.lifetimes import size_expression as size_expression
-from ppc._costs.lifetimes import tensors_in as tensors_in
 from ppc._costs.memory import Memory, memory_at
 
 
@@ -187,9 +187,8 @@ class Meter(TorchDispatchMode):
         result = operation(*arguments, **keywords)
         inputs, outputs = tensors_in((arguments, keywords)), tensors_in(result)
         if operation._schema.is_mutable:
-            pairs = zip(operation._schema.arguments, arguments, strict=False)
-            written = [x for form, x in pairs if form.alias_info and form.alias_info.is_write]
-            storages = self._parameters.keys() & map(_storage_of, tensors_in(written))
+            written = written_by(operation, by_name(operation, arguments, keywords))
+            storages = self._parameters.keys() & map(_storage_of, written)
             self._written |= {self._parameters[each] for each in storages}
         if inputs and outputs and splits_an_axis(operation, inputs[0], outputs[0]):
             sizes = [each if type(each) is int else -1 for each in outputs[0].shape]

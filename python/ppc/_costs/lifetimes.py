@@ -17,16 +17,15 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ppc._base.expressions import Expr
 from ppc._base.modes import noting_eval_mode
+from ppc._base.operators import tensors_in
 from ppc._base.spreading import LayerCall, local_of, present_spread
 from ppc._costs.kernels import Kernel, Operand, formula_for
 
 NEVER = math.inf
 _aten = torch.ops.aten
-_SCALARS = {type(None), bool, int, float, torch.SymInt, torch.dtype, torch.device}
 
 
 @dataclass
@@ -98,16 +97,6 @@ class Recording:
 
 def size_expression(size: Any) -> Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """For an operator's arguments and results, this is several times as fast as a pytree."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if type(value) in (tuple, list, dict):
-        members = value.values() if type(value) is dict else value
-        return [x for each in members if type(each) not in _SCALARS for x in tensors_in(each)]
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _plain(value: Any) -> Any:

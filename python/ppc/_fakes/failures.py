@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ppc._base.errors import Diagnostic, Error
 from ppc._base.expressions import Point, describe
 from ppc._base.layers import own_frame
+from ppc._base.operators import by_name, written_by
 from ppc._base.values import DTYPE_NAMES, TENSOR, TensorType, Values
 from ppc._fakes.fake_run import (
     Call,
@@ -20,7 +21,7 @@ from ppc._fakes.fake_run import (
     needs_data,
     run_at_sizes,
 )
-from ppc._fakes.labels import by_name, storage_of, written_by
+from ppc._fakes.labels import storage_of
 from ppc._fakes.stand_ins import standing_in
 from ppc._fakes.trials import for_real
 from ppc._state.containers import Container

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ppc._costs.costs import tensors_in
+from ppc._base.operators import tensors_in
 from ppc._fakes.guesses import Guesser
 from ppc._fakes.trials import Trial
 

@@ -18,8 +18,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ppc._base.operators import by_name, reads_only_the_type, tensors_in, written_by
 from ppc._cluster.absent import is_absent
-from ppc._costs.costs import tensors_in
 from ppc._fakes.guesses import Guesser
 
 _aten = torch.ops.aten
@@ -65,23 +65,6 @@ class _Memory:
 def storage_of(tensor: torch.Tensor) -> int:
     dense = tensor.layout == torch.strided and not (tensor.is_nested or is_absent(tensor))
     return int(tensor.untyped_storage()._cdata) if dense else id(tensor)
-
-
-def reads_only_the_type(operation: Any) -> bool:
-    name = operation.overloadpacket.__name__
-    return bool(name.startswith("new_") or name.endswith("_like"))
-
-
-def by_name(operation: Any, arguments: Any, keywords: Any) -> dict[str, Any]:
-    names = (each.name for each in operation._schema.arguments)
-    return {**dict(zip(names, arguments, strict=False)), **keywords}
-
-
-def written_by(operation: Any, named: dict[str, Any]) -> list[torch.Tensor]:
-    declared = operation._schema.arguments
-    return tensors_in(
-        [named.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
-    )
 
 
 class Labels(TorchDispatchMode):

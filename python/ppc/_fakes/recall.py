@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
-from ppc._costs.costs import tensors_in
+from ppc._base.operators import tensors_in
 from ppc._fakes.kernel_gaps import FakeMode
 
 _CONSTANTS = {

@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ppc._base.errors import Error, Location, bad_input
 from ppc._base.layers import Layer
+from ppc._base.operators import by_name, reads_only_the_type, tensors_in, written_by
 from ppc._base.spreading import SPLITTABLE
-from ppc._costs.costs import tensors_in
-from ppc._fakes.labels import by_name, reads_only_the_type, storage_of, written_by
+from ppc._fakes.labels import storage_of
 
 # The result of each of these vanishes only if all its terms do, and a term if any factor does.
 _SUMS: dict[str, tuple[tuple[str, ...], ...]] = {

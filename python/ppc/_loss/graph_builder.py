@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from ppc._base.errors import Location
 from ppc._base.expressions import Expr
-from ppc._costs.costs import tensors_in
+from ppc._base.operators import tensors_in
 from ppc._fakes.guesses import Guesser
 from ppc._loss.calls import calling_frame, storage_of
 from ppc._loss.graph import Node, Source

@@ -17,10 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ppc._base.capturing import capturing
+from ppc._base.operators import by_name, reads_only_the_type, written_by
 from ppc._cluster.absent import is_absent
 from ppc._cluster.distributed import own_random_state
 from ppc._fakes.fake_run import quietly
-from ppc._fakes.labels import by_name, reads_only_the_type, written_by
 from ppc._fakes.stand_ins import StandIns, Store, standing_in
 from ppc._split.quick_fakes import active_fake_mode, fake, outline, run_fake
 from ppc._split.structures import operands_in

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -207,20 +207,23 @@ class Spread:
             for key, value in attributes.items()
         ]
 
-    def use_stand_ins(self, layers: list[Layer]) -> None:
-        """For weights of this rank's sizes, on the meta device."""
+    @classmethod
+    def pretending(
+        cls, layers: list[Layer], axes: Axes, styles: Styles, device: torch.device
+    ) -> Self:
+        """With stand-ins of this rank's sizes for the weights, on the meta device."""
+        spread = cls(layers, axes, styles, device)
         weights = {}
         for name, weight in (each for layer in layers for each in layer.named_parameters()):
             if weight not in weights and weight.layout == torch.strided:
-                cut = self.cut_of(weight)
+                cut = spread.cut_of(weight)
                 blank = torch.empty_like(weight, device="meta")
-                blank = (
-                    blank if cut == Cut() else blank.new_empty(cut.local_shape(weight, self.axes))
-                )
+                blank = blank if cut == Cut() else blank.new_empty(cut.local_shape(weight, axes))
                 weights[weight] = nn.Parameter(blank, weight.requires_grad)
                 vars(weights[weight]).update(vars(weight))
                 vars(weights[weight])[HELD] = Held(name, cut.dimension is not None, cut.is_expert)
-        self.use(layers, weights)
+        spread.use(layers, weights)
+        return spread
 
     def in_place(self) -> AbstractContextManager[list[Entry]]:
         """Puts what `use` was given into the modules."""

@@ -19,10 +19,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppc._base.errors import Error, Location, bad_input, fault
+from ppc._base.operators import by_name, reads_only_the_type, tensors_in, written_by
 from ppc._base.spreading import HELD, Handover, LayerCall, is_dtensor
-from ppc._costs.costs import size_expression, tensors_in
+from ppc._costs.costs import size_expression
 from ppc._costs.lifetimes import storage_reference
-from ppc._fakes.labels import by_name, reads_only_the_type, written_by
 from ppc._spread.cut_axes import CutAxes
 from ppc._spread.groups import flat
 from ppc._spread.links import calling_line

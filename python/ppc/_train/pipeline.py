@@ -164,10 +164,12 @@ class Pipeline(Part):
     def _check_layers(self, layers: list[Layer], styles: Styles) -> None:
         for layer in layers:
             refuse_distributed(layer.module, layer.title)
-        spread = Spread(layers, self.plan._axes, styles, self.device)
-        if self.plan.tensor * self.plan.expert > 1:
-            spread.use_stand_ins(layers)
-        with spread.in_place():
+        axes = self.plan._axes
+        with (
+            Spread.pretending(layers, axes, styles, self.device).in_place()
+            if axes.tensor * axes.expert > 1
+            else nullcontext()
+        ):
             self.plan._check_layers(layers, self.device)
         self.plan._check_costs(layers, self.device, styles)
 

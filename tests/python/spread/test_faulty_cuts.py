@@ -82,6 +82,13 @@ class Clamping(nn.Linear):
         return super().forward(x)
 
 
+class ClampingByKeyword(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            torch.clamp(self.weight, -0.1, 0.1, out=self.weight)
+        return super().forward(x)
+
+
 def data(rows):
     return torch.randn(2, rows, 4, 8, generator=torch.Generator().manual_seed(1)).unbind()
 
@@ -140,8 +147,9 @@ def test_experts_that_normalise_their_weights():
         compiled(layers, {"experts": ["*.experts"]}, expert=2, pipeline=1, world_size=2)
 
 
-def test_a_layer_that_writes_to_a_sharded_weight():
-    model = ppc.capture(made(lambda: Clamping(8, 8)), F.mse_loss, data(2))
+@pytest.mark.parametrize("kind", [Clamping, ClampingByKeyword])
+def test_a_layer_that_writes_to_a_sharded_weight(kind):
+    model = ppc.capture(made(lambda: kind(8, 8)), F.mse_loss, data(2))
     ppc.compile(model, **JOB, pipeline=1, world_size=2)
     with pytest.raises(ppc.Error, match="writes to one of its parameters"):
         ppc.compile(model, **JOB, pipeline=1, world_size=2, zero=1)

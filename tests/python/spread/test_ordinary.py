@@ -117,6 +117,11 @@ def refusals(rank):
         ppc.Error, match=r"(?s)`up\.weight` of layer `0`.*parallelize_module.*tensor=N"
     ):
         pipeline(cut, pipeline=1)
+    with pipeline(late := made(Block, Block), pipeline=2):
+        with pytest.raises(ppc.Error, match=r"(?s)fully_shard.*zero=3"):
+            fully_shard(late[1 - rank], mesh=mesh)
+        with pytest.raises(ppc.Error, match=r"(?s)parallelize_module.*tensor=N"):
+            parallelize_module(late[1 - rank], mesh, {"up": STYLES["*.up"]})
     early = torch.optim.SGD(layers.parameters(), 0.1)
     with pipeline(layers, pipeline=1, zero=1) as pipe:
         pipe.train_step(*data(4))
