@@ -13,8 +13,8 @@ def is_capturing() -> bool:
 
 
 @contextmanager
-def capturing() -> Iterator[None]:
-    token = _CAPTURING.set(True)
+def capturing(is_on: bool = True) -> Iterator[None]:
+    token = _CAPTURING.set(is_on)
     try:
         yield
     finally:

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from ppc._base.errors import Location
 from ppc._base.expressions import Expr
 
 # The custom functions that a backward pass can be split around, and whether each communicates.
@@ -96,7 +95,6 @@ class Watch(Protocol):
     """Follows one forward and backward pass of a layer."""
 
     calls: list[LayerCall]
-    inner_sizes: dict[tuple[int, ...], Location | None]  # of each cut axis that is split, and where
 
     def running(self, backward: bool) -> AbstractContextManager[Any]: ...
     def forward_begins(self, inputs: list[torch.Tensor]) -> None: ...

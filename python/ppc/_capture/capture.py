@@ -221,7 +221,7 @@ class _Reader:
     @collecting_rarely()
     def read_again(self, model: Model, axes: Axes) -> Model:
         layers = [each.layer for each in self.calls]
-        spread = Spread.pretending(layers, axes, model._styles, self._device)
+        spread = spreading.spread_of(model, layers, axes, self._device)
         lengths = spreading.lengths_to_cut(model, layers, spread)
         conditions, assumptions = spreading.multiples(lengths, axes.tensor)
         domain = functools.reduce(Domain.where, conditions, self.domain)

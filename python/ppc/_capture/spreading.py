@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import sympy
+import torch
 
 from ppc._base.errors import Error, bad_input, fault
 from ppc._base.expressions import Expr, Point, Select, evaluate, is_expressible, symbol, to_text
@@ -29,6 +30,13 @@ class _Shared:
 
     def at(self, point: Point) -> Times:
         return Times(*(each / self.members for each in self.whole.at(point)))
+
+
+def spread_of(model: Model, layers: list[Layer], axes: Axes, device: torch.device) -> Spread:
+    spread = Spread.pretending(layers, axes, model._styles, device)
+    usages = (usage for layer in model.layers for _, usage in layer.counted.paths)
+    spread.whole_reshapes = {x for each in usages for run in each.recordings for x in run.reshapes}
+    return spread
 
 
 def lengths_to_cut(model: Model, layers: list[Layer], spread: Spread) -> list[Expr]:
@@ -56,29 +64,12 @@ def as_spread(
     first: CapturedLayer, again: CapturedLayer, calls: Sequence[LayerCall], spread: Spread
 ) -> CapturedLayer:
     """Its times are those of the first capture, which may have measured them."""
-    _check_inner_sizes(first, again)
     is_cut = any(
         not x.is_expert and x.shape != y.shape
         for x, y in zip(again.weights.each, first.weights.each, strict=True)
     )
     costs = _Shared(first.costs, spread.axes.tensor) if is_cut else first.costs
     return replace(again, costs=costs, calls=tuple(calls), whole_inputs=first.inputs)
-
-
-def _check_inner_sizes(first: CapturedLayer, again: CapturedLayer) -> None:
-    """A rank must have fewer heads, say, and not smaller ones."""
-    whole, cut = (
-        [x for _, usage in each.counted.paths for x in usage.recordings] for each in (first, again)
-    )
-    for sizes, line in (x for each in cut for x in each.cut_inner_sizes.items()):
-        if not any(sizes in each.inner_sizes for each in whole):
-            raise fault(
-                "shape-mismatch",
-                f"once it is cut, layer `{first.name}` splits an axis into parts of {list(sizes)}, "
-                "which the whole layer does not, so it would compute something else",
-                "fix the size of the parts and not their number, as in view(b, s, -1, head_size)",
-                *filter(None, [line]),
-            )
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppc._base.expressions import Expr, Point, evaluate, product
 from ppc._base.operators import by_name, tensors_in, written_by
+from ppc._base.reshapes import Reshape, is_reshape, present_shape, reshape_between
 from ppc._costs.lifetimes import Recorder, Recording
 from ppc._costs.lifetimes import size_expression as size_expression
 from ppc._costs.memory import Memory, memory_at
@@ -149,11 +150,6 @@ def _flops(operation: Any, arguments: Any, keywords: Any, result: Any) -> Expr |
     return formula and size_expression(formula(*arguments, **keywords, out_val=result))
 
 
-def splits_an_axis(operation: Any, given: torch.Tensor, result: torch.Tensor) -> bool:
-    views = torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
-    return operation in views and bool(result.dim() > given.dim())
-
-
 class Meter(TorchDispatchMode):
     """Counts the work of one forward pass on fake tensors, and records its memory."""
 
@@ -163,7 +159,7 @@ class Meter(TorchDispatchMode):
         self._from_weights = set(map(_storage_of, weights))  # with their casts and transposes
         self._parameters = {_storage_of(each): each.requires_grad for each in parameters}
         self._written: set[bool] = set()
-        self._inner_sizes: set[tuple[int, ...]] = set()
+        self._reshapes: set[Reshape] = set()
         self._totals: dict[str, list[Expr]] = {name: [] for name in _COUNTS}
 
     @contextmanager
@@ -177,7 +173,7 @@ class Meter(TorchDispatchMode):
         """`names` has our symbols by PyTorch's. The backward pass, if wanted, uses up the graph."""
         counts = {name: sympy.Add(*terms) for name, terms in self._totals.items()}
         recording = self._recorder.finish(outputs, names, backward)
-        recording.written, recording.inner_sizes = self._written, self._inner_sizes
+        recording.written, recording.reshapes = self._written, self._reshapes
         return Usage(**counts, recordings=(recording,))
 
     def __torch_dispatch__(
@@ -190,9 +186,8 @@ class Meter(TorchDispatchMode):
             written = written_by(operation, by_name(operation, arguments, keywords))
             storages = self._parameters.keys() & map(_storage_of, written)
             self._written |= {self._parameters[each] for each in storages}
-        if inputs and outputs and splits_an_axis(operation, inputs[0], outputs[0]):
-            sizes = [each if type(each) is int else -1 for each in outputs[0].shape]
-            self._inner_sizes |= {tuple(sizes[at:]) for at in range(1, len(sizes))}
+        if is_reshape(operation):
+            self._reshapes.add(reshape_between(present_shape(inputs[0]), present_shape(result)))
         if operation.is_view or not outputs:
             return result
         self._totals["operations"].append(sympy.Integer(1))

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ppc._base.expressions import Expr
 from ppc._base.modes import noting_eval_mode
 from ppc._base.operators import tensors_in
+from ppc._base.reshapes import Reshape
 from ppc._base.spreading import LayerCall, local_of, present_spread
 from ppc._costs.kernels import Kernel, Operand, formula_for
 
@@ -84,8 +85,7 @@ class Recording:
     outside_bytes: int = 0  # of the tensors that it reads from closures and globals
     eval_kinds: set[str] = field(default_factory=set)  # of the modules that it found in eval mode
     calls: list[LayerCall] = field(default_factory=list)
-    inner_sizes: set[tuple[int, ...]] = field(default_factory=set)  # of axes that views split
-    cut_inner_sizes: dict[tuple[int, ...], Any] = field(default_factory=dict)  # see Watch
+    reshapes: set[Reshape] = field(default_factory=set)
     written: set[bool] = field(default_factory=set)  # of each parameter written: whether it trains
 
     complete: bool = False  # whether the backward pass was followed too
@@ -186,7 +186,7 @@ class Recorder(TorchDispatchMode):
             failure = error
         if watch:
             watch.finish(failure)
-            record.calls, record.cut_inner_sizes = watch.calls, watch.inner_sizes
+            record.calls = watch.calls
         del failure  # Its frames hold the tensors.
         record.outside_bytes = sum(e.numel() * e.element_size() for e in self._outside.values())
         self._outside.clear()

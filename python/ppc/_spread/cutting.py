@@ -148,7 +148,13 @@ class Cutting:
             )
         for module in found:
             name, count = self._names[module], experts.count_experts(module)
-            if count is None or list(module.buffers()):
+            for buffer, _ in module.named_buffers():
+                raise bad_input(
+                    f"the experts of `{name}` have the buffer `{buffer}`, which cannot be spread",
+                    "make it an nn.Parameter with requires_grad=False, and the experts on its "
+                    "first axis",
+                )
+            if count is None:
                 raise bad_input(f"the experts of `{name}` cannot be spread", experts.FORM)
             if not self.cuts.keys().isdisjoint(module.parameters()):
                 raise bad_input(f"tp_plan cuts the experts of `{name}`", "leave them out of it")

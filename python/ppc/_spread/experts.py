@@ -1,6 +1,7 @@
 """Spreads a module's experts over a group, and takes each token to the ranks of its experts."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ppc._base.capturing import is_capturing
+from ppc._base.capturing import capturing, is_capturing
 from ppc._base.errors import bad_input
 from ppc._cluster import dry_run
 
@@ -92,8 +93,8 @@ class Dispatcher:
             values = torch.randn(shape, generator=generator, device="cpu")
             return values.to(device, like.dtype)
 
-        def made_up_weight(like: Tensor) -> Tensor:
-            one = made_up(like.shape[1:], like) / like.size(-1) ** 0.5
+        def made_up_weight(like: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+            one = change(made_up(like.shape[1:], like)) / like.size(-1) ** 0.5
             return (
                 one.expand(like.shape)
                 if like.numel() > _MOST_COPIED
@@ -106,28 +107,39 @@ class Dispatcher:
             for name, each in x.named_parameters(recurse=False)
         ]
         modes = {each: vars(each)["training"] for each in module.modules()}
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+
+        def error_with(change: Callable[[Tensor], Tensor]) -> float:
+            for table, name, each in slots:
+                table[name] = made_up_weight(each, change)
+            x = change(made_up((rows, width), tokens))
+            w = made_up((rows, choices), weights).abs() + 1
+            chosen = (torch.arange(choices, device=device) % self._local).repeat(rows, 1)
+            together, ones = self._forward(x, chosen, w), w.new_ones(1, 1)
+            apart = [
+                sum(
+                    w[t, k] * self._forward(x[t, None], chosen[t, k].view(1, 1), ones)
+                    for k in range(choices)
+                )
+                for t in range(rows)
+            ]
+            return float((together - torch.cat(apart)).float().norm() / together.float().norm())
+
+        with (
+            _disable_current_modes(),
+            torch._C.DisableTorchFunction(),
+            torch.no_grad(),
+            capturing(False),
+        ):
             try:
-                for table, name, each in slots:
-                    table[name] = made_up_weight(each)
                 module.train(False)
-                x, w = made_up((rows, width), tokens), made_up((rows, choices), weights).abs() + 1
-                chosen = (torch.arange(choices, device=device) % self._local).repeat(rows, 1)
-                together, ones = self._forward(x, chosen, w), w.new_ones(1, 1)
-                apart = [
-                    sum(
-                        w[t, k] * self._forward(x[t, None], chosen[t, k].view(1, 1), ones)
-                        for k in range(choices)
-                    )
-                    for t in range(rows)
-                ]
-                differs = bool((together - torch.cat(apart)).norm() > 0.05 * together.norm())
+                if not math.isfinite(error := error_with(lambda values: values)):
+                    error = error_with(Tensor.abs)  # for a root or a logarithm
             finally:
                 for table, name, each in slots:
                     table[name] = each
                 for each, mode in modes.items():
                     vars(each)["training"] = mode
-        if differs:
+        if not error <= 0.05:
             raise bad_input(
                 f"`{self._name}` does not return the sum of the weights times the experts' results",
                 "normalise the weights, or drop tokens, before the call; ppc takes each token to "

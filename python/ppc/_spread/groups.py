@@ -18,6 +18,7 @@ from ppc._base.errors import bad_input, fault
 from ppc._base.values import DTYPE_NAMES
 
 _NUMBERS = itertools.count()
+_ON_BOOLEANS = {"SUM": "MAX", "MAX": "MAX", "PRODUCT": "MIN", "MIN": "MIN"}  # any() and all()
 
 
 class Link(Protocol):
@@ -107,8 +108,12 @@ class PlanGroup(dist.ProcessGroup):
         return "ppc"
 
     def allreduce(self, tensors: list[Tensor], options: Any = None) -> dist.Work:
-        for tensor in tensors:
-            name = _reduction(options, tensor, ("SUM", "AVG", "MAX", "MIN"))
+        for given in tensors:
+            if given.dtype == torch.bool:
+                tensor = given.view(torch.uint8)
+                name = _ON_BOOLEANS[_reduction(options, tensor, list(_ON_BOOLEANS))]
+            else:
+                tensor, name = given, _reduction(options, given, ("SUM", "AVG", "MAX", "MIN"))
             if self.filling_for and name == "AVG":
                 _refuse_filler("an average", "sum the values together with their count")
             if self.filling_for and name == "SUM" and _is_checkpointed():

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ppc._base.errors import fault, unknown_name
 from ppc._base.layers import Layer
+from ppc._base.reshapes import Reshape
 from ppc._base.spreading import HELD, Axes, Handover, Held, Styles, present_spread, spread_as
 from ppc._cluster import dry_run
 from ppc._spread import redirection
@@ -100,6 +101,7 @@ class Spread:
     ) -> None:
         self.axes = axes or Axes()
         self.was_asked = False  # for a group, by a layer
+        self.whole_reshapes: set[Reshape] = set()  # that the layers made before they were cut
         self._knows_job = axes is not None
         self._device = device
         self._channels = channels
@@ -177,7 +179,9 @@ class Spread:
     def watch(self, weights: list[torch.Tensor]) -> Watch | None:
         if not self._knows_job or self._channels:
             return None
-        self._watch = Watch(weights, self._name_of_group, self.axes.tensor, self.handover)
+        self._watch = Watch(
+            weights, self._name_of_group, self.axes.tensor, self.handover, self.whole_reshapes
+        )
         return self._watch
 
     def _name_of_group(self, registered: str) -> str | None:

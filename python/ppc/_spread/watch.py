@@ -9,7 +9,8 @@ import inspect
 import itertools
 import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,13 +18,15 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from ppc._base.errors import Error, Location, bad_input, fault
+from ppc._base.errors import Error, bad_input, fault
 from ppc._base.operators import by_name, reads_only_the_type, tensors_in, written_by
+from ppc._base.reshapes import Reshape, present_size
 from ppc._base.spreading import HELD, Handover, LayerCall, is_dtensor
 from ppc._costs.costs import size_expression
 from ppc._costs.lifetimes import storage_reference
-from ppc._spread.cut_axes import CutAxes
+from ppc._spread.cut_axes import CutAxes, Outcome
 from ppc._spread.groups import flat
 from ppc._spread.links import calling_line
 
@@ -64,15 +67,16 @@ class Watch(TorchDispatchMode):
         group_of: Callable[[str], str | None],
         members: int,
         handover: Handover,
+        whole_reshapes: Set[Reshape],
     ) -> None:
         super().__init__()
         self.calls: list[LayerCall] = []
-        self.inner_sizes: dict[tuple[int, ...], Location | None] = {}
         self.is_running = False
         self._group_of = group_of
         self._members, self._handover = members, handover
-        self._axes = CutAxes()
-        self._may_cut_by_hand = False  # Nothing shows that the part it takes depends on its rank.
+        self._axes = CutAxes(members, whole_reshapes, self._varies)
+        self._shares: Any = WeakTensorKeyDictionary()  # of whole tensors, with where they start
+        self._shares_read: dict[object, set[int]] = defaultdict(set)  # the starts, by storage
         self._held = [(each, vars(each)[HELD]) for each in weights if HELD in vars(each)]
         self._varying = {storage_reference(each) for each, held in self._held if held.is_cut}
         self._inputs: list[Tensor] = []
@@ -97,7 +101,7 @@ class Watch(TorchDispatchMode):
         if group != "tensor":
             return
         is_sum = kind in ("ALL_REDUCE", "REDUCE_SCATTER") and given.is_floating_point()
-        if self._backward and is_sum and not (self._varies(given) or self._may_cut_by_hand):
+        if self._backward and is_sum and not (self._varies(given) or self._may_cut_by_hand()):
             self._fail(
                 "the backward pass sums a gradient over the tensor group that each rank has whole "
                 "already, which would multiply it",
@@ -110,7 +114,7 @@ class Watch(TorchDispatchMode):
         """Each rank has another. `axis` is the one that is cut, counted from the last."""
         self._set(tensor, True)
         if axis is not None:
-            self._axes.of[tensor] = axis
+            self._axes.note(tensor, axis)
 
     def forward_begins(self, inputs: list[Tensor]) -> None:
         self._inputs = inputs
@@ -119,7 +123,7 @@ class Watch(TorchDispatchMode):
 
     def forward_ended(self, outputs: list[Tensor]) -> None:
         parts = {index: each for index, each in enumerate(outputs) if self._varies(each)}
-        self._handover.leaving = tuple((at, self._axes.of.get(x)) for at, x in parts.items())
+        self._handover.leaving = tuple((at, self._axes.axis_of(x)) for at, x in parts.items())
         for output in parts.values():
             if not self._handover.may_be_cut or output.dim() < 2:
                 self._refuse("an output differs", _PAIR_IT)
@@ -158,10 +162,8 @@ class Watch(TorchDispatchMode):
         message = f"{what} between the ranks of the tensor group, and nothing sums or gathers it"
         self._fail(message, f"in tp_plan, {remedy}")
 
-    def _fail(self, message: str, remedy: str) -> None:
-        self._faults.append(
-            fault("gradient-mismatch", message, remedy, *filter(None, [calling_line()]))
-        )
+    def _fail(self, message: str, remedy: str, code: str = "gradient-mismatch") -> None:
+        self._faults.append(fault(code, message, remedy, *filter(None, [calling_line()])))
 
     def _varies(self, tensor: Tensor) -> bool:
         return tensor.layout == torch.strided and storage_reference(tensor) in self._varying
@@ -181,9 +183,11 @@ class Watch(TorchDispatchMode):
             operation, arguments, result
         ):
             return result
+        if not self._backward:
+            self._note_shares(operation, operands, tensors_in(result))
         if not any(map(self._varies, operands)):
-            self._may_cut_by_hand |= self._takes_a_share(operation, operands, result)
-        elif not reads_only_the_type(operation):
+            return result
+        if not reads_only_the_type(operation):
             named, results = by_name(operation, arguments, keywords), tensors_in(result)
             for each in results + written_by(operation, named):
                 self._set(each, True)
@@ -194,23 +198,33 @@ class Watch(TorchDispatchMode):
     def _follow_axes(
         self, operation: Any, named: dict[str, Any], operands: list[Tensor], results: list[Tensor]
     ) -> None:
-        if sizes := self._axes.parts_made(operation, operands[0], results[0]):
-            self.inner_sizes.setdefault(sizes, calling_line())
-        if not self._axes.follow(operation, named, operands, results):
+        outcome = self._axes.follow(operation, named, operands, results)
+        if outcome is Outcome.OTHER_PARTS:
+            self._fail(
+                "a reshape gives each rank of the tensor group smaller parts than the whole layer "
+                "has, and not fewer, so it would compute something else",
+                "fix the size of the parts and not their number, as in view(b, s, -1, head_size)",
+                "shape-mismatch",
+            )
+        elif outcome:
             self._fail(
                 f"`{operation.overloadpacket.__name__}` mixes values along an axis of which each "
                 "rank of the tensor group has only a part",
                 _GATHER_IT,
             )
 
-    def _takes_a_share(self, operation: Any, operands: list[Tensor], result: Any) -> bool:
-        if self._backward or operation.overloadpacket not in _SLICING or _is_in_dtensor():
-            return False
-        counts = (each.numel() for each in (operands[0], tensors_in(result)[0]))
-        whole, part = (
-            each.node.hint if isinstance(each, torch.SymInt) else each for each in counts
-        )
-        return bool(operands[0].requires_grad and part and whole == self._members * part)
+    def _note_shares(self, operation: Any, operands: list[Tensor], results: list[Tensor]) -> None:
+        for each in (x for x in operands if x in self._shares):
+            self._shares_read[storage_reference(each)].add(self._shares[each])
+        if operation.overloadpacket not in _SLICING or self._varies(whole := operands[0]):
+            return
+        count = present_size(whole.numel()) if whole.requires_grad and not _is_in_dtensor() else -1
+        for part in (x for x in results if present_size(x.numel()) * self._members == count):
+            self._shares[part] = present_size(part.storage_offset())
+
+    def _may_cut_by_hand(self) -> bool:
+        """Whether it reads only one rank's share of a tensor, and so perhaps its own rank's."""
+        return any(len(starts) == 1 for starts in self._shares_read.values())
 
     # With real tensors, the operator has called the group, which has noted it.
     def _note_functional(self, operation: Any, arguments: Any, result: Any) -> bool:

@@ -16,7 +16,6 @@ from ppc._model.data import Data
 from ppc._model.model import Model
 from ppc._split.split import Split
 from ppc._split.study import cause_of, place_of
-from ppc._spread.spread import Spread
 from ppc._whole.fitting import fit
 from ppc._whole.rehearsal import LayerFailedError, Rehearsals, Returned
 from ppc._whole.sampled import describe_sampled
@@ -34,7 +33,7 @@ def sample_again(
     axes: Axes,
 ) -> Model:
     """`as_batch` turns a sample's fields into `(x, y)`."""
-    spread = Spread.pretending(layers, axes, model._styles, split.study.device)
+    spread = spreading.spread_of(model, layers, axes, split.study.device)
     lengths = spreading.lengths_to_cut(model, layers, spread)
     batches = sizes.batches({x.name for each in lengths for x in each.free_symbols}, axes.tensor)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from spread.test_own_collectives import JOB, STYLES, Block, assert_same_gradients, made
 from torch import nn
 from torch.distributed.nn.functional import all_reduce
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
 
 CUTS = {"*.up.weight": Shard(0), "*.up.bias": Shard(0), "*.down.weight": Shard(1)}
@@ -57,23 +57,40 @@ class Stack(nn.Module):
 
 
 class Experts(nn.Module):
-    def __init__(self, weighing):
+    def __init__(self, weighing, activation):
         super().__init__()
+        self.activation = activation
         self.weight, self.weighing = nn.Parameter(torch.randn(4, 8, 8) / 3), weighing
 
     def forward(self, tokens, indices, weights):
-        results = torch.einsum("th,tkho->tko", tokens, self.weight[indices])
+        if ppc.is_capturing():
+            return tokens @ self.weight.sum(0) * weights.sum(1, keepdim=True).square()
+        results = self.activation(torch.einsum("th,tkho->tko", tokens, self.weight[indices]))
         return (results * self.weighing(weights)[..., None]).sum(1)
 
 
 class Mixture(nn.Module):
-    def __init__(self, weighing=lambda x: x):
+    def __init__(self, weighing=lambda x: x, activation=torch.tanh):
         super().__init__()
-        self.gate, self.experts = nn.Linear(8, 4), Experts(weighing)
+        self.gate, self.experts = nn.Linear(8, 4), Experts(weighing, activation)
 
     def forward(self, x):
         weights, indices = self.gate(tokens := x.flatten(0, 1)).topk(2)
         return self.experts(tokens, indices, weights).view_as(x)
+
+
+class CutByHand(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.norm = nn.Parameter(torch.ones(8)), nn.LayerNorm(8)
+
+    def forward(self, x):
+        mesh = ppc.device_mesh()["tensor"]
+        whole = DTensor.from_local(x * self.scale, mesh, [Replicate()])
+        part = whole.to_local(grad_placements=[Partial()]).chunk(mesh.size(), 1)
+        return DTensor.from_local(
+            self.norm(part[mesh.get_local_rank()]), mesh, [Shard(1)]
+        ).full_tensor()
 
 
 class Clamping(nn.Linear):
@@ -101,12 +118,44 @@ def of_mlps(blocks="*"):
     return {f"{blocks}.mlp.up": "colwise", f"{blocks}.mlp.down": "rowwise"}
 
 
+TWICE = of_mlps() | {"*.norm": "replicated_with_grad_allreduce"}
+
+
 def shifted(x):
     return x + F.pad(x, (0, 0, 1, -1))
 
 
 def by_heads(x, *sizes):
     return x.unflatten(-1, sizes).softmax(-1).flatten(-2)
+
+
+def with_two_heads_in_the_batch(x):
+    heads = x.transpose(0, 1).reshape(x.size(1), 2 * x.size(0), -1).softmax(-1)
+    return heads.reshape(x.size(1), x.size(0), -1).transpose(0, 1)
+
+
+def attended(x, size):
+    heads = x.unflatten(-1, (-1, size)).transpose(1, 2)
+    return F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+
+
+def normed_after_attention(x):
+    return F.layer_norm(attended(x, 2), x.shape[-1:])
+
+
+def with_one_head_a_rank(x):
+    x = x.reshape(-1, 6).softmax(-1).view_as(x)
+    x = x.transpose(0, 1).reshape(x.size(1), -1, 6).flip(-1).view(*x.shape[1::-1], -1)
+    return attended(x.transpose(0, 1), 6)
+
+
+def interleaved(x):
+    return torch.stack([x[..., 1::2], x[..., ::2].sin()], -1).flatten(-2)
+
+
+def gated(x):
+    gate, values = x.chunk(2, -1)
+    return torch.cat([gate, gate * values], -1)
 
 
 def rms_norm(x):
@@ -122,11 +171,17 @@ def rms_norm(x):
         ([Block], {"*.up": "colwise"}, "as one rank of tensor 2"),
         ([Block], CUTS, "an output differs"),
         ([SummedTwice], CUTS, "would multiply it"),
-        ([Normed], of_mlps() | {"*.norm": "replicated_with_grad_allreduce"}, "would multiply it"),
+        ([Normed], TWICE, "would multiply it"),
         ([Mlp, lambda: nn.LayerNorm(8), Mlp], BY_SEQUENCE, "gradient of `1.weight` differs"),
         ([lambda: Mlp(lambda x: x.softmax(-1))], STYLES, "`_softmax` mixes values"),
         ([lambda: Mlp(lambda x: torch.cat(x.chunk(2, -1)[::-1], -1))], STYLES, "`split` mixes"),
-        ([lambda: Mlp(lambda x: by_heads(x, 2, -1))], STYLES, r"parts of \[3\]"),
+        ([lambda: Mlp(lambda x: by_heads(x, 2, -1))], STYLES, "smaller parts"),
+        ([lambda: Mlp(with_two_heads_in_the_batch)], STYLES, "smaller parts"),
+        ([lambda: Mlp(normed_after_attention)], STYLES, "`native_layer_norm` mixes values"),
+        ([lambda: Mlp(lambda x: x / x.std(-1)[..., None])], STYLES, "`div` mixes values"),
+        ([lambda: Mlp(lambda x: x * x.topk(2).values[..., :1])], STYLES, "`topk` mixes values"),
+        ([lambda: Mlp(lambda x: x.unflatten(-1, (-1, 2)).mT.flatten(2))], STYLES, "`addmm` mixes"),
+        ([lambda: Normed(gated)], TWICE, "would multiply it"),
         ([lambda: Mlp(rms_norm)], STYLES, "`mul` mixes values"),
     ],
 )
@@ -135,15 +190,26 @@ def test_a_faulty_tp_plan(kinds, tp_plan, words):
         compiled(made(*kinds), {"tp_plan": tp_plan}, tensor=2, pipeline=1, world_size=2)
 
 
-def test_a_block_that_mixes_a_cut_sequence():
+@pytest.mark.parametrize(
+    "mixing", [shifted, lambda x: x @ x.mT @ x, lambda x: F.avg_pool1d(x.mT, 3, 1, 1).mT]
+)
+def test_a_block_that_mixes_a_cut_sequence(mixing):
     cut = {"tp_plan": of_mlps("0.blocks.*"), "sequence_parallel": True}
     with pytest.raises(ppc.Error, match=r"(?s)mixes values.*leave out sequence_parallel"):
-        compiled(made(lambda: Stack(lambda: Normed(shifted))), cut, tensor=2, world_size=2)
+        compiled(made(lambda: Stack(lambda: Normed(mixing))), cut, tensor=2, world_size=2)
 
 
-def test_experts_that_normalise_their_weights():
-    layers = made(lambda: Mixture(lambda x: x.softmax(-1)))
+@pytest.mark.parametrize("activation", [torch.tanh, torch.sqrt])
+def test_experts_that_normalise_their_weights(activation):
+    layers = made(lambda: Mixture(lambda x: x.softmax(-1), activation))
     with pytest.raises(ppc.Error, match="normalise the weights"):
+        compiled(layers, {"experts": ["*.experts"]}, expert=2, pipeline=1, world_size=2)
+
+
+def test_experts_with_a_buffer():
+    layers = made(Mixture)
+    layers[0].experts.register_buffer("scale", torch.ones(4))
+    with pytest.raises(ppc.Error, match="have the buffer `scale`"):
         compiled(layers, {"experts": ["*.experts"]}, expert=2, pipeline=1, world_size=2)
 
 
@@ -165,6 +231,12 @@ def near_misses(rank):
         ),
         ([Stack], {"tp_plan": of_mlps("0.blocks.[02]"), "sequence_parallel": True}, "tensor"),
         ([lambda: Mlp(lambda x: by_heads(x, -1, 6))], {"tp_plan": STYLES}, "tensor"),
+        (
+            [lambda: Mlp(lambda x: with_one_head_a_rank(interleaved(x)))],
+            {"tp_plan": STYLES},
+            "tensor",
+        ),
+        ([CutByHand], {"tp_plan": {"*.norm": "replicated_with_grad_allreduce"}}, "tensor"),
         ([Mixture], {"experts": ["*.experts"]}, "expert"),
     ]
     x, y = data(4)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 
 import peft
 import ppc
@@ -131,6 +132,8 @@ def refusals(rank):
             torch.save(layers.state_dict(), io.BytesIO())
         weight = copy.deepcopy(layers.state_dict())["0.up.weight"]
         assert weight.norm().item() == pytest.approx(weight.full_tensor().norm().item())
+        weight.to_local()[0, 0] = math.nan if rank else 0
+        assert (bool(weight.isnan().any()), bool(weight.isfinite().all())) == (True, False)
         with pytest.raises(ppc.Error, match="whole rows and columns"):
             torch.optim.Adafactor(pipe.parameters()).step()
 
