@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppc._base.expressions import Expr, Point, evaluate, product
 from ppc._base.operators import by_name, tensors_in, written_by
-from ppc._base.reshapes import Reshape, is_reshape, present_shape, reshape_between
+from ppc._base.reshapes import Reshape, is_reshape, present_shape
 from ppc._costs.lifetimes import Recorder, Recording
 from ppc._costs.lifetimes import size_expression as size_expression
 from ppc._costs.memory import Memory, memory_at
@@ -187,7 +187,7 @@ class Meter(TorchDispatchMode):
             storages = self._parameters.keys() & map(_storage_of, written)
             self._written |= {self._parameters[each] for each in storages}
         if is_reshape(operation):
-            self._reshapes.add(reshape_between(present_shape(inputs[0]), present_shape(result)))
+            self._reshapes.add((present_shape(inputs[0]), present_shape(result)))
         if operation.is_view or not outputs:
             return result
         self._totals["operations"].append(sympy.Integer(1))

@@ -3,7 +3,9 @@
 It loses sight of an axis where only values could tell its place, as after indexing by a tensor.
 """
 
+import itertools
 import math
+import operator
 import re
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
@@ -15,14 +17,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ppc._base.reshapes import (
-    Reshape,
-    Shape,
-    is_reshape,
-    present_shape,
-    present_size,
-    reshape_between,
-)
+from ppc._base.reshapes import Reshape, Shape, is_reshape, present_shape, present_size
 from ppc._costs.lifetimes import storage_reference
 
 _KEEPING = {"_to_copy", "clone", "detach", "alias", "expand", "repeat", "native_dropout"}
@@ -49,6 +44,7 @@ class CutAxes:
         self, members: int, whole_reshapes: Set[Reshape], varies: Callable[[Tensor], bool]
     ) -> None:
         self._members, self._whole_reshapes, self._varies = members, whole_reshapes, varies
+        self._whole_outlines = set(map(_outline, [*whole_reshapes, ((), ())]))
         self._cuts: Any = WeakTensorKeyDictionary()
         self._terms: set[StorageWeakRef] = set()
 
@@ -94,8 +90,8 @@ class CutAxes:
         result: Tensor,
     ) -> _Cut | Outcome | None:
         name = operation.overloadpacket.__name__.rstrip("_")
-        cut = self._cuts[given := cut_operands[0]]
-        before, after = present_shape(given), present_shape(result)
+        cut: _Cut = self._cuts[cut_operands[0]]
+        before, after = present_shape(cut_operands[0]), present_shape(result)
         if 0 in before:
             return None
         if torch.Tag.pointwise in operation.tags or name in _KEEPING:
@@ -120,25 +116,34 @@ class CutAxes:
     def _reshaped(self, cut: _Cut, before: Shape, after: Shape) -> _Cut | Outcome | None:
         """One head a rank looks like an axis that is not cut, so the whole layer has to tell."""
 
-        def whole(shape: Shape, axis: int) -> list[int]:
-            sizes = list(shape)
-            sizes[axis] *= self._members
-            return sizes
+        def whole(shape: Shape, axis: int) -> Shape:
+            return (*shape[:axis], shape[axis] * self._members, *shape[axis:][1:])
 
-        possible, seen = [], []
+        possible, wholes = [], {}
         for axis in range(-len(after), 0):
             run, rest = divmod(cut.run * _inside(before, cut.axis), _inside(after, axis))
             if not rest and after[axis] % run == 0:
                 possible.append(_Cut(axis, run))
-            reshape = reshape_between(whole(before, cut.axis), whole(after, axis))
-            if not any(reshape) or reshape in self._whole_reshapes:
-                seen.append(axis)
+            wholes[axis] = whole(before, cut.axis), whole(after, axis)
+        seen = [axis for axis, each in wholes.items() if each in self._whole_reshapes]
+        if not seen and before[cut.axis] > 1:  # einsum puts an axis of size 1 elsewhere.
+            seen = [axis for axis, x in wholes.items() if _outline(x) in self._whole_outlines]
         # The whole layer may have run on another length than a sequence that is cut.
         may_be_length = cut.axis < -1 and cut.run > 1
         found = [x for x in possible if x.axis in seen or (may_be_length and x.run == cut.run)]
         if seen and not found:
             return Outcome.OTHER_PARTS
         return found[0] if len(found) == 1 else None
+
+
+def _outline(reshape: Reshape) -> tuple[frozenset[int], frozenset[int]]:
+    """The strides that it ends and that it starts, in units of the inner axes that it keeps.
+
+    So splitting off heads looks the same for any batch.
+    """
+    old, new = ({*itertools.accumulate(each[::-1], operator.mul), 1} for each in reshape)
+    unit = max((x for x in old & new if 0 < x < min(old ^ new, default=0)), default=1)
+    return frozenset(x // unit for x in old - new), frozenset(x // unit for x in new - old)
 
 
 def _inside(shape: Shape, axis: int) -> int:

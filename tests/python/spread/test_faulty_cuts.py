@@ -134,6 +134,11 @@ def with_two_heads_in_the_batch(x):
     return heads.reshape(x.size(1), x.size(0), -1).transpose(0, 1)
 
 
+def with_three_heads_of_pairs(x):
+    """A rank's heads have the size of a pair."""
+    return by_heads(x.unflatten(-1, (3, -1)).cumsum(-1), -1, 2).flatten(-2)
+
+
 def attended(x, size):
     heads = x.unflatten(-1, (-1, size)).transpose(1, 2)
     return F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
@@ -146,7 +151,9 @@ def normed_after_attention(x):
 def with_one_head_a_rank(x):
     x = x.reshape(-1, 6).softmax(-1).view_as(x)
     x = x.transpose(0, 1).reshape(x.size(1), -1, 6).flip(-1).view(*x.shape[1::-1], -1)
-    return attended(x.transpose(0, 1), 6)
+    heads = attended(x.transpose(0, 1), 6).unflatten(-1, (-1, 6))
+    scores = torch.einsum("bshgd,bthd->bhgst", heads.unflatten(-1, (2, 3)), heads[..., :3])
+    return torch.einsum("bhgst,bthd->bshgd", scores.softmax(-1), heads[..., 3:]).flatten(2)
 
 
 def interleaved(x):
@@ -176,6 +183,7 @@ def rms_norm(x):
         ([lambda: Mlp(lambda x: x.softmax(-1))], STYLES, "`_softmax` mixes values"),
         ([lambda: Mlp(lambda x: torch.cat(x.chunk(2, -1)[::-1], -1))], STYLES, "`split` mixes"),
         ([lambda: Mlp(lambda x: by_heads(x, 2, -1))], STYLES, "smaller parts"),
+        ([lambda: Mlp(with_three_heads_of_pairs)], STYLES, "smaller parts"),
         ([lambda: Mlp(with_two_heads_in_the_batch)], STYLES, "smaller parts"),
         ([lambda: Mlp(normed_after_attention)], STYLES, "`native_layer_norm` mixes values"),
         ([lambda: Mlp(lambda x: x / x.std(-1)[..., None])], STYLES, "`div` mixes values"),
