@@ -43,7 +43,10 @@ def train(model, device, forward_and_backward=None):
 
 
 def ddp(device):
-    train(nn.parallel.DistributedDataParallel(blocks(8, device), bucket_cap_mb=2), device)
+    """DDP starts by broadcasting all weights as one tensor, so only a small model does that."""
+    nn.parallel.DistributedDataParallel(nn.Linear(8, 8, device=device))
+    model = nn.parallel.DistributedDataParallel(blocks(8, device), bucket_cap_mb=2, init_sync=False)
+    train(model, device)
 
 
 def fsdp2(device):
