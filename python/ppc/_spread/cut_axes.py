@@ -3,6 +3,7 @@
 It loses sight of an axis where only values could tell its place, as after indexing by a tensor.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -44,9 +45,12 @@ class CutAxes:
         self, members: int, whole_reshapes: Set[Reshape], varies: Callable[[Tensor], bool]
     ) -> None:
         self._members, self._whole_reshapes, self._varies = members, whole_reshapes, varies
-        self._whole_outlines = set(map(_outline, [*whole_reshapes, ((), ())]))
         self._cuts: Any = WeakTensorKeyDictionary()
         self._terms: set[StorageWeakRef] = set()
+
+    @functools.cached_property
+    def _whole_outlines(self) -> set[tuple[frozenset[int], frozenset[int]]]:
+        return set(map(_outline, [*self._whole_reshapes, ((), ())]))
 
     def note(self, tensor: Tensor, axis: int) -> None:
         self._cuts[tensor] = _Cut(axis, present_shape(tensor)[axis])
@@ -70,7 +74,7 @@ class CutAxes:
         elif cut:
             found = self._after(operation, named, operands, cut, results[0])
         # Integers route tokens, and sorting those of a cut sequence is no fault.
-        results = [x for x in results if x.is_floating_point() or x.is_complex()]
+        results = list(filter(_is_continuous, results))
         if found is Outcome.TERM:
             self._terms.update(map(storage_reference, results))
         elif isinstance(found, Outcome):
@@ -103,7 +107,7 @@ class CutAxes:
             return _multiplied(left, right, present_shape(operands[-2])[-1])
         if name.startswith("_scaled_dot_product"):
             return Outcome.MIXED if cut.axis >= -2 else self._cuts.get(operands[0])
-        if any(not (each.is_floating_point() or each.is_complex()) for each in operands):
+        if not all(map(_is_continuous, operands)):
             return None
         if (order := _order_after(name, named, len(before))) is not None:
             return replace(cut, axis=order.index(cut.axis) - len(before))
@@ -134,6 +138,10 @@ class CutAxes:
         if seen and not found:
             return Outcome.OTHER_PARTS
         return found[0] if len(found) == 1 else None
+
+
+def _is_continuous(tensor: Tensor) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
 def _outline(reshape: Reshape) -> tuple[frozenset[int], frozenset[int]]:
