@@ -1,4 +1,9 @@
 ppc_library(compiler
+  src/estimate/architecture.cc
+  src/estimate/devices.cc
+  src/estimate/passes.cc
+  src/estimate/state.cc
+  src/estimate/transformer.cc
   src/frontends/deepspeed.cc
   src/frontends/facts.cc
   src/frontends/hjson.cc
@@ -12,7 +17,7 @@ ppc_library(compiler
   src/frontends/shell_script.cc
   src/frontends/shell_variables.cc
   src/frontends/shell_words.cc
-  src/frontends/transformer.cc
+  src/frontends/write_device.cc
   src/frontends/write_layers.cc
   src/frontends/write_sizes.cc
   src/passes/check_partition.cc

@@ -34,9 +34,11 @@ ppc_library(schemas
   src/model/analyze_memory.cc
   src/model/analyze_model.cc
   src/model/analyze_shards.cc
+  src/model/analyze_traffic.cc
   src/model/collective_writer.cc
   src/model/job.cc
   src/model/model_locations.cc
+  src/model/network.cc
   src/model/plan.cc
   src/model/resolve_sizes.cc
   src/model/scope.cc

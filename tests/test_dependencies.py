@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LIBRARIES = {
     "schemas": ("base expr model io", ""),
     "verifier": ("core solver schedule plan trace", "schemas"),
-    "compiler": ("simulate schedules search passes frontends", "schemas"),
+    "compiler": ("simulate schedules search passes estimate frontends", "schemas"),
     "compiler/driver": ("", "schemas compiler verifier"),
     "executor": (
         "launch transport faults groups autograd layers gradients step",
@@ -27,7 +27,7 @@ HEADERS = {
         "model_sizes": "model",
     },
     "verifier": {"options": "core", "explanations": "core", "trace_wording": "trace"},
-    "compiler": {"options": "search"},
+    "compiler": {"options": "search", "framework": "estimate"},
     "executor": {"run_error": "launch", "transport": "transport"},
 }
 # The packages of one tuple do not use each other.

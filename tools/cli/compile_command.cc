@@ -91,7 +91,8 @@ void CompileCommand(CompileArguments arguments, Report& report) {
   if (!verdict.plan) return;
   Write(verdict.plan->plan(), verdict.search, arguments, report);
   report.text += ListFindings(verdict);
-  report.fields.update({{"proved", verdict.proved}, {"assumed", verdict.assumed}});
+  report.fields.update(
+      {{"proved", verdict.proved}, {"estimated", verdict.estimated}, {"assumed", verdict.assumed}});
 }
 
 }  // namespace ppc::tools

@@ -7,7 +7,7 @@
 #include "cli/commands.h"
 #include "dry_run/overflow.h"
 #include "dry_run/summary.h"
-#include "ppc/compiler/import.h"
+#include "ppc/compiler/devices.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc::tools {
@@ -21,13 +21,13 @@ std::string LowerCase(std::string text) {
 int64_t MemoryLimit(const DryRunArguments& arguments) {
   double gibibytes = arguments.memory_gib;
   if (!arguments.device.empty()) {
-    const std::optional<double> known = DeviceMemoryGib(LowerCase(arguments.device));
-    if (!known) {
+    const Device* known = FindDevice(arguments.device);
+    if (known == nullptr) {
       throw Error(Code::kBadInput, "ppc does not know the device " + Quoted(arguments.device),
                   fmt::format("give {}; or give --memory-gib in its place",
                               JoinWords(DeviceNames(), "or")));
     }
-    if (gibibytes == 0) gibibytes = *known;
+    if (gibibytes == 0) gibibytes = known->memory_gib;
   }
   return static_cast<int64_t>(gibibytes * (1 << 30));
 }

@@ -133,17 +133,26 @@ void AddImportSizes(CLI::App& command, ImportRequest& request) {
   size("--stages,--pipeline", request.pipeline, "The size of the pipeline axis");
   size("--tensor", request.tensor, "The size of the tensor axis");
   size("--context", request.context, "The size of the context axis");
+  size("--expert", request.expert, "The size of the expert axis");
   size("--global-batch", request.global_batch, "Samples in a step");
   size("--micro-batch", request.micro_batch, "Samples in a microbatch");
   size("--accumulation", request.accumulation, "Microbatches in a step");
   size("--samples", request.samples, "Samples in the training set");
   size("--seq-len", request.sequence_length, "Tokens in a sample");
+  size("--vocab-size", request.vocabulary, "Tokens in the vocabulary, where no file says");
   command
       .add_option("--layers-per-stage", request.layers_per_stage,
                   "Such as 9,8,8,9; the embedding and the head count")
       ->delimiter(',');
   const CLI::Validator positive = CLI::Range(1e-6, 1e6).description("");
-  command.add_option("--memory-gib", request.memory_gib, "The memory of a device")->check(positive);
+  command
+      .add_option("--memory-gib", request.memory_gib,
+                  "The memory that tensors may take on a device")
+      ->check(positive);
+  command
+      .add_option("--internode-gbps", request.internode_gbps,
+                  "A node's network, in gigabits a second")
+      ->check(positive);
   command.add_option("--tflops", request.tflops, "The speed that a device sustains")
       ->check(positive);
 }
@@ -170,6 +179,9 @@ void AddImport(Subcommands& subcommands) {
   command.add_option("--last-batch", request.last_batch, "KEEP, DROP or PAD");
   command.add_option("--schedule", request.schedule, "Such as ONE_F_ONE_B, ZB_V or AUTO");
   command.add_flag("--recompute", request.recompute, "Recompute each layer's activations");
+  command.add_option("--zero", request.zero, "The ZeRO stage")->check(CLI::Range(0, 3));
+  command.add_flag("--sequence-parallel", request.sequence_parallel,
+                   "The tensor axis divides the sequence between its products");
   command.add_flag("--dynamic-shape", request.dynamic_shape,
                    "DeepSpeed's PipelineModule has dynamic_shape=True");
 }

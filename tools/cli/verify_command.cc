@@ -46,6 +46,8 @@ std::string ListFindings(const Findings& findings) {
   std::string text;
   for (const std::string& line : findings.proved)
     text += fmt::format("  proved: {}\n", Printable(line));
+  for (const std::string& line : findings.estimated)
+    text += fmt::format("  estimated: {}\n", Printable(line));
   for (const std::string& line : findings.assumed)
     text += fmt::format("  assumed: {}\n", Printable(line));
   return text;
@@ -62,7 +64,9 @@ void VerifyCommand(const VerifyArguments& arguments, Report& report) {
     if (!ok && several)
       report.text += fmt::format("{}: {}\n", Printable(path),
                                  Count(findings.diagnostics.error_count(), "error"));
-    const Json facts = {{"proved", findings.proved}, {"assumed", findings.assumed}};
+    const Json facts = {{"proved", findings.proved},
+                        {"estimated", findings.estimated},
+                        {"assumed", findings.assumed}};
     if (!several) report.fields.update(facts);
     Json entry = {{"file", path}, {"ok", ok}, {"errors", findings.diagnostics.error_count()}};
     entry.update(facts);

@@ -117,7 +117,7 @@ std::string TimelinePage(const std::string& title, const Plan& plan, const Simul
   for (const Simulation::Rank& rank : simulation.ranks) {
     Row row;
     std::vector<int64_t> held;
-    for (const auto& [action, start, end, held_bytes] : rank.compute) {
+    for (const auto& [action, start, end, held_bytes, peak_bytes, waiting] : rank.compute) {
       row.Add(static_cast<int>(action.kind), action.stage, action.microbatch, start, end);
       held.push_back(held_bytes);
     }

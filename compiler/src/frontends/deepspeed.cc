@@ -115,7 +115,7 @@ class DeepSpeedConfig {
     }
     const auto accumulator = config_.String("data_types.grad_accum_dtype");
     // With a pipeline, DeepSpeed's optimizer for bf16 accumulates in f32.
-    facts_.state.f32_gradients |=
+    facts_.method.f32_gradients |=
         accumulator ? *accumulator == "fp32" : facts_.dtype.value == v1::BF16;
   }
 
@@ -123,15 +123,15 @@ class DeepSpeedConfig {
     const Value* zero = config_.Find("zero_optimization");
     if (zero == nullptr) return;
     if (zero->kind == Value::Kind::kBool) {  // the old form
-      facts_.state.sharding = zero->text == "true" ? 1 : 0;
+      facts_.method.zero = zero->text == "true" ? 1 : 0;
       return;
     }
     const int64_t stage = zero->Integer("stage", 0).value_or(0);
     if (stage > 3)
       Refuse(Where("zero_optimization.stage"), fmt::format("there is no ZeRO stage {}", stage),
              "give 0, 1, 2 or 3");
-    facts_.state.sharding = std::max(facts_.state.sharding, static_cast<int>(stage));
-    facts_.state.optimizer_offloaded =
+    facts_.method.zero = std::max(facts_.method.zero, static_cast<int>(stage));
+    facts_.method.optimizer_offloaded =
         stage > 0 && (zero->String("offload_optimizer.device").value_or("none") != "none" ||
                       zero->Boolean("cpu_offload").value_or(false));
     if (zero->String("offload_param.device").value_or("none") != "none")
@@ -151,7 +151,7 @@ class DeepSpeedConfig {
   void ReadOptimizer() {
     std::string type = config_.String("optimizer.type").value_or("");
     std::ranges::transform(type, type.begin(), [](unsigned char c) { return std::tolower(c); });
-    if (type == "sgd" || type == "lion" || type == "adagrad") facts_.state.optimizer_moments = 1;
+    if (type == "sgd" || type == "lion" || type == "adagrad") facts_.method.optimizer_moments = 1;
     if (type.starts_with("onebit") || type.starts_with("zeroone"))
       importer_.NotModelled(Where("optimizer.type"),
                             "its compressed collectives are not in the plan");
@@ -166,7 +166,7 @@ class DeepSpeedConfig {
     }
     constexpr std::string_view kInterval = "pipeline.activation_checkpoint_interval";
     const int64_t interval = config_.Integer(kInterval, 0).value_or(0);
-    facts_.recompute |= interval > 0;
+    if (interval > 0) facts_.method.recompute.blocks = estimate::Recomputation::kAll;
     if (interval > 1)
       importer_.NotModelled(Where(kInterval), "each layer is recomputed by itself here");
     if (facts_.tensor.value > 1 && facts_.pipeline.value > 1 &&

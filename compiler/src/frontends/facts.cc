@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "ppc/schemas/file_io.h"
+#include "ppc/schemas/limits.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc::importer {
@@ -41,6 +42,14 @@ void Refuse(const Location& where, std::string message, std::string help, Code c
   Diagnostic& error = diagnostics.Error(code, std::move(message)).Help(std::move(help));
   if (!where.file.empty()) error.At(where);
   throw Error(std::move(diagnostics));
+}
+
+void CheckLayerCount(int64_t layers, const Location& where) {
+  if (layers <= limits::kLayers) return;
+  Refuse(
+      where,
+      fmt::format("{} layers are past the limit of {}", Grouped(layers), Grouped(limits::kLayers)),
+      "check the number");
 }
 
 std::string ReadText(const std::string& path) {

@@ -22,20 +22,20 @@ int64_t Required(const Value& config, std::initializer_list<std::string_view> ke
 }
 
 void ReadGpt2(const Value& config, Architecture& model) {
-  model.feed_forward = config.Integer("n_inner").value_or(4 * model.hidden);
+  model.blocks[0].feed_forward = config.Integer("n_inner").value_or(4 * model.hidden);
   model.longest_sequence = config.Integer("n_positions").value_or(1024);
   model.learned_positions = model.tied = model.norm_bias = true;
   model.query_key_value_bias = model.output_bias = model.feed_forward_bias = true;
 }
 
 void ReadGptNeoX(const Value& config, Architecture& model) {
-  model.feed_forward = Required(config, {"intermediate_size"});
+  model.blocks[0].feed_forward = Required(config, {"intermediate_size"});
   model.norm_bias = model.feed_forward_bias = true;
   model.query_key_value_bias = model.output_bias = config.Boolean("attention_bias").value_or(true);
 }
 
 void ReadLlama(const Value& config, Architecture& model) {
-  model.feed_forward = Required(config, {"intermediate_size"});
+  model.blocks[0].feed_forward = Required(config, {"intermediate_size"});
   model.gated = true;
   model.key_value_heads = config.Integer("num_key_value_heads").value_or(model.heads);
   model.query_key_value_bias = model.output_bias = config.Boolean("attention_bias").value_or(false);
@@ -44,18 +44,19 @@ void ReadLlama(const Value& config, Architecture& model) {
 
 void ReadMistral(const Value& config, Architecture& model) {
   ReadLlama(config, model);
-  model.attention_window = config.Integer("sliding_window").value_or(0);
+  model.blocks[0].attention_window = config.Integer("sliding_window").value_or(0);
 }
 
 void ReadMixtral(const Value& config, Architecture& model) {
   ReadMistral(config, model);
   model.experts = Required(config, {"num_local_experts"});
+  model.expert_feed_forward = std::exchange(model.blocks[0].feed_forward, 0);
 }
 
 // The first Qwen states twice the width of its feed-forward layers.
 void ReadQwen(const Value& config, Architecture& model) {
   ReadLlama(config, model);
-  model.feed_forward = std::max<int64_t>(1, model.feed_forward / 2);
+  model.blocks[0].feed_forward = std::max<int64_t>(1, model.blocks[0].feed_forward / 2);
   model.query_key_value_bias = true;
 }
 
@@ -74,8 +75,9 @@ template <void (*kReadDense)(const Value&, Architecture&)>
 void ReadQwenExperts(const Value& config, Architecture& model) {
   model.experts = Required(config, {"num_experts", "num_local_experts"});
   kReadDense(config, model);
-  model.feed_forward = Required(config, {"moe_intermediate_size"});
-  model.shared_feed_forward = config.Integer("shared_expert_intermediate_size", 0).value_or(0);
+  model.expert_feed_forward = Required(config, {"moe_intermediate_size"});
+  model.blocks[0].feed_forward = config.Integer("shared_expert_intermediate_size", 0).value_or(0);
+  model.blocks[0].other_vectors = model.blocks[0].feed_forward > 0 ? model.hidden : 0;
 }
 
 struct Family {
@@ -142,7 +144,9 @@ void ReadHuggingFaceConfig(const std::string& path, Importer& importer) {
       ReadHjson(std::filesystem::is_directory(path, absent) ? path + "/config.json" : path);
   const Family& family = FindFamily(config);
   Architecture model{.name = std::string(family.model_type), .where = config.where};
-  model.layers = Required(config, {"num_hidden_layers", "n_layer"});
+  const int64_t layers = Required(config, {"num_hidden_layers", "n_layer"});
+  CheckLayerCount(layers, config.where);
+  model.blocks.resize(1);
   model.hidden = Required(config, {"hidden_size", "n_embd"});
   model.key_value_heads = model.heads = Required(config, {"num_attention_heads", "n_head"});
   model.vocabulary = Required(config, {"vocab_size"});
@@ -151,6 +155,8 @@ void ReadHuggingFaceConfig(const std::string& path, Importer& importer) {
   model.head_size = config.Integer("head_dim").value_or(model.head_size);
   model.tied = config.Boolean("tie_word_embeddings").value_or(model.tied);
   if (model.experts > 0) model.experts_per_token = Required(config, {"num_experts_per_tok"});
+  model.blocks[0].has_experts = model.experts > 0;
+  model.blocks.assign(layers, Block(model.blocks[0]));
   importer.facts.architecture = std::move(model);
   ListWhatIsNotModelled(config, importer);
 }

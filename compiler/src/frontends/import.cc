@@ -13,14 +13,6 @@ namespace ppc {
 namespace importer {
 namespace {
 
-constexpr Device kDevices[] = {
-    {"v100-16gb", 16, 125, 15.7, 12.5}, {"v100-32gb", 32, 125, 15.7, 12.5},
-    {"a100-40gb", 40, 312, 156, 25},    {"a100-80gb", 80, 312, 156, 25},
-    {"l40s", 45, 362, 183, 25},         {"h100", 80, 989, 495, 50},
-    {"h200", 140, 989, 495, 50},        {"b200", 179, 2250, 1100, 50},
-    {"mi300x", 192, 1307, 654, 50},
-};
-
 std::string WithCase(std::string text, int (*convert)(int)) {
   for (char& c : text) c = static_cast<char>(convert(static_cast<unsigned char>(c)));
   return text;
@@ -62,7 +54,13 @@ void ReadOptions(const ImportRequest& request, Facts& facts) {
   option(facts.samples, request.samples, "--samples");
   option(facts.sequence_length, request.sequence_length, "--seq-len");
   option(facts.dtype, request.dtype.empty() ? 0 : ParseDtype(request.dtype), "--dtype");
-  facts.recompute = request.recompute;
+  option(facts.expert, request.expert, "--expert");
+  option(facts.vocabulary, request.vocabulary, "--vocab-size");
+  estimate::Method& method = facts.method;
+  method.framework = !request.megatron.empty()    ? Framework::kMegatron
+                     : !request.deepspeed.empty() ? Framework::kDeepSpeed
+                                                  : Framework::kPpc;
+  method.f32_gradients = method.framework == Framework::kPpc;
   if (!request.last_batch.empty()) {
     facts.last_batch = static_cast<v1::Dataset::LastBatch>(
         ParseEnum(*v1::Dataset::LastBatch_descriptor(), request.last_batch, "--last-batch"));
@@ -80,20 +78,12 @@ void ReadFiles(Importer& importer) {
   if (!facts.pipeline) facts.pipeline.value = importer.result.model.cluster().pipeline();
   if (!facts.tensor) facts.tensor.value = importer.result.model.cluster().tensor();
   if (!request.deepspeed.empty()) ReadDeepSpeedConfig(request.deepspeed, importer);
-}
-
-void WriteDevice(const ImportRequest& request, v1::Model& model) {
-  constexpr double kGibibyte = 1 << 30;
-  v1::Cluster& cluster = *model.mutable_cluster();
-  if (const Device* device = FindDevice(request.device)) {
-    // With an open symbol no peak can be proved, but the device still gives the speeds.
-    if (std::ranges::none_of(model.symbols(), &v1::Symbol::has_typical))
-      cluster.set_memory_bytes(static_cast<uint64_t>(device->memory_gib * kGibibyte));
-    if (cluster.bytes_per_second() == 0)
-      cluster.set_bytes_per_second(device->link_gigabytes_per_second * 1e9);
-  }
-  if (request.memory_gib > 0)
-    cluster.set_memory_bytes(static_cast<uint64_t>(request.memory_gib * kGibibyte));
+  // The options that no file can contradict come last.
+  estimate::Method& method = facts.method;
+  method.expert_parallel = facts.expert.Or(1);
+  method.zero = request.zero.value_or(method.zero);
+  method.sequence_parallel |= request.sequence_parallel;
+  if (request.recompute) method.recompute = {.blocks = estimate::Recomputation::kAll};
 }
 
 // No model is written that `ppc compile` could not even lay out.
@@ -109,11 +99,9 @@ void Run(Importer& importer) {
   const ImportRequest& request = importer.request;
   v1::Model& model = importer.result.model;
   if (request.base) model = request.base->model;
-  ReadOptions(request, importer.facts);
-  ReadFiles(importer);
+  ReadInputs(importer);
   const Sizes sizes = WriteSizes(importer);
-  WriteDevice(request, model);
-  WriteLayers(sizes, importer);
+  WriteLayers(sizes, WriteDevice(importer), importer);
   if (!request.schedule.empty()) {
     model.mutable_schedule()->set_kind(static_cast<v1::Schedule::Kind>(
         ParseEnum(*v1::Schedule::Kind_descriptor(), request.schedule, "--schedule")));
@@ -123,28 +111,12 @@ void Run(Importer& importer) {
 
 }  // namespace
 
-const Device* FindDevice(const std::string& name) {
-  if (name.empty()) return nullptr;
-  const Device* device = std::ranges::find(kDevices, WithCase(name, tolower), &Device::name);
-  if (device != std::end(kDevices)) return device;
-  Refuse({}, fmt::format("ppc does not know the device {}", Quoted(name)),
-         fmt::format("give {}; or describe it with --memory-gib and --tflops",
-                     JoinWords(DeviceNames(), "or")));
+void ReadInputs(Importer& importer) {
+  ReadOptions(importer.request, importer.facts);
+  ReadFiles(importer);
 }
 
 }  // namespace importer
-
-std::vector<std::string> DeviceNames() {
-  std::vector<std::string> names;
-  for (const importer::Device& device : importer::kDevices) names.emplace_back(device.name);
-  return names;
-}
-
-std::optional<double> DeviceMemoryGib(const std::string& name) {
-  const auto* device = std::ranges::find(importer::kDevices, name, &importer::Device::name);
-  if (device == std::end(importer::kDevices)) return std::nullopt;
-  return device->memory_gib;
-}
 
 Import ImportModel(const ImportRequest& request) {
   Import result;

@@ -200,16 +200,18 @@ class MegatronJob {
   void ReadMemoryFlags() {
     if (flags_.Has("fp16")) importer_.Learn(facts_.dtype, v1::F16, flags_.Where("fp16"));
     if (flags_.Has("bf16")) importer_.Learn(facts_.dtype, v1::BF16, flags_.Where("bf16"));
-    facts_.state.f32_gradients = flags_.Has("accumulate-allreduce-grads-in-fp32") ||
-                                 (flags_.Has("bf16") && !flags_.Has("grad-reduce-in-bf16"));
-    facts_.state.sharding = flags_.Has("use-distributed-optimizer") ? 1 : 0;
-    facts_.state.optimizer_moments = flags_.Text("optimizer") == "sgd" ? 1 : 2;
-    facts_.state.expert_parallel = flags_.Integer("expert-model-parallel-size").value_or(1);
-    facts_.sequence_parallel = flags_.Has("sequence-parallel");
+    facts_.method.f32_gradients = flags_.Has("accumulate-allreduce-grads-in-fp32") ||
+                                  (flags_.Has("bf16") && !flags_.Has("grad-reduce-in-bf16"));
+    facts_.method.zero = flags_.Has("use-distributed-optimizer") ? 1 : 0;
+    facts_.method.optimizer_moments = flags_.Text("optimizer") == "sgd" ? 1 : 2;
+    Learn(facts_.expert, {"expert-model-parallel-size"});
+    facts_.method.score_matrix = flags_.Text("attention-backend") == "unfused";
+    facts_.method.recompute.attention = flags_.Text("recompute-granularity") == "selective";
+    facts_.method.sequence_parallel = flags_.Has("sequence-parallel");
     const bool whole_layers =
         flags_.Text("recompute-granularity") == "full" || flags_.Has("checkpoint-activations");
     const bool only_some = flags_.Text("recompute-method") == "block";
-    facts_.recompute |= whole_layers && !only_some;
+    if (whole_layers && !only_some) facts_.method.recompute.blocks = estimate::Recomputation::kAll;
     if (whole_layers && only_some)
       importer_.NotModelled(flags_.Where("recompute-method"),
                             "no layer is recomputed here; --recompute recomputes all");
@@ -238,25 +240,26 @@ class MegatronJob {
   int64_t ReadArchitecture() {
     if (!facts_.architecture) facts_.architecture = DescribedModel();
     const Architecture& model = *facts_.architecture;
-    for (const auto& [name, size] : {std::pair{"num-layers", model.layers},
+    for (const auto& [name, size] : {std::pair{"num-layers", model.layers()},
                                      {"hidden-size", model.hidden},
                                      {"num-attention-heads", model.heads}}) {
       Fact stated{size, {.file = model.where.file, .label = "the Hugging Face config"}};
       Learn(stated, {name});
     }
-    return model.layers;
+    return model.layers();
   }
 
   Architecture DescribedModel() {
     Architecture model{.name = "megatron-gpt", .where = flags_.Where("hidden-size")};
-    model.layers = Required("num-layers");
+    const int64_t layers = Required("num-layers");
+    CheckLayerCount(layers, flags_.Where("num-layers"));
     model.hidden = Required("hidden-size");
     model.key_value_heads = model.heads = Required("num-attention-heads");
     if (flags_.Has("group-query-attention"))
       model.key_value_heads = flags_.Integer("num-query-groups").value_or(1);
     model.head_size = flags_.Integer("kv-channels").value_or(0);
     model.gated = flags_.Has("swiglu");
-    model.feed_forward =
+    const int64_t feed_forward =
         flags_.Integer("ffn-hidden-size")
             .value_or(model.gated ? std::max<int64_t>(1, 8 * model.hidden / 3 / 64) * 64
                                   : 4 * model.hidden);
@@ -271,10 +274,17 @@ class MegatronJob {
     model.output_bias = model.feed_forward_bias = !flags_.Has("disable-bias-linear");
     model.query_key_value_bias = flags_.Has("add-qkv-bias") || model.output_bias;
     model.experts = flags_.Integer("num-experts").value_or(0);
+    model.attention_dropout = flags_.Text("attention-dropout") != "0";
+    model.hidden_dropout = flags_.Text("hidden-dropout") != "0";
+    model.prediction_layers =
+        std::min<int64_t>(flags_.Integer("mtp-num-layers", 0).value_or(0), 65536);
+    model.blocks.assign(layers, {.feed_forward = feed_forward});
     if (model.experts == 0) return model;
     model.experts_per_token = flags_.Integer("moe-router-topk").value_or(2);
-    model.feed_forward = flags_.Integer("moe-ffn-hidden-size").value_or(model.feed_forward);
-    model.shared_feed_forward = flags_.Integer("moe-shared-expert-intermediate-size").value_or(0);
+    model.expert_feed_forward = flags_.Integer("moe-ffn-hidden-size").value_or(feed_forward);
+    model.blocks.assign(
+        layers, {.feed_forward = flags_.Integer("moe-shared-expert-intermediate-size").value_or(0),
+                 .has_experts = true});
     return model;
   }
 

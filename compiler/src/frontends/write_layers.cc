@@ -5,9 +5,8 @@
 #include <cmath>
 #include <set>
 
+#include "estimate/transformer.h"
 #include "frontends/assembly.h"
-#include "frontends/transformer.h"
-#include "ppc/schemas/limits.h"
 #include "ppc/schemas/model_sizes.h"
 #include "ppc/schemas/text.h"
 
@@ -35,8 +34,9 @@ bool Substitute(std::string& expression, const std::string& name, int64_t value)
 
 class LayerWriter {
  public:
-  LayerWriter(const Sizes& sizes, Importer& importer)
+  LayerWriter(const Sizes& sizes, const Device& device, Importer& importer)
       : sizes_(sizes),
+        device_(device),
         importer_(importer),
         request_(importer.request),
         facts_(importer.facts),
@@ -93,58 +93,59 @@ class LayerWriter {
     return length;
   }
 
-  double FlopsPerSecond(v1::DType dtype) {
-    constexpr double kShareOfPeak = 0.5;
-    if (request_.tflops > 0) return request_.tflops * 1e12;
-    const Device& device = *FindDevice(request_.device.empty() ? "h100" : request_.device);
-    const double tflops =
-        kShareOfPeak * (dtype == v1::F32 ? device.single_tflops : device.half_tflops);
-    importer_.Assume(fmt::format(
-        "each device sustains {:.0f} TFLOPS, half the peak of the {} (--device, --tflops)", tflops,
-        device.name));
-    return tflops * 1e12;
-  }
-
   void Generate(bool fixed_rows) {
-    const Architecture& shape = *facts_.architecture;
-    if (shape.layers > limits::kLayers)
-      Refuse(shape.where,
-             fmt::format("{} layers are past the limit of {}", Grouped(shape.layers),
-                         Grouped(limits::kLayers)),
-             "check the number");
+    Architecture shape = *facts_.architecture;
     if (!facts_.dtype)
       importer_.Assume("training is in f32, since nothing turns on f16 or bf16 (--dtype)");
-    Estimate estimate{sizes_, SequenceLength(), static_cast<v1::DType>(facts_.dtype.Or(v1::F32))};
-    estimate.flops_per_second = FlopsPerSecond(estimate.dtype);
-    if (fixed_rows) estimate.rows = std::to_string(sizes_.micro);
-    CheckArchitecture(facts_, estimate);
+    const estimate::Training training{&shape,
+                                      facts_.method,
+                                      sizes_,
+                                      SequenceLength(),
+                                      static_cast<v1::DType>(facts_.dtype.Or(v1::F32)),
+                                      &device_,
+                                      request_.tflops};
+    if (shape.longest_sequence == 0) shape.longest_sequence = training.sequence_length;
+    if (const std::optional<estimate::Misfit> misfit = estimate::FindMisfit(training))
+      Refuse(shape.where, misfit->message, misfit->help, misfit->code);
     if (!model_.layers().empty()) {
       importer_.Assume(
           fmt::format("the layers of {} replace those of the base model", shape.where.file));
       model_.mutable_partition()->clear_layers_per_stage();
     }
     if (model_.name().empty()) model_.set_name(shape.name);
-    importer_.result.parameters = WriteTransformer(facts_, estimate, Letters(), model_);
-    importer_.Assume(
-        "only the hidden states pass between stages, and attention keeps no score matrix");
-    if (model_.cluster().memory_bytes() == 0)
-      importer_.Assume("there is no memory limit (--device, --memory-gib)");
-    if (shape.experts > 0)
-      importer_.Assume("tokens are spread evenly over the experts, whose exchange takes no time");
+    estimate::WriteTransformer(
+        training, estimate::ChooseLayers(shape, Stages(), facts_.method.recompute.blocks), model_,
+        fixed_rows ? std::to_string(sizes_.micro) : "b");
+    importer_.result.parameters = estimate::CountParameters(shape);
+    ListAssumptions();
   }
 
-  // A model has no empty stage, so one gets a layer that does nothing.
-  std::string Letters() const {
-    if (facts_.stages.empty()) return "E" + std::string(facts_.architecture->layers, 't') + "L";
-    std::string letters;
-    for (const std::string& stage : facts_.stages) letters += stage.empty() ? "-" : stage;
-    if (!letters.starts_with('E') || !letters.ends_with('L')) {
+  void ListAssumptions() {
+    const estimate::Method& method = facts_.method;
+    importer_.Assume(
+        fmt::format("only the hidden states pass between stages, and attention keeps {}",
+                    method.score_matrix ? "its score matrix" : "no score matrix"));
+    if (model_.cluster().memory_bytes() == 0)
+      importer_.Assume("there is no memory limit (--device, --memory-gib)");
+    if (facts_.architecture->experts > 0)
+      importer_.Assume("tokens are spread evenly over the experts");
+    if (method.framework != Framework::kPpc) return;
+    if (sizes_.tp > 1 && !method.sequence_parallel)
+      importer_.Assume("sequence parallelism is off (--sequence-parallel)");
+    if (sizes_.dp > 1 && !request_.zero && sizes_.zero == 0)
+      importer_.Assume(
+          "there is no ZeRO, or distributed optimizer: each replica holds all state (--zero)");
+  }
+
+  std::vector<std::string> Stages() const {
+    if (facts_.stages.empty()) return {estimate::AllLetters(*facts_.architecture)};
+    if (!facts_.stages.front().starts_with('E') || !facts_.stages.back().ends_with('L')) {
       Refuse(facts_.stages_where,
              "the layout's first or last stage is empty, so it has no data to start from or no "
              "loss to end with",
              "remove the `|` before E or after L", Code::kBadPartition);
     }
-    return letters;
+    return facts_.stages;
   }
 
   // Any layer may start a stage, so each one's inputs get the size of the buffer.
@@ -216,7 +217,7 @@ class LayerWriter {
     if (facts_.dtype) Cast(static_cast<v1::DType>(facts_.dtype.value));
     if (request_.recompute) {
       for (v1::Layer& layer : *model_.mutable_layers()) layer.set_recompute(true);
-    } else if (facts_.recompute) {
+    } else if (facts_.method.recompute != estimate::Recomputation()) {
       importer_.NotModelled(
           {.file = request_.base->source.file(), .label = "recomputation"},
           "the base model's layers say whether they are recomputed; --recompute marks all");
@@ -244,6 +245,10 @@ class LayerWriter {
       cost.set_backward_weight_us(cost.backward_weight_us() * factor);
       cost.set_activation_bytes(scaled(cost.activation_bytes()));
       cost.set_weight_grad_bytes(scaled(cost.weight_grad_bytes()));
+      for (v1::Traffic& traffic : *cost.mutable_traffic()) {
+        traffic.set_hidden_us(traffic.hidden_us() * factor);
+        if (traffic.group() != v1::Collective::DATA) traffic.set_bytes(scaled(traffic.bytes()));
+      }
     }
     ForgetPeaks();
     importer_.Assume(fmt::format("the base model's times and activations scale from {} to {}",
@@ -252,6 +257,7 @@ class LayerWriter {
 
   // They were traced for other rows or types, and would now prove nothing.
   void ForgetPeaks() {
+    model_.clear_estimate();
     for (v1::Layer& layer : *model_.mutable_layers()) {
       if (!layer.cost().has_memory()) continue;
       v1::Cost& cost = *layer.mutable_cost();
@@ -354,6 +360,7 @@ class LayerWriter {
   }
 
   const Sizes& sizes_;
+  const Device& device_;
   Importer& importer_;
   const ImportRequest& request_;
   const Facts& facts_;
@@ -362,6 +369,8 @@ class LayerWriter {
 
 }  // namespace
 
-void WriteLayers(const Sizes& sizes, Importer& importer) { LayerWriter(sizes, importer).Run(); }
+void WriteLayers(const Sizes& sizes, const Device& device, Importer& importer) {
+  LayerWriter(sizes, device, importer).Run();
+}
 
 }  // namespace ppc::importer

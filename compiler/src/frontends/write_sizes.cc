@@ -33,6 +33,15 @@ void WriteCluster(Importer& importer) {
   cluster.set_tensor(facts.tensor.Or(cluster.tensor()));
   cluster.set_context(facts.context.Or(cluster.context()));
   if (cluster.SerializeAsString() != before) cluster.clear_data();  // It is what remains.
+  // Another framework shards by itself, so its layers' costs say what a rank holds.
+  if (facts.method.framework == Framework::kPpc) {
+    cluster.set_expert(facts.expert.Or(cluster.expert()));
+    cluster.set_zero(importer.request.zero.value_or(cluster.zero()));
+  } else if (facts.architecture) {
+    cluster.clear_expert();
+    cluster.clear_zero();
+    cluster.clear_shard();
+  }
   if (cluster.nodes() == 0 || cluster.devices_per_node() == 0) {
     Refuse({},
            fmt::format("no input gives the number of {}, and the world size is never guessed",

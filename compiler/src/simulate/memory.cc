@@ -122,7 +122,7 @@ class WholeParameters {
 }  // namespace
 
 RankMemory MeasureRank(const Pipeline& pipeline, int rank, const std::vector<Issued>& list,
-                       const std::vector<int64_t>& slot_bytes) {
+                       const std::vector<int64_t>& slot_bytes, std::vector<int64_t>* levels) {
   RankMemory memory{.parameters = pipeline.resident[rank].parameters};
   WideInt fixed = WideInt{memory.parameters} + pipeline.resident[rank].data;
   for (const int64_t bytes : slot_bytes) fixed += bytes;
@@ -140,8 +140,9 @@ RankMemory MeasureRank(const Pipeline& pipeline, int rank, const std::vector<Iss
     results.Begin(action);
     const int64_t during = SaturatingAdd(held, pipeline.HeldRise(action));
     memory.peak_activations = std::max(memory.peak_activations, during);
-    memory.peak =
-        std::max(memory.peak, Saturate(fixed + results.bytes() + during + whole.During(action)));
+    const int64_t level = Saturate(fixed + results.bytes() + during + whole.During(action));
+    memory.peak = std::max(memory.peak, level);
+    if (levels != nullptr) levels->push_back(level);
     held += pipeline.HeldChange(action);
     results.End(action);
   }

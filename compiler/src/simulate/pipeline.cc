@@ -96,7 +96,6 @@ const Boundaries::Crossing& Boundaries::Before(int copy) {
   const Tuple received[] = {inputs, GradientMembers(outputs)};
   known = Crossing{!sent[1].empty() || !received[1].empty()};
   for (int direction = 0; direction < (known->returns_gradient ? 2 : 1); ++direction) {
-    known->delay[direction] = job_.TransferTime(sent[direction], phase_);
     known->payload_bytes[direction] = job_.PayloadBytes(sent[direction], phase_);
     known->slot_bytes[direction] = job_.Largest(SlotBytes(received[direction]), phase_);
   }
@@ -140,9 +139,29 @@ void Boundaries::AddTiesAndData(const Layout& layout, Pipeline& pipeline) {
   }
 }
 
+void Boundaries::AddTieSums(const Layout& layout, Pipeline& pipeline) const {
+  for (const TieSpec& tie : job_.ties) {
+    if (job_.network.IsFree() || !tie.parameter.requires_grad) continue;
+    std::set<int> ranks;
+    int copy = 0;
+    for (size_t i = 0; i < layout.ranks.size(); copy += layout.layer_counts[i++]) {
+      if (job_.Holds(tie, copy, layout.layer_counts[i])) ranks.insert(layout.ranks[i]);
+    }
+    if (ranks.size() < 2) continue;
+    const double bytes = static_cast<double>(job_.Largest(tie.parameter.Bytes(), Phase::kTrain)) /
+                         static_cast<double>(job_.sizes.shard);
+    const auto holders = static_cast<double>(ranks.size());
+    pipeline.ties.push_back(
+        {{ranks.begin(), ranks.end()},
+         Nanoseconds(job_.network.MessageTime(2 * bytes * (1 - 1 / holders), *ranks.begin(),
+                                              *ranks.rbegin(), job_.sizes))});
+  }
+}
+
 Pipeline Boundaries::PipelineOf(const Layout& layout) {
   Pipeline pipeline{static_cast<int>(job_.sizes.pp), static_cast<int>(job_.sizes.accumulation)};
   pipeline.zero = job_.sizes.zero;
+  pipeline.trainer_time = job_.trainer_time;
   int first_copy = 0;
   for (size_t i = 0; i < layout.ranks.size(); first_copy += layout.layer_counts[i++]) {
     const int rank = layout.ranks[i];
@@ -152,6 +171,8 @@ Pipeline Boundaries::PipelineOf(const Layout& layout) {
         PipelineStage{rank, job_.WorkOf(first_copy, place.count), MemoryAt(place)});
     pipeline.resident[rank].parameters += stage.work.parameter_bytes;
     stage.shards = ShardMemoryOfStage(job_, place);
+    stage.overhead = job_.OverheadOf(first_copy, place.count);
+    stage.layers = place.count;
     stage.keeps_weights = pipeline.zero < 3;
     stage.keeps_gradients = pipeline.zero < 2;
     if (i == 0) continue;
@@ -159,14 +180,17 @@ Pipeline Boundaries::PipelineOf(const Layout& layout) {
     stage.returns_gradient = crossing.returns_gradient;
     if (layout.ranks[i - 1] == stage.rank) continue;
     PipelineStage& before = pipeline.stages[i - 1];
-    before.activation_delay = crossing.delay[0];
+    before.activation_delay = job_.TransferTime(crossing.payload_bytes[0], before.rank, rank);
     before.sent_bytes[0] = crossing.payload_bytes[0];
     stage.slot_bytes[0] = crossing.slot_bytes[0];
-    stage.gradient_delay = crossing.delay[1];
+    stage.gradient_delay = crossing.returns_gradient
+                               ? job_.TransferTime(crossing.payload_bytes[1], rank, before.rank)
+                               : 0;
     stage.sent_bytes[1] = crossing.payload_bytes[1];
     before.slot_bytes[1] = crossing.slot_bytes[1];
   }
   AddTiesAndData(layout, pipeline);
+  AddTieSums(layout, pipeline);
   return pipeline;
 }
 

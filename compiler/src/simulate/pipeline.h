@@ -41,6 +41,14 @@ struct PipelineStage {
   // Whether they stay whole from one microbatch to the next, which saves traffic and takes memory.
   bool keeps_weights = true;
   bool keeps_gradients = true;
+  Overhead overhead = {};
+  int layers = 1;
+};
+
+// The sum of a tied parameter's gradient over the ranks that hold it.
+struct TieSum {
+  std::vector<int> ranks;
+  int64_t time = 0;
 };
 
 // What a rank holds whatever it does.
@@ -55,6 +63,8 @@ struct Pipeline {
   std::vector<PipelineStage> stages;
   std::vector<Resident> resident = std::vector<Resident>(ranks);
   int64_t zero = 0;  // as in Sizes
+  std::vector<TieSum> ties = {};
+  int64_t trainer_time = 0;  // as in Job
 
   int stage_count() const { return static_cast<int>(stages.size()); }
   int64_t Duration(const Action& compute) const;
@@ -95,7 +105,6 @@ class Boundaries {
   struct Crossing {
     bool returns_gradient = false;
     // Activations first, then gradients.
-    int64_t delay[2] = {};
     int64_t payload_bytes[2] = {};
     int64_t slot_bytes[2] = {};
   };
@@ -103,6 +112,7 @@ class Boundaries {
   const Crossing& Before(int copy);
   StageMemory MemoryAt(const StageSpan& place);
   void AddTiesAndData(const Layout& layout, Pipeline& pipeline);
+  void AddTieSums(const Layout& layout, Pipeline& pipeline) const;
 
   const Job& job_;
   Phase phase_;

@@ -36,13 +36,14 @@ std::vector<Issued> IssuedBy(const Plan& plan, const RankProgram& program) {
   return list;
 }
 
-RankMemory MemoryOf(const Pipeline& pipeline, const Plan& plan, int rank, const RankProgram& list) {
+RankMemory MemoryOf(const Pipeline& pipeline, const Plan& plan, int rank, const RankProgram& list,
+                    std::vector<int64_t>* levels = nullptr) {
   std::vector<int64_t> slot_bytes;
   slot_bytes.reserve(list.slot_bytes.size());
   for (const uint64_t bytes : list.slot_bytes) {
     slot_bytes.push_back(Saturate(bytes));
   }
-  return MeasureRank(pipeline, rank, IssuedBy(plan, list), slot_bytes);
+  return MeasureRank(pipeline, rank, IssuedBy(plan, list), slot_bytes, levels);
 }
 
 void AddPeaks(const Pipeline& pipeline, const Plan& plan, Role role, Simulation& simulation) {
@@ -58,7 +59,6 @@ void AddPeaks(const Pipeline& pipeline, const Plan& plan, Role role, Simulation&
 Simulation::Rank Follow(const Pipeline& pipeline, const Plan& plan, const RankProgram& program,
                         const std::vector<Timing::Slot>& slots, bool with_events) {
   Simulation::Rank rank;
-  int64_t held = 0;
   auto slot = slots.begin();
   int64_t first_start = -1;
   for (const Op& op : program.ops) {
@@ -69,8 +69,7 @@ Simulation::Rank Follow(const Pipeline& pipeline, const Plan& plan, const RankPr
     if (first_start < 0) first_start = start;
     rank.busy += end - start;
     rank.span = end - first_start;
-    held += pipeline.HeldChange(*action);
-    if (with_events) rank.compute.push_back({*action, start, end, held});
+    if (with_events) rank.compute.push_back({*action, start, end});
     const std::optional<Action> send = pipeline.SendAfter(*action);
     if (!send) continue;
     ++rank.messages_sent;
@@ -81,7 +80,40 @@ Simulation::Rank Follow(const Pipeline& pipeline, const Plan& plan, const RankPr
   return rank;
 }
 
+void DescribeCompute(const Pipeline& pipeline, const Plan& plan, int rank,
+                     std::vector<Simulation::Event>& events) {
+  std::vector<int64_t> levels;
+  MemoryOf(pipeline, plan, rank, plan.program(Role::kTrain)[rank], &levels);
+  int64_t held = 0;
+  for (size_t i = 0; i < events.size(); ++i) {
+    Simulation::Event& event = events[i];
+    const Overhead& overhead = pipeline.stages[event.action.stage].overhead;
+    const ActionKind kind = event.action.kind;
+    event.held_bytes = held += pipeline.HeldChange(event.action);
+    event.peak_bytes = levels[i];
+    event.waiting =
+        kind == ActionKind::kForward
+            ? overhead.WaitIn(Pass::kForward)
+            : (kind == ActionKind::kBackwardWeight ? 0 : overhead.WaitIn(Pass::kBackwardInput)) +
+                  (kind == ActionKind::kBackwardInput ? 0 : overhead.WaitIn(Pass::kBackwardWeight));
+  }
+}
+
 }  // namespace
+
+std::string_view Simulation::Chore::Name() const {
+  constexpr std::string_view kNames[] = {"weight gather",      "gradient scatter",
+                                         "gradient reduction", "sum of a tied gradient",
+                                         "optimizer step",     "trainer's collectives"};
+  return kNames[static_cast<int>(kind)];
+}
+
+std::vector<std::pair<std::string_view, int64_t>> Simulation::Shares::Named() const {
+  return {{"compute", compute},     {"recomputation", recomputation},
+          {"tensor", tensor},       {"context", context},
+          {"expert", expert},       {"data", data},
+          {"optimizer", optimizer}, {"bubble", bubble}};
+}
 
 int64_t Simulation::PeakBytes() const {
   return std::ranges::max_element(ranks, {}, &Rank::peak_bytes)->peak_bytes;
@@ -133,7 +165,20 @@ Simulation Simulate(const Plan& plan, bool with_events) {
     AddPeaks(Boundaries(*job, Phase::kEval).PipelineOf(LayoutOf(plan)), plan, Role::kEval,
              simulation);
   }
-  simulation.issued_time = IssuedTime(pipeline, lists);
+  std::vector<Simulation::Rank> played(pipeline.ranks);
+  const IssuedStep step = PlayStep(pipeline, lists, with_events ? &played : nullptr);
+  simulation.issued_time = step.time;
+  simulation.shares = step.shares;
+  for (int index = 0; with_events && index < pipeline.ranks; ++index) {
+    Simulation::Rank& rank = simulation.ranks[index];
+    // Lists that need weaker semantics than STRICT keep the times without contention.
+    if (step.time > 0) {
+      rank.compute = std::move(played[index].compute);
+      rank.sends = std::move(played[index].sends);
+      rank.chores = std::move(played[index].chores);
+    }
+    DescribeCompute(pipeline, plan, index, rank.compute);
+  }
   return simulation;
 }
 

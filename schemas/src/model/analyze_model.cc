@@ -8,6 +8,7 @@
 #include "model/analyze_collectives.h"
 #include "model/analyze_memory.h"
 #include "model/analyze_shards.h"
+#include "model/analyze_traffic.h"
 #include "model/resolve_sizes.h"
 #include "model/scope.h"
 #include "ppc/schemas/arithmetic.h"
@@ -41,7 +42,7 @@ class Analyzer {
     ReadLayers();
     ReadTies();
     ReadCollectives();
-    ReadLimitsAndLinks();
+    ReadLimits();
     CheckCapture();
     job_.is_captured = model_.has_capture();
     job_.train = ReadFeed(model_.train_set(), "train_set", job_.sizes.micro);
@@ -50,6 +51,7 @@ class Analyzer {
     }
     if (!rows_known || out_.Has(Code::kBadInput)) return std::nullopt;
     if (!world_known) ForgetWhatNeedsTheWorld();
+    AnalyzeTraffic(model_, source_, job_, out_);
     AllowForRecomputation();
     const WideInt itemized = AnalyzeMemory(model_, source_, job_, out_);
     if (out_.Has(Code::kBadInput) || !TotalsWithinLimits(itemized)) return std::nullopt;
@@ -332,18 +334,9 @@ class Analyzer {
     }
   }
 
-  void ReadLimitsAndLinks() {
-    const v1::Cluster& cluster = model_.cluster();
-    const Location where = source_.Find("cluster", "cluster");
-    job_.memory_bytes = Clamped(cluster.memory_bytes());
+  void ReadLimits() {
+    job_.memory_bytes = Clamped(model_.cluster().memory_bytes());
     job_.activation_limit_bytes = Clamped(model_.schedule().activation_limit_bytes());
-    job_.latency_us = cluster.latency_us();
-    job_.bytes_per_second = cluster.bytes_per_second();
-    CheckTime(cluster.latency_us(), "latency_us", where);
-    if (std::isnan(cluster.bytes_per_second()) || cluster.bytes_per_second() < 0) {
-      Refuse(where, fmt::format("bytes_per_second is {}", cluster.bytes_per_second()),
-             "give a positive rate, or leave it unset");
-    }
     RequireKnown(v1::Schedule::Kind_IsValid(model_.schedule().kind()), "kind",
                  source_.Find("schedule", "schedule"));
     RequireKnown(v1::Partition::Placement_IsValid(model_.partition().placement()), "placement",
@@ -388,6 +381,10 @@ class Analyzer {
       work.transient_bytes = work.activation_bytes - kept;
       work.activation_bytes = kept;
       work.backward_input += work.forward;
+      Overhead& overhead = layer.overhead;
+      overhead.recomputation = work.forward - overhead.WaitIn(Pass::kForward);
+      auto& [forward, backward_input, backward_weight] = overhead.waits;
+      std::ranges::transform(forward, backward_input, backward_input.begin(), std::plus());
     }
   }
 
@@ -396,7 +393,11 @@ class Analyzer {
     WideInt parameters = 0;
     for (const LayerSpec& layer : job_.layers) {
       const Work& work = layer.work;
-      time += WideInt{work.forward + work.backward_input + work.backward_weight} * layer.repeat;
+      const Overhead& overhead = layer.overhead;
+      time += WideInt{work.forward + work.backward_input + work.backward_weight +
+                      3 * overhead.gather + overhead.scatter + overhead.reduction +
+                      overhead.closing + overhead.optimizer + overhead.update} *
+              layer.repeat;
       held += (WideInt{work.activation_bytes} + work.transient_bytes) * layer.repeat;
       parameters += WideInt{work.parameter_bytes} * layer.repeat;
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "ppc/schemas/arithmetic.h"
 #include "ppc/schemas/limits.h"
@@ -20,6 +21,27 @@ Axes AxesOf(Group group) {
 
 std::string GroupName(Group group) {
   return std::string(v1::Collective::Group_Name(static_cast<int>(group)));
+}
+
+int64_t Nanoseconds(double microseconds) {
+  return std::llround(std::min(microseconds, limits::kMicroseconds) * 1000);
+}
+
+void Overhead::Add(const Overhead& other, int64_t copies) {
+  for (size_t pass = 0; pass < waits.size(); ++pass) {
+    for (size_t group = 0; group < waits[pass].size(); ++group)
+      waits[pass][group] += other.waits[pass][group] * copies;
+  }
+  for (const auto field : {&Overhead::recomputation, &Overhead::gather, &Overhead::scatter,
+                           &Overhead::reduction, &Overhead::reduction_cover, &Overhead::closing,
+                           &Overhead::optimizer, &Overhead::update, &Overhead::update_cover}) {
+    this->*field += other.*field * copies;
+  }
+}
+
+int64_t Overhead::WaitIn(Pass pass) const {
+  const auto& by_group = waits[static_cast<int>(pass)];
+  return std::reduce(by_group.begin(), by_group.end());
 }
 
 std::string CollectiveSpec::KindTitle() const {
@@ -73,6 +95,17 @@ Work Job::WorkOf(int first_copy, int count) const {
   return total;
 }
 
+Overhead Job::OverheadOf(int first_copy, int count) const {
+  Overhead total;
+  for (int copy = first_copy; copy < first_copy + count;) {
+    const LayerSpec& layer = LayerOf(copy);
+    const int copies = std::min(first_copy + count, layer.first_copy + layer.repeat) - copy;
+    total.Add(layer.overhead, copies);
+    copy += copies;
+  }
+  return total;
+}
+
 bool Job::Holds(const TieSpec& tie, int first_copy, int count) const {
   return std::ranges::any_of(tie.layers, [&](int index) {
     const LayerSpec& layer = layers[index];
@@ -104,12 +137,11 @@ int64_t Job::PayloadBytes(const Tuple& tuple, Phase phase) const {
   return Largest(SumOf(sizes), phase);
 }
 
-int64_t Job::TransferTime(const Tuple& tuple, Phase phase) const {
-  double microseconds = latency_us;
-  if (bytes_per_second > 0) {
-    microseconds += 1e6 * static_cast<double>(PayloadBytes(tuple, phase)) / bytes_per_second;
-  }
-  return std::llround(std::min(microseconds, limits::kMicroseconds) * 1000);
+int64_t Job::TransferTime(int64_t payload_bytes, int from, int to) const {
+  const auto bytes = static_cast<double>(payload_bytes);
+  return Nanoseconds(
+      network.MessageTime(bytes / static_cast<double>(message_parts), from, to, sizes) +
+      network.CollectiveTime(CollectiveKind::kAllGather, bytes, {message_parts}, sizes));
 }
 
 std::set<Group> Job::LayerGroups() const {

@@ -313,6 +313,7 @@ void Report(const Excess& excess, std::string_view purpose, const std::string& f
             const PlanProgram& plan, const SourceMap& model_source, Diagnostics& out) {
   if (excess.ranks_over == 0) return;
   const bool in_eval = plan.phase() == Phase::kEval;
+  const int64_t device_bytes = Saturate(plan.plan.model.estimate().device_bytes());
   const std::string remedy =
       excess.parameters_alone
           ? (plan.job.sizes.dp > 1 && plan.job.sizes.zero < 3
@@ -324,14 +325,20 @@ void Report(const Excess& excess, std::string_view purpose, const std::string& f
       in_eval ? ""
               : fmt::format(", with {} in flight",
                             Count(excess.peak.microbatches, "microbatch", "microbatches"));
-  out.Error(Code::kOutOfMemory,
-            fmt::format("{}rank {} needs {}{}, which is {} over the limit of {}",
-                        in_eval ? "in evaluation, " : "", excess.rank, ByteSize(excess.needed),
-                        purpose, ByteSize(excess.needed - excess.limit), ByteSize(excess.limit)))
+  out.Error(
+         Code::kOutOfMemory,
+         fmt::format("{}rank {} needs {}{}{}, which is {} over the limit of {}",
+                     in_eval ? "in evaluation, " : "", excess.rank,
+                     plan.plan.model.has_estimate() ? "an estimated " : "", ByteSize(excess.needed),
+                     purpose, ByteSize(excess.needed - excess.limit), ByteSize(excess.limit)))
       .At(model_source.Find(field, field))
       .Note(fmt::format("the peak is at {}{}",
                         Describe(plan.rank(excess.rank).ops[excess.peak.op], plan.plan), holding))
       .Note(excess.parts)
+      .Note(field == "cluster.memory_bytes" && device_bytes > excess.limit
+                ? fmt::format("the limit leaves {} of the device for CUDA, NCCL and fragmentation",
+                              ByteSize(device_bytes - excess.limit))
+                : "")
       .Note(excess.ranks_over > 1 ? fmt::format("{} of {} ranks are over the limit",
                                                 excess.ranks_over, plan.rank_count())
                                   : "")

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "ppc/schemas/arithmetic.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc {
@@ -151,6 +152,23 @@ void SummarizeMemory(const v1::Model& model, const Job& job, const MemoryPeak& p
   }
 }
 
+std::vector<std::string> SummarizeEstimate(const v1::Estimate& estimate, const Job& job,
+                                           const MemoryPeak& peak) {
+  std::string line = "the peak is " + ByteSize(peak.total);
+  const int64_t room = Saturate(estimate.device_bytes()) - job.memory_bytes;
+  if (job.memory_bytes == 0) {
+    line += ", and cluster.memory_bytes is not set";
+  } else {
+    line =
+        fmt::format("the peak of {} fits in {}", ByteSize(peak.total), ByteSize(job.memory_bytes));
+    if (room > 0)
+      line += fmt::format(", which leaves {} for CUDA, NCCL and fragmentation", ByteSize(room));
+  }
+  if (job.activation_limit_bytes == 0) return {line};
+  return {line, fmt::format("activations peak at {}, within {}", ByteSize(peak.activations),
+                            ByteSize(job.activation_limit_bytes))};
+}
+
 }  // namespace
 
 void Summarize(const Plan& plan, const Job& job, Semantics semantics, const MemoryPeak& peak,
@@ -182,7 +200,11 @@ void Summarize(const Plan& plan, const Job& job, Semantics semantics, const Memo
   }
   std::vector<std::string> gaps;
   SummarizeLayerCollectives(job, proved, gaps);
-  SummarizeMemory(plan.model, job, peak, proved, gaps);
+  if (plan.model.has_estimate()) {
+    findings.estimated = SummarizeEstimate(plan.model.estimate(), job, peak);
+  } else {
+    SummarizeMemory(plan.model, job, peak, proved, gaps);
+  }
   findings.proved.insert(findings.proved.begin(), proved.begin(), proved.end());
 
   findings.assumed.emplace_back(

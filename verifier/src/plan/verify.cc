@@ -176,6 +176,7 @@ void WarnIfNoData(const Job& job, const SourceMap& source, Diagnostics& out) {
 void Findings::Append(Findings other) {
   diagnostics.Append(other.diagnostics);
   proved.insert(proved.end(), other.proved.begin(), other.proved.end());
+  estimated.insert(estimated.end(), other.estimated.begin(), other.estimated.end());
   assumed.insert(assumed.end(), other.assumed.begin(), other.assumed.end());
   if (!cycle.empty()) return;
   cycle = std::move(other.cycle);
@@ -204,6 +205,7 @@ Verdict Verify(PlanFile file, const VerifyOptions& options) {
   RunRules(proof);
   if (!out.ok()) {
     verdict.proved.clear();
+    verdict.estimated.clear();
     return verdict;
   }
   const Semantics semantics = options.semantics.value_or(Semantics::kStrict);

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "ppc/compiler/devices.h"
 #include "ppc/schemas/diagnostic.h"
 #include "ppc/schemas/files.h"
 
@@ -26,18 +27,23 @@ struct ImportRequest {
   int64_t pipeline = 0;
   int64_t tensor = 0;
   int64_t context = 0;
+  int64_t expert = 0;
+  std::optional<int> zero;
   int64_t global_batch = 0;
   int64_t micro_batch = 0;
   int64_t accumulation = 0;
   int64_t samples = 0;
   int64_t sequence_length = 0;
+  int64_t vocabulary = 0;
   std::vector<uint32_t> layers_per_stage;
   std::string dtype;       // "f32", "f16" or "bf16"
   std::string last_batch;  // as in model.proto, in either case
   std::string schedule;    // likewise
-  std::string device;      // one of DeviceNames()
+  std::string device;      // one of Devices()
   double memory_gib = 0;
-  double tflops = 0;  // sustained, not peak
+  double tflops = 0;          // sustained, not peak
+  double internode_gbps = 0;  // of each node
+  bool sequence_parallel = false;
   bool recompute = false;
   bool dynamic_shape = false;  // DeepSpeed's PipelineModule was given dynamic_shape=True
 };
@@ -51,9 +57,5 @@ struct Import {
 };
 
 Import ImportModel(const ImportRequest& request);
-
-std::vector<std::string> DeviceNames();
-// Nothing unless `name` is one of those.
-std::optional<double> DeviceMemoryGib(const std::string& name);
 
 }  // namespace ppc

@@ -2,6 +2,7 @@
 // The compiler, the verifier and the executor each derive it from the model for themselves.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -11,6 +12,7 @@
 
 #include "ppc/schemas/diagnostic.h"
 #include "ppc/schemas/expression.h"
+#include "ppc/schemas/network.h"
 #include "ppc/schemas/sizes.h"
 #include "ppc/schemas/source_map.h"
 #include "ppc/schemas/tensor_type.h"
@@ -24,14 +26,6 @@ class Tensor;
 
 // The enums here are numbered as in model.proto.
 enum class Varies { kByStep, kByMicrobatch, kByRank };
-enum class CollectiveKind {
-  kAllReduce,
-  kAllGather,
-  kBroadcast,
-  kReduceScatter,
-  kBarrier,
-  kAllToAll
-};
 enum class Group { kWorld, kData, kTensor, kPipeline, kContext, kExpert };
 enum class Pass { kForward, kBackwardInput, kBackwardWeight };
 
@@ -67,6 +61,26 @@ struct Work {
   int64_t parameter_bytes = 0;    // held throughout; of what is sharded, one shard
   // Held besides, only while the stage computes: what a recomputed layer makes and drops again.
   int64_t transient_bytes = 0;
+};
+
+// What a copy of a layer, or a stage, spends on other things than its own compute, in nanoseconds.
+struct Overhead {
+  // Parts of Work's times: what is waited for collectives, by Pass and Group, and recomputation.
+  std::array<std::array<int64_t, 6>, 3> waits = {};
+  int64_t recomputation = 0;
+  // Of each of the plan's gathers and scatters, under Cluster.zero.
+  int64_t gather = 0;
+  int64_t scatter = 0;
+  // Once a step, in this order; see Traffic.When. A cover is compute that runs beside the calls.
+  int64_t reduction = 0;
+  int64_t reduction_cover = 0;
+  int64_t closing = 0;
+  int64_t optimizer = 0;
+  int64_t update = 0;
+  int64_t update_cover = 0;
+
+  void Add(const Overhead& other, int64_t copies);
+  int64_t WaitIn(Pass pass) const;
 };
 
 struct CollectiveSpec {
@@ -116,6 +130,7 @@ struct LayerSpec {
   std::vector<LimitSpec> limits = {};
   std::vector<CollectiveSpec> collectives = {};
   WholeBytes whole = {};
+  Overhead overhead = {};
 };
 
 struct TieSpec {
@@ -137,10 +152,11 @@ struct Job {
   std::optional<Feed> eval;
   int64_t memory_bytes = 0;            // 0 where there is no limit
   int64_t activation_limit_bytes = 0;  // likewise
-  double latency_us = 0;
-  double bytes_per_second = 0;
-  bool has_experts = false;  // in a layer, and an expert axis to spread them over
-  bool is_captured = false;  // Its layers then list all their collectives.
+  Network network;
+  int64_t message_parts = 1;  // A rank sends one of these; see Estimate.scatters_messages.
+  int64_t trainer_time = 0;   // of the trainer's collectives after a training step, in nanoseconds
+  bool has_experts = false;   // in a layer, and an expert axis to spread them over
+  bool is_captured = false;   // Its layers then list all their collectives.
 
   const Feed& feed(Phase phase) const { return phase == Phase::kTrain ? train : *eval; }
   std::vector<Phase> phases() const;
@@ -152,6 +168,7 @@ struct Job {
   int LayerIndexOf(int copy) const;
   const LayerSpec& LayerOf(int copy) const { return layers[LayerIndexOf(copy)]; }
   Work WorkOf(int first_copy, int count) const;
+  Overhead OverheadOf(int first_copy, int count) const;
   // Whether any of these copies shares the tie's parameter.
   bool Holds(const TieSpec& tie, int first_copy, int count) const;
 
@@ -159,9 +176,9 @@ struct Job {
   Box CostedRanges(Interval rows) const;
   // An upper bound over those, nearly always exact, on an expression that layers may use.
   int64_t Largest(const Expr& expr, Phase phase) const;
-  // Both are for the tuple at its largest. The time is in nanoseconds.
-  int64_t PayloadBytes(const Tuple& tuple, Phase phase) const;
-  int64_t TransferTime(const Tuple& tuple, Phase phase) const;
+  int64_t PayloadBytes(const Tuple& tuple, Phase phase) const;  // at its largest
+  // Of a message between two pipeline ranks, in nanoseconds.
+  int64_t TransferTime(int64_t payload_bytes, int from, int to) const;
 
   // The groups that layers are given: the tensor group, and those of their collectives.
   std::set<Group> LayerGroups() const;
@@ -186,6 +203,9 @@ struct Job {
   bool NeedsEpilogue(Phase phase) const;
   bool EpilogueSpansWorld(Phase phase, int64_t step) const;
 };
+
+// Rounded, and kept within the limit of one cost.
+int64_t Nanoseconds(double microseconds);
 
 // Reports every fault that the model shows without a solver. It gives a job if the rest can still
 // be checked, so also after a `batch-mismatch`: look at `out` to know whether the model is sound.

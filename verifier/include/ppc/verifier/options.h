@@ -28,8 +28,9 @@ struct VerifyOptions {
 
 struct Findings {
   Diagnostics diagnostics;
-  std::vector<std::string> proved;   // empty unless there is no error
-  std::vector<std::string> assumed;  // what the proof relies on, or leaves out
+  std::vector<std::string> proved;     // empty unless there is no error
+  std::vector<std::string> estimated;  // what holds only if the model's formulas do
+  std::vector<std::string> assumed;    // what the proof relies on, or leaves out
 
   // The first deadlock found. Operations count from 0 in their rank's list.
   struct Wait {

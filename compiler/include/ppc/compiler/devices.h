@@ -1,0 +1,37 @@
+// The accelerators that ppc knows by name. docs/estimates.md says where the figures come from.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ppc/v1/model.pb.h"
+
+namespace ppc {
+
+struct Device {
+  std::string_view name;
+  double memory_gib;
+  // The maker's peaks. Links count one direction.
+  double half_tflops;    // for dense 16-bit matrices
+  double single_tflops;  // and for f32, with TF32 where there is one
+  double memory_gigabytes_per_second;
+  double node_gigabytes_per_second;  // to the other devices of its node
+  double network_gbps;               // its share of the node's network, if nobody says
+  double share_of_peak;              // what large matrix products reach in training
+
+  // What is left for tensors, beside the CUDA context, NCCL's buffers and fragmentation.
+  int64_t UsableBytes() const;
+  double MemoryBytesPerSecond() const;  // as kernels reach it
+  // `internode_gbps` is for a whole node; 0 takes the usual figure.
+  v1::Network Links(int64_t devices_per_node, double internode_gbps) const;
+};
+
+std::span<const Device> Devices();
+std::vector<std::string> DeviceNames();
+// In either case. Null for any other name.
+const Device* FindDevice(std::string_view name);
+
+}  // namespace ppc
