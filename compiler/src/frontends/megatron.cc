@@ -1,6 +1,7 @@
 // Megatron's flags, and those of its launchers. Each is read, known to be harmless, or listed.
 #include <fmt/format.h>
 
+#include "frontends/megatron_flags.h"
 #include "frontends/megatron_stages.h"
 #include "ppc/schemas/arithmetic.h"
 #include "ppc/schemas/text.h"
@@ -309,9 +310,7 @@ class MegatronJob {
           kConsequences, [&](const Consequence& each) { return name.starts_with(each.prefix); });
       if (known != std::end(kConsequences)) {
         importer_.NotModelled(flags_.Where(name), std::string(known->text));
-      } else if (std::ranges::none_of(kHarmless, [&](std::string_view prefix) {
-                   return name.starts_with(prefix);
-                 })) {
+      } else if (!IsHarmlessFlag(name)) {
         unknown.push_back("--" + name);
       }
     }
@@ -327,6 +326,11 @@ class MegatronJob {
 };
 
 }  // namespace
+
+bool IsHarmlessFlag(std::string_view name) {
+  return std::ranges::any_of(kHarmless,
+                             [&](std::string_view prefix) { return name.starts_with(prefix); });
+}
 
 void ReadMegatronFlags(const std::string& file_or_flags, Importer& importer) {
   MegatronJob(file_or_flags, importer).Read();
