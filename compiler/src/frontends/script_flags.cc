@@ -110,12 +110,31 @@ ScriptFlags::ScriptFlags(const std::string& file_or_flags,
   }
 }
 
+ScriptFlags::ScriptFlags(std::string file, const std::vector<Listed>& flags)
+    : file_(std::move(file)) {
+  for (const Listed& each : flags) {
+    const auto written = [&](const std::string& text) {
+      ShellText word;
+      for (const char c : text) word.push_back({.c = c, .line = each.line});
+      return word;
+    };
+    std::string name = each.name.substr(each.name.starts_with("--") ? 2 : 0);
+    std::ranges::replace(name, '_', '-');
+    Flag flag{.name = written("--" + name)};
+    for (const std::string& value : each.values)
+      (flag.values.empty() ? flag.values : flag.more).push_back(written(value));
+    AddFlag(name, std::move(flag));
+  }
+}
+
 void ScriptFlags::AddCommand(const Words& words, int command) {
   if (words.empty()) return;
   std::string slurm = Spell(words[0]) == "#SBATCH" ? "sbatch-" : "";
   for (size_t at = 0; at < words.size(); ++at) {
     const ShellText& word = words[at];
     const std::string text = Spell(word);
+    if (command > 0 && program_.empty() && !IsFlag(word) && text.ends_with(".py"))
+      program_ = std::filesystem::path(text).filename();
     const std::string size = slurm.empty() ? "" : SlurmSize(text);
     if (!IsFlag(word) && size.empty()) {
       if (DoubtOf(word) != 0 && word[0].c == '$' && text.find('/') == std::string::npos)
@@ -136,7 +155,11 @@ void ScriptFlags::AddCommand(const Words& words, int command) {
       flag.values.emplace_back(name_end + (name_end->c == '=' ? 1 : 0), word.end());
     } else if (at + 1 < words.size() && !IsFlag(words[at + 1]) &&
                (slurm.empty() || words[at + 1][0].c != '-')) {
-      flag.values.push_back(words[++at]);
+      flag.values.push_back(words[at + 1]);
+      for (size_t next = at + 2; next < words.size() && !IsFlag(words[next]); ++next)
+        flag.more.push_back(words[next]);
+      // After a switch of the launcher, such as --standalone, comes the program.
+      if (!Spell(words[at + 1]).ends_with(".py")) ++at;
     }
     if (slurm == "sbatch-" && size.empty()) continue;
     std::string name = size.empty() ? Spell(flag.name).substr(2) : slurm + size;
@@ -185,7 +208,9 @@ const ScriptFlags::Flag* ScriptFlags::Certain(const std::string& name) {
            "keep only the command to check, or give its flags in a file of their own");
   }
   int doubt = DoubtOf(flag.name);
-  if (doubt == 0 && flag.needed && !flag.values.empty()) doubt = DoubtOf(flag.values[0]);
+  for (const ShellText& value : flag.values) {
+    if (doubt == 0 && flag.needed) doubt = DoubtOf(value);
+  }
   if (doubt == 0) return &flag;
   const Doubt& why = script_.doubts[doubt];
   Refuse(
@@ -219,6 +244,17 @@ std::optional<int64_t> ScriptFlags::Integer(const std::string& name, int64_t lea
          fmt::format("{} is {}, but must be a whole number from {} to {}", Where(name).label,
                      Quoted(*text), least, Grouped(most)),
          "correct the value");
+}
+
+std::vector<std::string> ScriptFlags::Values(const std::string& name) {
+  if (!flags_.contains(name)) return {};
+  Flag& flag = flags_[name];
+  flag.needed = true;
+  flag.values.insert(flag.values.end(), flag.more.begin(), flag.more.end());
+  flag.more.clear();
+  std::vector<std::string> values;
+  for (const ShellText& value : Certain(name)->values) values.push_back(Spell(value));
+  return values;
 }
 
 std::vector<std::string> ScriptFlags::Unread() const {
