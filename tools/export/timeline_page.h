@@ -1,4 +1,4 @@
-// One self-contained page: page.html, with its script and the data set in.
+// The page that shows what each rank does.
 #pragma once
 
 #include <string>

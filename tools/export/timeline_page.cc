@@ -1,25 +1,25 @@
-#include "export/html.h"
+#include "export/timeline_page.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
 
-#include "common/report.h"
+#include "export/page.h"
 #include "ppc/schemas/plan.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc::tools {
 namespace {
 
-constexpr std::string_view kPage =
-#include "page.html.inc"
+constexpr std::string_view kBody =
+#include "timeline.html.inc"
     ;
 constexpr std::string_view kScript =
-#include "page.js.inc"
+#include "timeline.js.inc"
     ;
 
-// The kinds of box in page.js: those of ActionKind, then these.
+// The kinds of box in timeline.js: those of ActionKind, then these.
 constexpr int kWait = static_cast<int>(ActionKind::kReshard) + 1;
 constexpr int kCollective = kWait + 1;
 
@@ -88,17 +88,6 @@ std::vector<std::string> DescribeStages(const Plan& plan) {
   return texts;
 }
 
-std::string Assemble(const Json& page) {
-  // With no `<` in the data, no name in it can end the script element.
-  std::string data;
-  for (const char c : Dump(page)) c == '<' ? data += "\\u003c" : data += c;
-  constexpr std::string_view kMark = "<!-- scripts -->";
-  const size_t at = kPage.find(kMark);
-  return fmt::format(
-      "{}<script id=\"data\" type=\"application/json\">{}</script>\n<script>\n{}</script>{}",
-      kPage.substr(0, at), data, kScript, kPage.substr(at + kMark.size()));
-}
-
 }  // namespace
 
 std::string TimelinePage(const std::string& title, const Plan& plan, const Simulation& simulation,
@@ -123,7 +112,7 @@ std::string TimelinePage(const std::string& title, const Plan& plan, const Simul
     }
     page["ranks"].emplace_back(row.ToJson())["held"] = held;
   }
-  return Assemble(page);
+  return AssemblePage(kBody, kScript, page);
 }
 
 std::string FaultyPlanPage(const std::string& title, const Plan& plan, const Findings& findings) {
@@ -145,7 +134,7 @@ std::string FaultyPlanPage(const std::string& title, const Plan& plan, const Fin
     }
     page["ranks"].emplace_back(row.ToJson())["names"] = names;
   }
-  return Assemble(page);
+  return AssemblePage(kBody, kScript, page);
 }
 
 std::string SchedulePage(const std::string& title, const ScheduleTable& table,
@@ -158,7 +147,7 @@ std::string SchedulePage(const std::string& title, const ScheduleTable& table,
     }
     page["ranks"].push_back(row.ToJson());
   }
-  return Assemble(page);
+  return AssemblePage(kBody, kScript, page);
 }
 
 }  // namespace ppc::tools
