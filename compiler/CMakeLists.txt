@@ -53,5 +53,10 @@ ppc_library(compiler
   src/simulate/simulate.cc
   src/simulate/slots.cc
   src/simulate/timing.cc
+  src/tune/best_first.cc
+  src/tune/bounds.cc
+  src/tune/instructions.cc
+  src/tune/space.cc
+  src/tune/tune.cc
 )
 target_link_libraries(ppc_compiler PUBLIC ppc::schemas PRIVATE ppc_z3)

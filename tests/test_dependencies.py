@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LIBRARIES = {
     "schemas": ("base expr model io", ""),
     "verifier": ("core solver schedule plan trace", "schemas"),
-    "compiler": ("simulate schedules search passes estimate frontends", "schemas"),
+    "compiler": ("simulate schedules search passes estimate frontends tune", "schemas"),
     "compiler/driver": ("", "schemas compiler verifier"),
     "executor": (
         "launch transport faults groups autograd layers gradients step",

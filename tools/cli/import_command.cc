@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "cli/estimates.h"
 #include "cli/shell_word.h"
 #include "common/paths.h"
 #include "ppc/schemas/file_io.h"
@@ -55,15 +56,6 @@ std::string Summary(const Import& imported) {
       batch.accumulation(), replicas);
 }
 
-std::string Remarks(const Import& imported, std::string_view indent) {
-  std::string text;
-  for (const std::string& line : imported.assumed)
-    text += fmt::format("{}assumed: {}\n", indent, Printable(line));
-  for (const std::string& line : imported.not_modelled)
-    text += fmt::format("{}not modelled: {}\n", indent, Printable(line));
-  return text;
-}
-
 }  // namespace
 
 void ImportCommand(ImportArguments arguments, Report& report) {
@@ -74,18 +66,16 @@ void ImportCommand(ImportArguments arguments, Report& report) {
   report.diagnostics.Append(imported.diagnostics);
   report.fields.update({{"assumed", imported.assumed}, {"not_modelled", imported.not_modelled}});
   if (!imported.diagnostics.ok()) return;
-  // In text, the caveats stay with the model.
-  const Encoding encoding = EncodingFor(arguments.output);
-  WriteFile(arguments.output, (encoding == Encoding::kText ? Remarks(imported, "# ") : "") +
-                                  Encode(imported.model, encoding));
+  WriteModelWithRemarks(imported.model, imported.assumed, imported.not_modelled, arguments.output);
   const v1::Batch& batch = imported.model.batch();
   report.fields["model"] = arguments.output;
   report.fields["batch"] = {
       {"global", batch.global()}, {"micro", batch.micro()}, {"accumulation", batch.accumulation()}};
   if (imported.parameters != 0) report.fields["parameters"] = imported.parameters;
-  report.text = fmt::format("wrote {}\n{}{}next: ppc simulate {} --compare\n",
-                            Printable(arguments.output), Summary(imported), Remarks(imported, "  "),
-                            Printable(ShellWord(arguments.output)));
+  report.text =
+      fmt::format("wrote {}\n{}{}next: ppc simulate {} --compare\n", Printable(arguments.output),
+                  Summary(imported), ListRemarks(imported.assumed, imported.not_modelled, "  "),
+                  Printable(ShellWord(arguments.output)));
 }
 
 }  // namespace ppc::tools

@@ -6,6 +6,7 @@
 #include "cli/heap.h"
 #include "cli/import_command.h"
 #include "cli/record_command.h"
+#include "cli/tune_command.h"
 #include "common/decimal_options.h"
 
 namespace ppc::tools {
@@ -123,38 +124,58 @@ void AddExport(Subcommands& subcommands) {
   command.add_option("-o,--output", arguments->output, "The file to write")->required();
 }
 
-void AddImportSizes(CLI::App& command, ImportRequest& request) {
-  const auto size = [&](const char* names, int64_t& value, const char* purpose) {
-    const int64_t most = &value == &request.samples ? int64_t{1} << 60 : INT32_MAX;
-    command.add_option(names, value, purpose)->check(CLI::Range(int64_t{1}, most).description(""));
+void AddSize(CLI::App& command, const char* names, int64_t& value, const char* purpose,
+             int64_t most = INT32_MAX) {
+  command.add_option(names, value, purpose)->check(CLI::Range(int64_t{1}, most).description(""));
+}
+
+// The options that `import` and `tune` share.
+void AddJob(CLI::App& command, ImportRequest& request) {
+  command.add_option("--hf-config", request.hf_config, "A Hugging Face config.json");
+  AddSize(command, "--nodes", request.nodes, "Nodes in the cluster");
+  AddSize(command, "--devices-per-node,--devices", request.devices_per_node,
+          "Devices on each node");
+  command.add_option("--device", request.device,
+                     "One of " + CLI::detail::join(DeviceNames(), ", "));
+  const auto figure = [&](const char* name, double& value, const char* purpose) {
+    command.add_option(name, value, purpose)->check(CLI::Range(1e-6, 1e6).description(""));
   };
-  size("--nodes", request.nodes, "Nodes in the cluster");
-  size("--devices-per-node,--devices", request.devices_per_node, "Devices on each node");
-  size("--stages,--pipeline", request.pipeline, "The size of the pipeline axis");
-  size("--tensor", request.tensor, "The size of the tensor axis");
-  size("--context", request.context, "The size of the context axis");
-  size("--expert", request.expert, "The size of the expert axis");
-  size("--global-batch", request.global_batch, "Samples in a step");
-  size("--micro-batch", request.micro_batch, "Samples in a microbatch");
-  size("--accumulation", request.accumulation, "Microbatches in a step");
-  size("--samples", request.samples, "Samples in the training set");
-  size("--seq-len", request.sequence_length, "Tokens in a sample");
-  size("--vocab-size", request.vocabulary, "Tokens in the vocabulary, where no file says");
-  command
-      .add_option("--layers-per-stage", request.layers_per_stage,
-                  "Such as 9,8,8,9; the embedding and the head count")
-      ->delimiter(',');
-  const CLI::Validator positive = CLI::Range(1e-6, 1e6).description("");
-  command
-      .add_option("--memory-gib", request.memory_gib,
-                  "The memory that tensors may take on a device")
-      ->check(positive);
-  command
-      .add_option("--internode-gbps", request.internode_gbps,
-                  "A node's network, in gigabits a second")
-      ->check(positive);
-  command.add_option("--tflops", request.tflops, "The speed that a device sustains")
-      ->check(positive);
+  figure("--memory-gib", request.memory_gib, "The memory that tensors may take on a device");
+  figure("--tflops", request.tflops, "The speed that a device sustains in matrix products");
+  figure("--internode-gbps", request.internode_gbps, "A node's network, in gigabits a second");
+  AddSize(command, "--global-batch", request.global_batch, "Samples in a step");
+  AddSize(command, "--seq-len", request.sequence_length, "Tokens in a sample");
+  AddSize(command, "--vocab-size", request.vocabulary, "Tokens in the vocabulary");
+  command.add_option("--dtype", request.dtype, "f32, f16 or bf16");
+  AddSize(command, "--stages,--pipeline", request.pipeline, "The size of the pipeline axis");
+  AddSize(command, "--tensor", request.tensor, "The size of the tensor axis");
+  AddSize(command, "--context", request.context, "The size of the context axis");
+  AddSize(command, "--expert", request.expert, "The size of the expert axis");
+  command.add_option("--zero", request.zero, "The ZeRO stage")->check(CLI::Range(0, 3));
+  AddSize(command, "--micro-batch", request.micro_batch, "Samples in a microbatch");
+  command.add_option("--schedule", request.schedule, "Such as ONE_F_ONE_B, ZB_V or AUTO");
+  command.add_flag("--recompute", request.recompute, "Recompute each layer's activations");
+}
+
+void AddTune(Subcommands& subcommands) {
+  const auto arguments = std::make_shared<TuneArguments>();
+  CLI::App& command =
+      subcommands.Add("tune", "Find the fastest layouts of a model that fit a cluster",
+                      [=](Report& report) { TuneCommand(*arguments, report); });
+  AddJob(command, arguments->request.job);
+  for (const char* name :
+       {"--hf-config", "--nodes", "--devices-per-node", "--global-batch", "--seq-len"})
+    command.get_option(name)->required();
+  command.add_option("--for", arguments->framework, "Keep to what this framework can run")
+      ->check(CLI::IsMember({"ppc", "megatron", "deepspeed"}))
+      ->capture_default_str();
+  command.add_option("--top", arguments->request.count, "How many layouts to print")
+      ->check(CLI::Range(1, 100).description(""))
+      ->capture_default_str();
+  command.add_option("-o,--output", arguments->output,
+                     "Write the best as a model: .pb, .txtpb or .json");
+  command.add_option("--html", arguments->page, "Write a page that plots the layouts");
+  command.footer("Whatever of the layout is not given, from --stages to --recompute, is searched.");
 }
 
 void AddImport(Subcommands& subcommands) {
@@ -166,20 +187,19 @@ void AddImport(Subcommands& subcommands) {
   command.add_option("-o,--output", arguments->output, "The model to write: .pb, .txtpb or .json")
       ->required();
   command.add_option("--model", arguments->model, "A model to start from");
-  command.add_option("--hf-config", request.hf_config, "A Hugging Face config.json");
   command.add_option("--deepspeed", request.deepspeed, "A DeepSpeed config");
   command.add_option("--hostfile", request.hostfile, "A DeepSpeed hostfile");
   command.add_option("--megatron", request.megatron,
                      "A Megatron launch script, or its flags in quotes");
   command.add_option("--set", arguments->variables, "NAME=VALUE: a shell variable of that script");
-  AddImportSizes(command, request);
-  command.add_option("--device", request.device,
-                     "One of " + CLI::detail::join(DeviceNames(), ", "));
-  command.add_option("--dtype", request.dtype, "f32, f16 or bf16");
+  AddJob(command, request);
+  AddSize(command, "--accumulation", request.accumulation, "Microbatches in a step");
+  AddSize(command, "--samples", request.samples, "Samples in the training set", int64_t{1} << 60);
+  command
+      .add_option("--layers-per-stage", request.layers_per_stage,
+                  "Such as 9,8,8,9; the embedding and the head count")
+      ->delimiter(',');
   command.add_option("--last-batch", request.last_batch, "KEEP, DROP or PAD");
-  command.add_option("--schedule", request.schedule, "Such as ONE_F_ONE_B, ZB_V or AUTO");
-  command.add_flag("--recompute", request.recompute, "Recompute each layer's activations");
-  command.add_option("--zero", request.zero, "The ZeRO stage")->check(CLI::Range(0, 3));
   command.add_flag("--sequence-parallel", request.sequence_parallel,
                    "The tensor axis divides the sequence between its products");
   command.add_flag("--dynamic-shape", request.dynamic_shape,
@@ -260,6 +280,7 @@ void Run(int argc, char** argv, Report& report) {
   AddSimulate(subcommands);
   AddExport(subcommands);
   AddImport(subcommands);
+  AddTune(subcommands);
   const std::vector<std::string> after_dashes = TakeCommand(argc, argv);
   AddDryRun(subcommands, after_dashes);
   AddRecord(subcommands, after_dashes);

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "cli/commands.h"
+#include "cli/estimates.h"
 #include "cli/load.h"
 #include "ppc/compiler/compare.h"
 #include "ppc/compiler/simulate.h"
@@ -20,6 +21,7 @@ Json Totals(const Simulation& simulation) {
           {"span_us", Microseconds(simulation.span)},
           {"bubble_by_span", simulation.Bubble(simulation.span)},
           {"issued_step_time_us", Microseconds(simulation.issued_time)},
+          {"time_us", SharesAsJson(simulation.shares)},
           {"peak_bytes", simulation.PeakBytes()},
           {"peak_activation_bytes", simulation.PeakActivationBytes()}};
 }
@@ -29,10 +31,11 @@ void ReportSimulation(const Simulation& simulation, Report& report) {
     report.text += fmt::format("{:<10}{:>12}   bubble {:>6}   {}\n", name, TimeSpan(time),
                                Percent(simulation.Bubble(time)), meaning);
   };
-  line("step time", simulation.step_time, "end to end");
+  line("step time", simulation.step_time, "of the passes, end to end");
   line("span", simulation.span, "the longest of any rank, from its first start to its last end");
   line("as issued", simulation.issued_time,
-       "end to end, with each rank's transfers sharing one stream");
+       "the whole step, with its collectives and the optimizer");
+  report.text += fmt::format("{:<10}{}\n", "of that", DescribeShares(simulation));
   constexpr std::string_view kRow = "{:>4}{:>13}{:>14}{:>14}{:>14}{:>10}{:>14}\n";
   report.text += "\n" + fmt::format(kRow, "rank", "busy", "peak memory", "activations",
                                     "parameters", "messages", "sent");
@@ -68,7 +71,8 @@ void ReportComparison(const std::vector<Comparison>& rows, Report& report) {
                       row.fits ? "yes" : "no");
       entry["stages_per_rank"] = row.stages_per_rank;
       entry.update(Totals(*result));
-      if (row.fits && (fastest == nullptr || result->step_time < fastest->simulation->step_time)) {
+      if (row.fits &&
+          (fastest == nullptr || result->issued_time < fastest->simulation->issued_time)) {
         fastest = &row;
       }
     } else {
@@ -107,6 +111,8 @@ void SimulateCommand(const SimulateArguments& arguments, Report& report) {
   if (!IsRunnable(loaded)) throw Error(loaded.diagnostics);
   report.diagnostics = AsWarnings(loaded);
   ReportSimulation(Simulate(*loaded.judged), report);
+  report.fields["estimated"] = loaded.judged->model.has_estimate();
+  if (loaded.judged->model.has_estimate()) report.text += "\nTimes and bytes are estimated.\n";
   if (loaded.search) report.text += fmt::format("\nAUTO: {}\n", DescribeSearch(*loaded.search));
 }
 

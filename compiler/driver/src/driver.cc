@@ -17,6 +17,18 @@ CompiledVerdict CompileAndVerify(const ModelFile& model, const CompileOptions& c
   return verdict;
 }
 
+Tuning Tune(const TuneRequest& request) {
+  Tuning tuning{FindLayouts(request)};
+  for (const FoundLayout& layout : tuning.layouts) {
+    const CompiledVerdict verdict = CompileAndVerify({layout.model, SourceMap("the tuned model")});
+    tuning.diagnostics.Append(verdict.diagnostics);
+    if (!verdict.plan) break;
+    tuning.simulations.push_back(Simulate(verdict.plan->plan()));
+  }
+  if (!tuning.diagnostics.ok()) tuning.layouts.clear();
+  return tuning;
+}
+
 Findings VerifyTable(const ScheduleTable& table, const VerifyOptions& options) {
   if (table.HasCommunication()) return VerifySchedule(table, options);
   Findings of_order = VerifyComputeOrder(table, Runtime::kTorch, options);
