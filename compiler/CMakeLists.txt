@@ -9,6 +9,9 @@ ppc_library(compiler
   src/frontends/hjson.cc
   src/frontends/hostfile.cc
   src/frontends/hugging_face.cc
+  src/frontends/hugging_face_decoder.cc
+  src/frontends/hugging_face_families.cc
+  src/frontends/hugging_face_keys.cc
   src/frontends/import.cc
   src/frontends/megatron.cc
   src/frontends/megatron_stages.cc

@@ -28,7 +28,8 @@ struct Facts {
   Fact nodes, devices_per_node, pipeline, tensor, context, expert;
   Fact global_batch, micro_batch, accumulation;
   Fact samples, sequence_length, vocabulary;
-  Fact dtype;  // a v1::DType
+  Fact dtype;        // a v1::DType
+  Fact saved_dtype;  // likewise: that of the weights, by the Hugging Face config
   std::optional<v1::Dataset::LastBatch> last_batch;
   std::optional<Architecture> architecture;
   estimate::Method method;

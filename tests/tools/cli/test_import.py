@@ -350,7 +350,7 @@ def test_the_samples_get_a_verdict(ppc, samples, device, status):
 @pytest.mark.parametrize(
     "config, words, status, named",
     [
-        ({**LLAMA, "model_type": "t5"}, CLUSTER, 2, "`t5`"),
+        ({**LLAMA, "model_type": None}, CLUSTER, 2, "`model_type`"),
         ({**LLAMA, "hidden_size": None}, CLUSTER, 2, "hidden_size"),
         ({**LLAMA, "num_hidden_layers": 10**9}, CLUSTER, 2, "limit"),
         (LLAMA, (), 2, "--nodes"),
