@@ -26,6 +26,16 @@ std::string TorchCsv(const Plan& plan, const std::string& output, Report& report
   return WriteScheduleCsv(table.rows);
 }
 
+// A plan keeps its model's schedule even where its order came from a CSV or an editor.
+std::string ScheduleName(const Plan& plan) {
+  const v1::Schedule::Kind kind = plan.model.schedule().kind();
+  if (kind != v1::Schedule::AUTO) {
+    const PlanFile named = Compile({plan.model, SourceMap("plan")}).file;
+    if (!named.plan || ComputeOrderOf(*named.plan) != ComputeOrderOf(plan)) return "custom";
+  }
+  return v1::Schedule::Kind_Name(kind);
+}
+
 std::string Render(const ExportArguments& arguments, Report& report) {
   std::string content = ReadFile(arguments.file, limits::kPlanFileBytes);
   const std::string title = std::filesystem::path(arguments.file).filename();
@@ -47,8 +57,8 @@ std::string Render(const ExportArguments& arguments, Report& report) {
   if (!IsRunnable(loaded)) return FaultyPlanPage(title, *loaded.judged, loaded);
   if (arguments.to == "torch-csv") return TorchCsv(*loaded.judged, arguments.output, report);
   const Simulation simulation = Simulate(*loaded.judged, true);
-  return arguments.to == "html" ? TimelinePage(title, *loaded.judged, simulation, loaded)
-                                : PerfettoTimeline(simulation);
+  if (arguments.to != "html") return PerfettoTimeline(simulation);
+  return TimelinePage(title, ScheduleName(*loaded.judged), *loaded.judged, simulation, loaded);
 }
 
 }  // namespace

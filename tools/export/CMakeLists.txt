@@ -1,5 +1,6 @@
 # The pages' parts are compiled in, as raw string literals.
-foreach(name page.css page.js layouts.html layouts.js timeline.html timeline.js)
+foreach(name page.css page.js layouts.html layouts.js timeline.html timeline_view.js
+             timeline_rows.js timeline_memory.js timeline.js)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name})
   file(READ ${name} content)
   file(CONFIGURE OUTPUT ${name}.inc CONTENT "R\"ppc(@content@)ppc\"\n" @ONLY)

@@ -31,6 +31,16 @@ function runsText(counts) {
   return runs.map(({ count, length }) => (length > 2 ? `${length} × ${count}` : Array(length).fill(count).join(", "))).join(", ");
 }
 
+function showSettings({ flags, config, import_options: options }) {
+  byId("launch").hidden = !flags && !config;
+  byId("settings-name").textContent = flags ? "Megatron flags" : "DeepSpeed config";
+  byId("settings").textContent = config ? JSON.stringify(config, null, 2) : "";
+  // A line breaks between flags, and not at their hyphens.
+  for (const flag of flags?.split(/(?<= )(?=--)/) ?? []) add(byId("settings"), "span", flag);
+  byId("options").textContent = options ? `ppc import reads it with ${options}` : "";
+  byId("copy").textContent = "Copy";
+}
+
 function choose(index) {
   const layout = layouts[index], details = byId("details");
   points.forEach((point, i) => point.setAttribute("aria-pressed", i === index));
@@ -42,10 +52,9 @@ function choose(index) {
   addFacts(add(details, "p", "", "facts"), [...factsOf(SETTINGS, layout), ["layers in each stage", runsText(layout.layers_per_stage)]]);
   add(details, "h2", "Where its time goes");
   addShares(details, layout.time_us);
-  byId("launch").hidden = !layout.flags && !layout.config;
-  byId("settings-name").textContent = layout.flags ? "Megatron flags" : "DeepSpeed config";
-  byId("settings").textContent = layout.flags ?? JSON.stringify(layout.config, null, 2);
-  byId("copy").textContent = "Copy";
+  showSettings(layout);
+  byId("remarks").replaceChildren();
+  for (const remark of layout.remarks) add(byId("remarks"), "li", remark);
 }
 
 function pointAt(index) {
@@ -53,7 +62,7 @@ function pointAt(index) {
 }
 
 function describe(index) {
-  const line = (columns) => factsOf(columns, layouts[index]).map((fact) => fact.join(" ")).join(", ");
+  const line = (columns) => factsOf(columns, layouts[index]).map((fact) => fact.join(" ").replaceAll(" ", "\u00a0")).join(", ");
   return [placeText(index), line(RESULTS), line(SETTINGS)];
 }
 
@@ -121,15 +130,12 @@ async function copySettings() {
 
 setTitle(`Layouts of ${data.name}`);
 addFacts(byId("job"), [
-  ["parameters", countText(data.parameters)], ["nodes", data.nodes], ["each with", `${data.devices_per_node} × ${data.device}`],
+  ["parameters", countText(data.parameters)], ["cluster", `${data.nodes} node${data.nodes > 1 ? "s" : ""} × ${data.devices_per_node} ${data.device}`],
   ["global batch", countText(data.global_batch)], ["sequence length", countText(data.seq_len)], ["for", data.for],
 ]);
-addLines(byId("assumed"), data.assumed ?? []);
-byId("none").hidden = layouts.length > 0;
-byId("found").hidden = layouts.length === 0;
+addLines(byId("assumed"), data.assumed);
+addLines(byId("not-modelled"), data.not_modelled);
 byId("copy").onclick = copySettings;
-if (layouts.length > 0) {
-  drawPlot();
-  drawTable();
-  choose(0);
-}
+drawPlot();
+drawTable();
+choose(0);

@@ -6,7 +6,8 @@
 
 namespace ppc::tools {
 
-// A page that plots and lists the layouts of `report`, which is the JSON of `ppc tune`.
+// A page that plots and lists the layouts of `report`, which is the JSON of `ppc tune`. It needs
+// at least one.
 std::string LayoutsPage(const Json& report);
 
 }  // namespace ppc::tools

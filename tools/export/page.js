@@ -12,12 +12,13 @@ function withUnit(value, step, units, format) {
   for (; unit + 1 < units.length && value >= step; unit++) value /= step;
   return `${format(value, unit)} ${units[unit]}`;
 }
+const significant = (digits) => (value) => Number(value.toPrecision(digits));
 // Without `digits`, these two round as the command line does.
 const timeText = (ns, digits) =>
-  withUnit(ns, 1000, ["ns", "µs", "ms", "s"], (value, unit) => (digits ? Number(value.toPrecision(digits)) : value.toFixed(unit && 2)));
+  withUnit(ns, 1000, ["ns", "µs", "ms", "s"], digits ? significant(digits) : (value, unit) => value.toFixed([0, 2, 2, 3][unit]));
 const bytesText = (bytes, digits) =>
-  withUnit(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"], (value, unit) => (digits ? Number(value.toPrecision(digits)) : value.toFixed(unit && 2)));
-const percentText = (share) => `${(100 * share).toFixed(1)}%`;
+  withUnit(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"], digits ? significant(digits) : (value, unit) => value.toFixed(unit && 2));
+const percentText = (share) => (share > 0 && share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
 const countText = (count) => Math.round(count).toLocaleString("en-US");
 
 // Round values from `from` to `to`, at most about `count` of them.

@@ -61,6 +61,23 @@ def test_perfetto_holds_the_simulated_timeline(ppc):
     assert begun == ended and len(begun) == 4 * 4
 
 
+def test_perfetto_holds_the_chores_and_the_total_memory(ppc):
+    text = chain(2, microbatches=2).replace("nodes: 1", "nodes: 2 bytes_per_second: 1e9")
+    cost = "cost { parameter_bytes: 4000 state { gradient_bytes: 4000 } optimizer_us: 7 "
+    model = ppc.write("model.txtpb", text.replace("cost { ", cost))
+    ppc.run("export", model, "--to", "perfetto", "-o", "trace.json")
+    events = json.loads((ppc.folder / "trace.json").read_text())["traceEvents"]
+    report = ppc.json("simulate", model)
+    for rank in report["ranks"]:
+        own = [event for event in events if event["pid"] == rank["rank"] + 1]
+        levels = [event["args"]["bytes"] for event in own if event["name"] == "total memory"]
+        assert max(levels) == rank["peak_bytes"]
+        for name, time in [("gradient reduction", 4), ("optimizer step", 7)]:
+            start, end = (event["ts"] for event in own if event["name"] == name)
+            assert end - start == pytest.approx(time)
+    assert max(event.get("ts", 0) for event in events) == report["issued_step_time_us"]
+
+
 def test_compare_counts_the_memory_of_evaluation(ppc):
     text = chain(rest="eval_set {} schedule { activation_limit_bytes: 999 }")
     model = ppc.write("model.txtpb", text.replace("micro: 2", "micro: 2 eval_micro: 20"))
