@@ -1,6 +1,6 @@
 // The layouts of `ppc tune`: a plot, a table, and the chosen one in full.
 const layouts = data.layouts;
-const points = [], rows = [];
+const points = [], stems = [], rows = [];
 
 const stepText = (layout) => timeText(1000 * layout.step_time_us);
 const placeText = (index) => (index === 0 ? "Layout 1, the best" : `Layout ${index + 1}`);
@@ -10,15 +10,14 @@ const AXES = ["pipeline", "tensor", "context", "expert", "data"].filter((axis) =
 const SETTINGS = [
   ...AXES.map((axis) => [axis, (layout) => layout[axis]]),
   ["ZeRO", (layout) => layout.zero],
-  ["microbatch size", (layout) => layout.micro],
-  ["microbatches", (layout) => layout.accumulation],
+  ["microbatches", (layout) => `${layout.accumulation} of size ${layout.micro}`],
   ["schedule", (layout) => layout.schedule, "words"],
-  ["stages on a rank", (layout) => layout.stages_per_rank],
+  ["stages a rank", (layout) => layout.stages_per_rank],
   ["recompute", (layout) => layout.recompute, "words"],
 ];
 const RESULTS = [
   ["step time", stepText],
-  ["tokens a second", (layout) => countText(layout.tokens_per_second)],
+  ["tokens/s", (layout) => countText(layout.tokens_per_second)],
   ["utilisation", (layout) => percentText(layout.utilisation)],
   ["peak memory", (layout) => bytesText(layout.peak_bytes)],
 ];
@@ -47,7 +46,7 @@ function choose(index) {
   rows.forEach((row, i) => row.classList.toggle("chosen", i === index));
   details.replaceChildren();
   const heading = add(details, "h2", `${placeText(index)} `);
-  if (index > 0) add(heading, "small", `its step takes ${percentText(layout.step_time_us / layouts[0].step_time_us)} of the best one's time`);
+  if (layout.step_time_us > layouts[0].step_time_us) add(heading, "small", `its step is ${percentText(layout.step_time_us / layouts[0].step_time_us - 1)} longer than the best`);
   addFacts(add(details, "p", "", "facts"), factsOf(RESULTS, layout));
   addFacts(add(details, "p", "", "facts"), [...factsOf(SETTINGS, layout), ["layers in each stage", runsText(layout.layers_per_stage)]]);
   add(details, "h2", "Where its time goes");
@@ -66,9 +65,9 @@ function describe(index) {
   return [placeText(index), line(RESULTS), line(SETTINGS)];
 }
 
-function addPoint(index, left, bottom) {
+function addPoint(index) {
+  stems[index] = add(byId("plot"), "div", "", "stem");
   const point = (points[index] = add(byId("plot"), "button", index + 1, index === 0 ? "point best" : "point"));
-  Object.assign(point.style, { left, bottom, zIndex: Math.max(1, 90 - index) });
   point.setAttribute("aria-label", describe(index).join(". "));
   if (index === 0) add(point, "small", "best");
   point.onpointerenter = point.onfocus = () => {
@@ -80,34 +79,59 @@ function addPoint(index, left, bottom) {
   point.onclick = () => choose(index);
 }
 
+// The nearest place for a point that hides none of those `taken`. It is never higher than its own, so
+// that no point seems to be over the limit.
+function freePlace(x, y, taken, { clientWidth, clientHeight }) {
+  for (let reach = 0; reach < clientHeight; reach += reach === 0 ? 18 : 6) {
+    for (const degrees of [90, 60, 120, 30, 150, 0]) {
+      const angle = (degrees * Math.PI) / 180, place = { x: x + reach * Math.cos(angle), y: y + reach * Math.sin(angle), reach, angle };
+      const isInside = place.x > 0 && place.x < clientWidth && place.y < clientHeight - 10;
+      if (isInside && taken.every((other) => Math.hypot(other.x - place.x, other.y - place.y) > 21)) return place;
+    }
+  }
+  return { x, y, reach: 0, angle: 0 };
+}
+
+// From a little below the least value to a little above the most, with some width even if they are equal.
+function rangeOf(values, below, above) {
+  const least = Math.min(...values), spread = Math.max(Math.max(...values) - least, least / 50);
+  return [Math.max(0, least - below * spread), least + (1 + above) * spread];
+}
+
 function drawPlot() {
-  const plot = byId("plot"), times = layouts.map((layout) => 1000 * layout.step_time_us);
-  const [fastest, slowest] = [Math.min(...times), Math.max(...times)];
-  const spread = Math.max(slowest - fastest, fastest / 50);
-  const [from, to] = [fastest - 0.2 * spread, fastest + 1.05 * spread];
-  const most = 1.08 * Math.max(data.memory_bytes, ...layouts.map((layout) => layout.peak_bytes));
-  const left = (time) => `${(100 * (time - from)) / (to - from)}%`, bottom = (bytes) => `${(100 * bytes) / most}%`;
-  const addRule = (className, text, place) => {
-    const rule = add(plot, "div", "", className);
-    Object.assign(rule.style, place);
+  const plot = byId("plot"), rules = byId("rules"), times = layouts.map((layout) => 1000 * layout.step_time_us);
+  const [from, to] = rangeOf(times, 80 / plot.clientWidth, 0.05);
+  const [least, most] = rangeOf([data.memory_bytes, ...layouts.map((layout) => layout.peak_bytes)], 0.15, 0.1);
+  const xOf = (time) => (plot.clientWidth * (time - from)) / (to - from), yOf = (bytes) => (plot.clientHeight * (most - bytes)) / (most - least);
+  const addRule = (className, text, side, pixels) => {
+    const rule = add(rules, "div", "", className);
+    rule.style[side] = `${pixels}px`;
     add(rule, "small", text);
     return rule;
   };
-  for (const time of ticks(Math.max(0, from), to, plot.clientWidth / 70)) addRule("time-tick", timeText(time, 6), { left: left(time) });
-  for (const bytes of byteTicks(most, 9)) addRule("memory-tick", bytesText(bytes, 4), { bottom: bottom(bytes) });
-  addRule("", `limit ${bytesText(data.memory_bytes)}`, { bottom: bottom(data.memory_bytes) }).id = "limit";
-  layouts.forEach((layout, index) => addPoint(index, left(times[index]), bottom(layout.peak_bytes)));
+  rules.replaceChildren();
+  for (const time of ticks(from, to, plot.clientWidth / 70)) addRule("time-tick", timeText(time, 6), "left", xOf(time));
+  for (const bytes of byteTicks(least, most, 9)) addRule("memory-tick", bytesText(bytes, 5), "top", yOf(bytes));
+  addRule("", `limit ${bytesText(data.memory_bytes)}`, "top", yOf(data.memory_bytes)).id = "limit";
+  const taken = [];
+  layouts.forEach((layout, index) => {
+    const x = xOf(times[index]), y = yOf(layout.peak_bytes), place = (taken[index] = freePlace(x, y, taken, plot));
+    Object.assign(points[index].style, { left: `${place.x}px`, top: `${place.y}px` });
+    Object.assign(stems[index].style, { left: `${x}px`, top: `${y}px`, width: `${place.reach}px`, rotate: `${place.angle}rad` });
+  });
 }
 
 function drawTable() {
-  const columns = [...RESULTS, ...SETTINGS], head = byId("table").createTHead().insertRow(), body = byId("table").createTBody();
+  const head = byId("table").createTHead().insertRow(), body = byId("table").createTBody();
   const longest = Math.max(...layouts.map((layout) => layout.step_time_us));
-  for (const [name, , className] of [["#"], ...columns, ["where its time goes", null, "bar"]]) add(head, "th", name, className);
+  for (const [name, , className] of [["#"], ...RESULTS, ["where its time goes", null, "bar"], ...SETTINGS]) add(head, "th", name, className);
   layouts.forEach((layout, index) => {
     const row = (rows[index] = body.insertRow());
     add(add(row, "td"), "button", index + 1).setAttribute("aria-label", `Choose layout ${index + 1}`);
-    for (const [, value, className] of columns) add(row, "td", value(layout), className);
+    const addCells = (columns) => columns.forEach(([, value, className]) => add(row, "td", value(layout), className));
+    addCells(RESULTS);
     addShareBar(add(row, "td", "", "bar"), layout.time_us).style.width = `${(100 * layout.step_time_us) / longest}%`;
+    addCells(SETTINGS);
     row.onpointerenter = () => pointAt(index);
     row.onpointerleave = () => pointAt(-1);
     row.onclick = () => { choose(index); byId("chosen").scrollIntoView({ block: "nearest" }); };
@@ -136,6 +160,8 @@ addFacts(byId("job"), [
 addLines(byId("assumed"), data.assumed);
 addLines(byId("not-modelled"), data.not_modelled);
 byId("copy").onclick = copySettings;
-drawPlot();
+layouts.forEach((_, index) => addPoint(index));
 drawTable();
 choose(0);
+drawPlot();
+new ResizeObserver(drawPlot).observe(byId("plot"));

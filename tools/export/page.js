@@ -29,10 +29,10 @@ function ticks(from, to, count) {
   return values;
 }
 
-// The same from 0, round in the unit that `most` is shown in.
-function byteTicks(most, count) {
-  const unit = 1024 ** Math.max(0, Math.floor(Math.log2(most) / 10));
-  return ticks(0, most / unit, count).map((value) => value * unit);
+// The same, round in the unit that `to` is shown in.
+function byteTicks(from, to, count) {
+  const unit = 1024 ** Math.max(0, Math.floor(Math.log2(to) / 10));
+  return ticks(from / unit, to / unit, count).map((value) => value * unit);
 }
 
 function setTitle(title) {

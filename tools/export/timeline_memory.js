@@ -46,7 +46,7 @@ function drawLevel(pen, y, colour, thickness, text, side) {
 
 function drawMemory() {
   const pen = prepare(byId("memory"), MEMORY_HEIGHT), chosen = measure(), { most, yOf } = memoryScale(chosen);
-  const levels = byteTicks(most, 6).filter(Number.isInteger);
+  const levels = byteTicks(0, most, 6).filter(Number.isInteger);
   for (const bytes of levels) pen.fillText(bytesText(bytes, 4), 0, yOf(bytes));
   clipToPlot(pen, MEMORY_HEIGHT);
   pen.fillStyle = themed("rule");

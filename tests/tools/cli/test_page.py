@@ -15,6 +15,9 @@ BROWSER = next(
 )
 pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
 
+TEXTS = """
+const textsOf = (query) => [...document.querySelectorAll(query)].map((each) => each.textContent);
+"""
 HELPERS = """
 const canvas = document.getElementById("timeline"), frame = canvas.getBoundingClientRect();
 const at = (x, y) => ({ clientX: frame.left + x, clientY: frame.top + y });
@@ -25,7 +28,6 @@ const tipAt = (x, y) => {
   return document.getElementById("tip").textContent;
 };
 const pixelAt = (x, y) => [...canvas.getContext("2d").getImageData(x, y, 1, 1).data];
-const textsOf = (query) => [...document.querySelectorAll(query)].map((each) => each.textContent);
 const press = (id) => { document.getElementById(id).click(); draw(); };
 """
 
@@ -64,7 +66,7 @@ def ask_page(ppc, script, *more_flags):
     """Runs `script` in page.html as a user's actions, and returns its result."""
     page = (ppc.folder / "page.html").read_text()
     assert not re.search(r"""(src|href)=["'](?!data:)""", page)
-    probe = f"""<script>
+    probe = f"""<script>{TEXTS}
         document.body.dataset.answer = JSON.stringify((() => {{ {script} }})());</script>"""
     path = ppc.write("probed.html", page + probe)
     flags = ["--headless", "--no-sandbox", "--disable-gpu", "--window-size=1400,900", "--dump-dom"]
@@ -134,7 +136,13 @@ def test_the_page_names_the_layout_and_agrees_with_the_simulator(ppc):
 
 def test_the_sharding_of_another_framework_is_named(ppc):
     flags = "--bf16 --use-distributed-optimizer --num-experts 8 --expert-model-parallel-size 4"
-    model = imported(ppc, f"{SIZES} --megatron='{flags}'", model_type="mixtral", num_local_experts=8, num_experts_per_tok=2)
+    model = imported(
+        ppc,
+        f"{SIZES} --megatron='{flags}'",
+        model_type="mixtral",
+        num_local_experts=8,
+        num_experts_per_tok=2,
+    )
     assert {"ZeRO 1", "expert 4"} <= set(ask(ppc, model, 'return textsOf("#layout span");'))
 
 
@@ -197,3 +205,49 @@ def test_the_deadlock_of_a_plan_is_drawn_in_place(ppc):
     assert answer["edge"] == [0xC6, 0x28, 0x28, 255]
     assert answer["tip"].startswith("gradient receive of stage 0, microbatch 0")
     assert "2 ranks wait for each other" in answer["faults"]
+
+
+def tuned(ppc, framework, config):
+    options = f"{CLUSTER} --global-batch 32 --seq-len 2048 --for {framework} --html page.html"
+    return ppc.json("tune", "--hf-config", config, *options.split())
+
+
+def test_the_layouts_are_plotted_listed_and_ready_to_copy(ppc):
+    layouts = tuned(ppc, "megatron", write_config(ppc))["layouts"]
+    answer = ask_page(
+        ppc,
+        """const middle = (element) => {
+          const { left, top, width, height } = element.getBoundingClientRect();
+          return [left + width / 2, top + height / 2];
+        };
+        const hidden = points.filter((each) => document.elementFromPoint(...middle(each)) !== each);
+        points[1].dispatchEvent(new FocusEvent("focus"));
+        const tip = byId("tip").textContent, first = byId("settings").textContent;
+        rows[2].click();
+        byId("copy").click();
+        return { hidden: hidden.length, tip, first, selected: getSelection().toString(),
+                 best: textsOf(".best"), memory: textsOf("tbody td:nth-child(5)"),
+                 places: stems.map(({ style }) => [style.left, style.top].map(parseFloat)),
+                 limit: parseFloat(byId("limit").style.top), text: document.body.innerText };""",
+    )
+    assert answer["hidden"] == 0 and answer["best"] == ["1best"]
+    assert answer["memory"][: len(layouts)] == [
+        f"{layout['peak_bytes'] / GIB:.2f} GiB" for layout in layouts
+    ]
+    assert answer["tip"].startswith("Layout 2") and "estimate" in answer["text"]
+    assert [answer["first"], answer["selected"]] == [layouts[0]["flags"], layouts[2]["flags"]]
+    lefts, tops = zip(*answer["places"], strict=True)
+    assert list(lefts) == sorted(lefts) and lefts[0] < lefts[-1]
+    rooms = [16 * GIB - layout["peak_bytes"] for layout in layouts]
+    drops = [top - answer["limit"] for top in tops[: len(layouts)]]
+    assert max(drops) > 0
+    assert drops == pytest.approx([room * max(drops) / max(rooms) for room in rooms], abs=0.1)
+
+
+def test_the_layouts_page_has_deepspeeds_config_and_keeps_names_as_text(ppc):
+    config = tuned(ppc, "deepspeed", write_config(ppc))["layouts"][0]["config"]
+    name = "<img id=x>"  # A config cannot name its model, but the page must not rely on that.
+    page = (ppc.folder / "page.html").read_text()
+    ppc.write("page.html", page.replace('"name":"llama"', f'"name":"{name}"'))
+    answer = ask_page(ppc, 'return [...textsOf("h1, #settings"), document.images.length];')
+    assert answer[0] == f"Layouts of {name}" and json.loads(answer[1]) == config and answer[2] == 0
