@@ -116,11 +116,11 @@ def test_the_page_names_the_layout_and_agrees_with_the_simulator(ppc):
     )
     assert answer["layout"] == [
         "schedule ZB_V",
-        "layout pipeline 2 × tensor 4 × context 1 × data 2",
+        "layout pipeline 2 \u00d7 tensor 4 \u00d7 context 1 \u00d7 data 2",
         "ZeRO 3",
         "stages 4",
         "microbatches 8 of size 2",
-        "cluster 2 nodes × 8 h100",
+        "cluster 2 nodes \u00d7 8 h100",
     ]
     peaks = [rank["peak_bytes"] for rank in report["ranks"]]
     assert answer["total"] == round(1000 * report["issued_step_time_us"])
@@ -164,7 +164,8 @@ def test_a_long_step_opens_readable_and_is_summed_when_whole(ppc):
         press("all");
         const column = (x) => [1, boxHeight - 2].map((y) => pixelAt(x, TOP + 15 * rowHeight + y));
         return { width, end, overview: !byId("whole").hidden, idle: column(LEFT + 3),
-                 busy: column(LEFT + 602), paper: getComputedStyle(document.body).backgroundColor };""",
+                 busy: column(LEFT + 602),
+                 paper: getComputedStyle(document.body).backgroundColor };""",
         "--blink-settings=preferredColorScheme=0",
     )
     assert answer["width"] == pytest.approx(16) and answer["end"] == pytest.approx(1)
