@@ -4,14 +4,17 @@ ppc_library(compiler
   src/estimate/passes.cc
   src/estimate/state.cc
   src/estimate/transformer.cc
+  src/frontends/child_process.cc
   src/frontends/deepspeed.cc
   src/frontends/facts.cc
   src/frontends/hjson.cc
   src/frontends/hostfile.cc
   src/frontends/hugging_face.cc
   src/frontends/hugging_face_decoder.cc
+  src/frontends/hugging_face_description.cc
   src/frontends/hugging_face_families.cc
   src/frontends/hugging_face_keys.cc
+  src/frontends/hugging_face_python.cc
   src/frontends/import.cc
   src/frontends/megatron.cc
   src/frontends/megatron_stages.cc
@@ -63,3 +66,13 @@ ppc_library(compiler
   src/tune/tune.cc
 )
 target_link_libraries(ppc_compiler PUBLIC ppc::schemas PRIVATE ppc_z3)
+
+# The script goes into the library, so that `ppc import` needs only PyTorch and transformers.
+set(describer_path ${PROJECT_SOURCE_DIR}/python/describer/describe_model.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${describer_path})
+file(READ ${describer_path} describer)
+if(NOT SKBUILD)  # A wheel's launcher names its own Python.
+  find_program(PPC_BUILD_PYTHON NAMES ${Python3_EXECUTABLE} python3)
+endif()
+configure_file(src/frontends/hugging_face_script.cc.in hugging_face_script.cc @ONLY)
+target_sources(ppc_compiler PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/hugging_face_script.cc)

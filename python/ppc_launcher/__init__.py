@@ -55,4 +55,6 @@ def main() -> NoReturn:
         except ImportError as error:
             print(f"error[bad-input]: {error}", file=sys.stderr)
             sys.exit(2)
+    # `ppc import` starts Python for some Hugging Face configs.
+    os.environ.setdefault("PPC_PYTHON", sys.executable)
     os.execv((_folder("ppc") or Path()) / "bin" / "ppc", ["ppc", *sys.argv[1:]])

@@ -285,4 +285,8 @@ std::optional<std::string> Value::String(std::string_view path) const {
 
 Value ReadHjson(const std::string& path) { return Parser(ReadText(path), path).Run(); }
 
+Value ParseHjson(std::string text, const std::string& name) {
+  return Parser(std::move(text), name).Run();
+}
+
 }  // namespace ppc::importer

@@ -30,5 +30,6 @@ struct Value {
 
 // The object that a file holds. Throws ppc::Error, also for a repeated key.
 Value ReadHjson(const std::string& path);
+Value ParseHjson(std::string text, const std::string& name);
 
 }  // namespace ppc::importer

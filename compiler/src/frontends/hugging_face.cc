@@ -6,6 +6,8 @@
 #include "frontends/facts.h"
 #include "frontends/hjson.h"
 #include "frontends/hugging_face_decoder.h"
+#include "frontends/hugging_face_description.h"
+#include "frontends/hugging_face_python.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc::importer {
@@ -60,9 +62,13 @@ void ReadHuggingFaceConfig(const std::string& path, Importer& importer) {
                : "give the config.json that transformers saved with the model");
   }
   auto read = ReadDecoder(config, *model_type, importer);
-  if (const auto* why = std::get_if<std::string>(&read))
-    Refuse(config.Find("model_type")->where, *why,
-           "declare the layers in a model and give --model");
+  if (const auto* why = std::get_if<std::string>(&read)) {
+    // transformers would take all the memory there is for a mistyped depth.
+    if (const Value* layers = FindInEither(config, "num_hidden_layers"))
+      CheckLayerCount(ParseInteger(layers->text).value_or(0), layers->where);
+    const Value description = DescribeInPython(config, importer.facts.vocabulary.value, *why);
+    read = ReadDescription(description, config, importer);
+  }
   importer.facts.architecture = std::get<Architecture>(std::move(read));
   ReadSavedDtype(config, importer.facts);
   ListNotes(config, importer);

@@ -9,7 +9,7 @@
 
 namespace ppc::importer {
 
-// Returns the model, or else why the table does not hold for it, such as "it has no row for `t5`".
+// Returns the model, or else why the table does not hold for it, as a clause for a message.
 std::variant<Architecture, std::string> ReadDecoder(const Value& config,
                                                     const std::string& model_type,
                                                     Importer& importer);
