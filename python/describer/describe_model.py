@@ -46,7 +46,7 @@ def load_config(saved: dict[str, Any]) -> Any:
 
 
 def choose_class(config: Any, saved: dict[str, Any]) -> Any:
-    """The class that the config names, or else the family's, with the same head or its usual one."""
+    """The class that the config names, or else the family's with that head, or its usual head."""
     import transformers
 
     name = (saved.get("architectures") or [""])[0]
@@ -256,6 +256,14 @@ def describe_ends(
     }
 
 
+def is_causal(model: Any, text: Any, modules: list[Any]) -> bool:
+    if getattr(text, "is_causal", True) is False:
+        return False
+    if getattr(text, "use_bidirectional_attention", False) in (True, "all"):
+        return False
+    return bool(model.can_generate()) or any(getattr(each, "is_causal", 0) for each in modules)
+
+
 def describe(request: dict[str, Any]) -> dict[str, Any]:
     import torch
 
@@ -287,9 +295,7 @@ def describe(request: dict[str, Any]) -> dict[str, Any]:
         "saved_vocabulary": saved_vocabulary,
         "longest_sequence": setting([text], "max_position_embeddings max_source_positions"),
         "patches": patches + any("cls_token" in name for name, _ in model.named_parameters()),
-        "causal": len(stacks) == 1
-        and (model.can_generate() or any(getattr(each, "is_causal", 0) for each in modules))
-        and not any(getattr(each, "is_decoder", True) is False for each in blocks),
+        "causal": len(stacks) == 1 and is_causal(model, text, modules),
         "norm_bias": any(
             isinstance(each, torch.nn.LayerNorm) and each.normalized_shape == (hidden,)
             for each in modules

@@ -138,6 +138,14 @@ def test_both_routes_give_a_block_the_same_cost(ppc, import_quickly, model_class
         assert block_costs(built, field) == pytest.approx(block_costs(native, field), rel=2e-3)
 
 
+@pytest.mark.parametrize("keys", [{"is_causal": False}, {"use_bidirectional_attention": True}])
+def test_attention_in_both_directions_takes_longer(ppc, import_quickly, keys):
+    config, words = {"model_type": "gemma", **TEXT}, ("--seq-len", 2**18)
+    causal = block_costs(import_config(ppc, config, *words), "forward_us")[0]
+    both = block_costs(import_quickly({**config, **keys}, *words), "forward_us")[0]
+    assert both == pytest.approx(2 * causal, rel=0.1)
+
+
 def test_the_class_where_the_config_names_none_or_another(ppc, import_quickly):
     true = count(build(ppc, BERT, "BertForMaskedLM"))
     assert import_quickly({**BERT, "architectures": None})["parameters"] == true
