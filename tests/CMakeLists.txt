@@ -3,10 +3,12 @@
 add_subdirectory(fuzz)
 
 # Each test file is one doctest suite, and one ctest test.
-set(suites expressions prover declarations open collectives layers plans migration deadlock memory shards mutation schedules search)
+set(suites expressions prover declarations open collectives layers plans migration deadlock memory shards mutation schedules search traffic tune)
 add_executable(ppc_unit_tests
   compiler/schedules_test.cc
   compiler/search_test.cc
+  compiler/traffic_test.cc
+  compiler/tune_test.cc
   schemas/expression_test.cc
   schemas/migration_test.cc
   support/main.cc

@@ -215,6 +215,9 @@ class Builder {
     const double ring = Real(training_.sizes.cp) * tokens_ * keys_and_values * width_;
     const double beside = 1 - 1 / Real(training_.sizes.cp);
     if (training_.sizes.cp == 1) return;
+    // Each further step of the ring is a kernel, whose result is merged with those so far.
+    const double steps = Real(training_.sizes.cp - 1);
+    Add(Elementwise(steps * 3 * tokens_ * heads * value_size, 2 * steps));
     Talk(Call::ALL_GATHER, Call::CONTEXT, v1::Traffic::FORWARD, ring, 1, beside * core.forward);
     Talk(Call::ALL_GATHER, Call::CONTEXT, v1::Traffic::BACKWARD_INPUT, ring, 2,
          beside * core.backward_input);

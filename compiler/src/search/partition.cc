@@ -17,14 +17,25 @@ std::vector<int> EarliestStarts(const std::vector<int64_t>& before, int stages, 
 }
 
 int64_t SmallestBound(const std::vector<int64_t>& before, int stages) {
-  int64_t low = 0;
-  int64_t high = before.back();
+  int64_t longest = 0;
+  for (size_t i = 1; i < before.size(); ++i) longest = std::max(longest, before[i] - before[i - 1]);
+  int64_t low = std::max(longest, before.back() / stages);
+  int64_t high = before.back() / stages + longest;
   while (low < high) {
     const int64_t middle = std::midpoint(low, high);
-    if (EarliestStarts(before, stages, middle)[0] == 0) {
-      high = middle;
+    // The answer is some stage's time, so the range can move on to the nearest such.
+    const std::vector<int> starts = EarliestStarts(before, stages, middle);
+    int64_t slowest = 0;
+    int64_t next = INT64_MAX;
+    for (int stage = 0; stage < stages; ++stage) {
+      const int64_t end = before[starts[stage + 1]];
+      slowest = std::max(slowest, end - before[starts[stage]]);
+      if (starts[stage] > 0) next = std::min(next, end - before[starts[stage] - 1]);
+    }
+    if (starts[0] == 0) {
+      high = slowest;
     } else {
-      low = middle + 1;
+      low = next;
     }
   }
   return low;

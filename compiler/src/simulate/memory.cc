@@ -1,8 +1,7 @@
 #include "simulate/memory.h"
 
 #include <algorithm>
-#include <map>
-#include <set>
+#include <utility>
 
 #include "ppc/schemas/arithmetic.h"
 
@@ -34,14 +33,15 @@ class Results {
     const bool sends = pipeline_.SendAfter(compute).has_value();
     if (sends || IsLocal(compute.stage, step)) bytes_ += memory.result[direction];
     const std::pair cell(compute.stage, compute.microbatch);
-    if (is_forward && sends) sharing_.insert(cell);
-    if (!is_forward && sharing_.erase(cell) > 0) bytes_ += memory.held_result;
+    if (is_forward && sends) sharing_.push_back(cell);
+    if (!is_forward && std::erase(sharing_, cell) > 0) bytes_ += memory.held_result;
   }
 
   void Sent(const Action& send) {
     bytes_ -= BytesOf(send);
     const StageMemory& memory = pipeline_.stages[send.stage].memory;
-    if (!send.carries_gradient() && sharing_.erase({send.stage, send.microbatch}) == 0) {
+    if (!send.carries_gradient() &&
+        std::erase(sharing_, std::pair(send.stage, send.microbatch)) == 0) {
       bytes_ -= memory.held_result;
     }
   }
@@ -61,13 +61,14 @@ class Results {
   const Pipeline& pipeline_;
   WideInt bytes_ = 0;
   // By stage and microbatch: the sends whose tensors are also held for the backward.
-  std::set<std::pair<int, int>> sharing_;
+  std::vector<std::pair<int, int>> sharing_;
 };
 
 // The sharded weights and gradients that are whole for now.
 class WholeParameters {
  public:
-  WholeParameters(const Pipeline& pipeline, const std::vector<Issued>& list) : pipeline_(pipeline) {
+  WholeParameters(const Pipeline& pipeline, const std::vector<Issued>& list)
+      : pipeline_(pipeline), stages_(pipeline.zero > 0 ? pipeline.stage_count() : 0) {
     for (const auto& [action, is_wait, move] : list) {
       if (move == ShardMove::kScatter && !is_wait) ++stages_[action.stage].scatters;
     }
@@ -76,6 +77,7 @@ class WholeParameters {
   void Move(const Issued& issued) {
     const ShardMemory& shards = pipeline_.stages[issued.action.stage].shards;
     Stage& stage = stages_[issued.action.stage];
+    bytes_ -= stage.Bytes();
     if (issued.move == ShardMove::kGather) {
       stage.weights = shards.kept_weights + (issued.is_wait ? 0 : shards.gather);
     } else if (issued.move != ShardMove::kScatter) {
@@ -85,24 +87,25 @@ class WholeParameters {
       stage.tail = 0;
       if (++stage.ended == stage.scatters) stage.gradients = 0;
     }
+    bytes_ += stage.Bytes();
   }
 
   WideInt During(const Action& compute) {
     if (stages_.empty()) return 0;
     const ShardMemory& shards = pipeline_.stages[compute.stage].shards;
     Stage& own = stages_[compute.stage];
+    bytes_ -= own.Bytes();
     bool scatters = false;
-    if (own.scatters == 1 && compute.kind != ActionKind::kForward) {
+    if (own.scatters == 1 && pipeline_.microbatches > 1 && compute.kind != ActionKind::kForward) {
       own.gradients = shards.kept_gradients;
     } else if (compute.kind == ActionKind::kBackwardInput) {
       own.gradients = shards.early_gradients;
     } else {
       scatters = compute.kind != ActionKind::kForward;
     }
-    WideInt bytes = scatters ? shards.scatter : 0;
-    for (const auto& [index, stage] : stages_)
-      bytes += stage.weights + stage.gradients + stage.tail;
+    const WideInt bytes = bytes_ + own.Bytes() + (scatters ? shards.scatter : 0);
     if (scatters) own.tail = shards.scatter_tail;
+    bytes_ += own.Bytes();
     return bytes;
   }
 
@@ -113,10 +116,13 @@ class WholeParameters {
     int64_t weights = 0;
     int64_t gradients = 0;
     int64_t tail = 0;
+
+    WideInt Bytes() const { return WideInt{weights} + gradients + tail; }
   };
 
   const Pipeline& pipeline_;
-  std::map<int, Stage> stages_;
+  std::vector<Stage> stages_;
+  WideInt bytes_ = 0;  // of all stages
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "simulate/shard_moves.h"
 
-#include <map>
 #include <optional>
 #include <utility>
 
@@ -18,12 +17,16 @@ bool EndsBackward(const Action& action) {
 // A gather starts before the compute waits for its message. A scatter's last call overlaps all that
 // comes before the rank's next one.
 std::vector<Issued> WithShardMoves(const Pipeline& pipeline, const std::vector<Issued>& list) {
-  std::map<int, std::pair<const Issued*, const Issued*>> computes;  // each stage's first and last
+  // Each stage's first and last.
+  std::vector<std::pair<const Issued*, const Issued*>> computes(pipeline.stage_count());
   for (const Issued& each : list) {
     if (!each.action.is_compute()) continue;
-    computes.try_emplace(each.action.stage, &each, &each).first->second.second = &each;
+    auto& [first, last] = computes[each.action.stage];
+    if (first == nullptr) first = &each;
+    last = &each;
   }
   std::vector<Issued> moved;
+  moved.reserve(2 * list.size());
   const auto add = [&](ShardMove move, int stage, bool is_wait = false) {
     moved.push_back({{ActionKind::kReduceGradients, stage, 0}, is_wait, move});
   };
@@ -40,7 +43,7 @@ std::vector<Issued> WithShardMoves(const Pipeline& pipeline, const std::vector<I
       continue;
     }
     const PipelineStage& stage = pipeline.stages[index];
-    const auto [first, last] = computes.at(index);
+    const auto [first, last] = computes[index];
     const bool gathers = !stage.keeps_weights || &each == first;
     const ShardMove gather = stage.keeps_weights ? ShardMove::kGather : ShardMove::kBriefGather;
     if (gathers) add(gather, index);
@@ -63,11 +66,21 @@ void KeepWhatFits(Pipeline& pipeline, const ActionLists& order, Phase phase, int
     std::vector<Issued>& list = lists[rank];
     std::erase_if(list, [](const Issued& each) { return each.move != ShardMove::kNone; });
     const std::vector<int64_t> slot_bytes = AssignSlots(pipeline, list).slot_bytes;
+    const auto fits = [&](const Pipeline& tried) {
+      return MeasureRank(tried, rank, WithShardMoves(tried, list), slot_bytes).peak <= limit;
+    };
+    Pipeline keeping = pipeline;
+    for (PipelineStage& stage : keeping.stages) {
+      if (stage.rank == rank) stage.keeps_weights = stage.keeps_gradients = true;
+    }
+    if (fits(keeping)) {
+      pipeline = std::move(keeping);
+      continue;
+    }
     for (const auto keeps : {&PipelineStage::keeps_weights, &PipelineStage::keeps_gradients}) {
       for (PipelineStage& stage : pipeline.stages) {
         if (stage.rank != rank || std::exchange(stage.*keeps, true)) continue;
-        stage.*keeps =
-            MeasureRank(pipeline, rank, WithShardMoves(pipeline, list), slot_bytes).peak <= limit;
+        stage.*keeps = fits(pipeline);
       }
     }
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <queue>
+#include <set>
 
 #include "ppc/compiler/compile.h"
 #include "ppc/compiler/simulate.h"
@@ -58,11 +59,6 @@ class Leaders {
   std::map<Axes, Timed> best_;
 };
 
-Shape ShapeOf(const Setting& setting, const Staging& staging) {
-  const Sizes& sizes = setting.training.sizes;
-  return {static_cast<int>(sizes.pp), staging.chunks, static_cast<int>(sizes.accumulation)};
-}
-
 class BestFirst {
  public:
   BestFirst(const Problem& problem, int count)
@@ -73,13 +69,14 @@ class BestFirst {
 
   Outcome Run(bool stops_at_first) {
     for (size_t i = 0; i < settings_.size(); ++i) {
-      const Bound bound = BoundOfSetting(settings_[i]);
+      const Bound bound = BoundOfSetting(problem_, settings_[i]);
       if (bound.bytes <= limit_) queue_.push({bound.time, Step::kSetting, i});
     }
     while (!queue_.empty() && queue_.top().time <= leaders_.threshold()) {
       const Node node = queue_.top();
       queue_.pop();
       if (node.time > leaders_.TimeToBeat(settings_[node.setting])) continue;
+      if (node.step >= Step::kOrder && fits_at_stage_one_.contains(ApartFromZero(node))) continue;
       if (node.step == Step::kSetting) Open(node);
       if (node.step == Step::kSums) CheckSums(node);
       if (node.step == Step::kOrder) CheckOrder(node);
@@ -103,6 +100,9 @@ class BestFirst {
     auto operator<=>(const Node&) const = default;
   };
 
+  // A schedule, with its ranks, chunks and microbatches.
+  using OrderKey = std::tuple<const NamedSchedule*, int, int, int>;
+
   struct Opened {
     PricedLayers layers;
     std::vector<Staging> stagings;
@@ -112,8 +112,23 @@ class BestFirst {
     return opened_[node.opened].stagings[node.staging];
   }
   const PricedLayers& LayersOf(const Node& node) const { return opened_[node.opened].layers; }
-  ActionLists OrderOf(const Node& node) const {
-    return StagingOf(node).schedule->order(ShapeOf(settings_[node.setting], StagingOf(node)));
+  OrderKey KeyOf(const Node& node) const {
+    const Sizes& sizes = settings_[node.setting].training.sizes;
+    return {StagingOf(node).schedule, sizes.pp, StagingOf(node).chunks, sizes.accumulation};
+  }
+
+  // It lasts until the next call.
+  const ActionLists& OrderOf(const Node& node) {
+    constexpr int64_t kMostCachedCells = 4'000'000;
+    const OrderKey key = KeyOf(node);
+    if (const auto found = orders_.find(key); found != orders_.end()) return found->second;
+    const auto& [schedule, ranks, chunks, microbatches] = key;
+    if (cached_cells_ > kMostCachedCells) {
+      orders_.clear();
+      cached_cells_ = 0;
+    }
+    cached_cells_ += int64_t{ranks} * chunks * microbatches;
+    return orders_[key] = schedule->order({ranks, chunks, microbatches});
   }
 
   bool HasLayouts() const {
@@ -121,6 +136,13 @@ class BestFirst {
     return std::ranges::any_of(settings_, [&](const Setting& setting) {
       return !ListStagings(problem_, setting, times).empty();
     });
+  }
+
+  // ppc's later ZeRO stages are at best as fast as the first, and differ in nothing else.
+  std::tuple<size_t, int, int> ApartFromZero(const Node& node) const {
+    const int64_t zero = settings_[node.setting].training.method.zero;
+    const bool follows = problem_.framework == Framework::kPpc && !problem_.zero && zero > 1;
+    return {node.setting - (follows ? zero - 1 : 0), node.staging, node.recomputed};
   }
 
   void Push(Node node, Step step, int64_t time) {
@@ -143,21 +165,19 @@ class BestFirst {
     }
   }
 
-  bool MayFit(const Node& node, int recomputed) {
-    const Staging& staging = StagingOf(node);
-    const Shape shape = ShapeOf(settings_[node.setting], staging);
-    const auto [entry, is_new] =
-        in_flight_.try_emplace({staging.schedule, shape.ranks, shape.chunks, shape.microbatches});
-    if (is_new) entry->second = InFlight(OrderOf(node), shape.ranks * shape.chunks);
-    return LayersOf(node).MemoryBound(staging, recomputed, entry->second) <= limit_;
+  Bound CrowdedBound(const Node& node, int recomputed) {
+    const auto [entry, is_new] = crowding_.try_emplace(KeyOf(node));
+    const auto& [schedule, ranks, chunks, microbatches] = entry->first;
+    if (is_new) entry->second = CrowdingOf(OrderOf(node), {ranks, chunks, microbatches});
+    return LayersOf(node).CrowdedBound(StagingOf(node), recomputed, entry->second);
   }
 
   // More recomputation is tried even where this much fits, as it may leave room for whole weights.
   void CheckSums(Node node) {
     const Ladder ladder = RecomputationsOf(problem_, settings_[node.setting], StagingOf(node));
-    if (MayFit(node, node.recomputed)) {
-      Push(node, Step::kOrder, node.time);
-    } else if (!MayFit(node, ladder.last)) {
+    if (const Bound bound = CrowdedBound(node, node.recomputed); bound.bytes <= limit_) {
+      Push(node, Step::kOrder, std::max(node.time, bound.time));
+    } else if (node.recomputed == ladder.first && CrowdedBound(node, ladder.last).bytes > limit_) {
       return;
     }
     node.recomputed += ladder.step;
@@ -175,7 +195,7 @@ class BestFirst {
   bool Simulate(const Node& node) {
     ++simulated_;
     Pipeline pipeline = LayersOf(node).PipelineOf(StagingOf(node), node.recomputed);
-    const ActionLists order = OrderOf(node);
+    const ActionLists& order = OrderOf(node);
     KeepWhatFits(pipeline, order, Phase::kTrain, limit_);
     const std::vector<std::vector<Issued>> lists = OrderIssue(pipeline, order);
     int64_t peak = 0;
@@ -184,6 +204,7 @@ class BestFirst {
       peak = std::max(peak, MeasureRank(pipeline, rank, lists[rank], slots).peak);
       if (peak > limit_) return false;
     }
+    if (pipeline.zero == 1) fits_at_stage_one_.insert(ApartFromZero(node));
     leaders_.Offer({{settings_[node.setting], StagingOf(node), node.recomputed},
                     PlayStep(pipeline, lists).time,
                     peak});
@@ -194,8 +215,11 @@ class BestFirst {
   int64_t limit_;
   std::vector<Setting> settings_;
   std::deque<Opened> opened_;
-  std::map<std::tuple<const NamedSchedule*, int, int, int>, std::vector<int>> in_flight_;
+  std::map<OrderKey, Crowding> crowding_;
+  std::map<OrderKey, ActionLists> orders_;
+  int64_t cached_cells_ = 0;
   std::priority_queue<Node, std::vector<Node>, std::greater<>> queue_;
+  std::set<std::tuple<size_t, int, int>> fits_at_stage_one_;
   Leaders leaders_;
   int64_t simulated_ = 0;
 };

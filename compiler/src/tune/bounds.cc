@@ -19,37 +19,69 @@ bool SplitsBackward(const NamedSchedule& schedule) {
          schedule.order != BreadthFirst;
 }
 
-// The parts of a stage's overhead that the bounds need.
-struct StageSums {
-  int64_t forward = 0;
-  int64_t backward_input = 0;
-  int64_t backward_weight = 0;
-  int64_t reduction = 0;  // less its cover
-  int64_t closing = 0;
-  int64_t optimizer = 0;
-  int64_t gather = 0;
-  int64_t scatter = 0;
+// What a pass takes beyond its compute, if it gathers its weights.
+int64_t GatherStall(int64_t compute, int64_t gather, int layers) {
+  return std::max(gather / layers, gather + compute / layers - compute);
+}
+
+// Shards that a stage may keep whole, and the time that it loses in a step if it does not.
+struct Keepable {
+  double bytes = 0;
+  double stall = 0;
 };
 
-// What the first forward of the step takes beyond its compute, if it gathers its weights.
-int64_t FirstStall(int64_t forward, int64_t gather, int layers) {
-  return std::max(gather / layers, gather + forward / layers - forward);
+// As if a stage could keep any part of them.
+int64_t LeastStall(std::vector<Keepable>& choices, double room) {
+  std::ranges::sort(choices, std::greater(),
+                    [](const Keepable& each) { return each.stall / (each.bytes + 1); });
+  double stall = 0;
+  double left = room;
+  for (const Keepable& each : choices) {
+    const double kept = each.bytes > room ? 0 : std::min(each.bytes, left);
+    stall += each.bytes > 0 ? each.stall * (1 - kept / each.bytes) : 0;
+    left -= kept;
+  }
+  return static_cast<int64_t>(0.999 * stall);
+}
+
+double TimeOf(const estimate::Passes& passes, const Problem& problem, const Sizes& sizes) {
+  const auto link = [](const v1::Network::Link& given) {
+    return Network::Link{given.latency_us(), given.bytes_per_second()};
+  };
+  const Network network{link(problem.cluster.network().within_node()),
+                        link(problem.cluster.network().between_nodes())};
+  double time = passes.forward + passes.backward_input + passes.backward_weight;
+  for (const v1::Traffic& each : passes.traffic) {
+    const Peers along = PeersAlong(AxesOf(static_cast<Group>(each.group())), sizes);
+    const double one = network.CollectiveTime(static_cast<CollectiveKind>(each.kind()),
+                                              static_cast<double>(each.bytes()),
+                                              {each.members() != 0 ? each.members() : along.members,
+                                               each.stride() != 0 ? each.stride() : along.stride},
+                                              sizes);
+    time += std::max(0.0, one * each.calls() - each.hidden_us());
+  }
+  return time;
 }
 
 }  // namespace
 
-Bound BoundOfSetting(const Setting& setting) {
+Bound BoundOfSetting(const Problem& problem, const Setting& setting) {
   const estimate::Training& training = setting.training;
   const estimate::Architecture& model = *setting.model;
-  const auto time_of = [](const estimate::Passes& passes) {
-    return passes.forward + passes.backward_input + passes.backward_weight;
-  };
-  double time = time_of(estimate::PassesOfHead(training));
+  Sizes sizes = training.sizes;
+  sizes.ep = training.method.expert_parallel;
+  const estimate::Passes head = estimate::PassesOfHead(training);
+  double time = TimeOf(head, problem, sizes);
+  double quickest_forward = head.forward;
+  double in_use = head.held;
   estimate::Parameters parameters = estimate::OfEmbedding(model);
   for (auto at = model.blocks.begin(), end = at; at != model.blocks.end(); at = end) {
     while (end != model.blocks.end() && *end == *at) ++end;
+    const estimate::Passes passes = estimate::PassesOfBlock(training, *at, /*whole=*/false);
+    time += Real(end - at) * TimeOf(passes, problem, sizes);
+    quickest_forward = std::min(quickest_forward, passes.forward);
+    in_use = std::max(in_use, passes.held);
     const estimate::Parameters own = estimate::OfBlock(model, *at);
-    time += Real(end - at) * time_of(estimate::PassesOfBlock(training, *at, /*whole=*/true));
     parameters.split += Real(end - at) * own.split;
     parameters.expert += Real(end - at) * own.expert;
   }
@@ -61,30 +93,79 @@ Bound BoundOfSetting(const Setting& setting) {
     bytes = std::max(bytes / Real(training.sizes.dp),
                      training.method.zero < 3 ? static_cast<double>(weights) : 0);
   }
-  const double share = 0.999 / Real(training.sizes.pp);  // Each layer's cost is rounded.
-  return {estimate::Whole(share * 1000 * time * Real(training.sizes.accumulation)),
-          estimate::Whole(share * bytes)};
+  // On average a rank waits for half of the others to start, and the first may have no block.
+  const double ranks = Real(sizes.pp);
+  const double start = quickest_forward * std::max(0.0, (ranks - 3) / 2);
+  constexpr double kRounding = 0.999;  // Each layer's cost is rounded.
+  return {
+      estimate::Whole(kRounding * 1000 * (start + time * Real(sizes.accumulation) / ranks)),
+      estimate::Whole(kRounding * std::max(bytes / ranks + (sizes.pp == 1 ? in_use : 0), in_use))};
 }
 
-std::vector<int> InFlight(const ActionLists& order, int stages) {
-  std::vector<int> held(stages);
-  const auto change = [](const Action& action) {
-    return action.kind == ActionKind::kForward          ? 1
-           : action.kind == ActionKind::kBackwardWeight ? 0
-                                                        : -1;
+Crowding CrowdingOf(const ActionLists& order, const Shape& shape) {
+  const int stages = shape.ranks * shape.chunks;
+  Crowding crowding{.held = std::vector<int>(stages), .deferred = std::vector<int>(stages)};
+  const auto follow = [](const Action& action, int& held, int& deferred) {
+    held += action.kind == ActionKind::kForward          ? 1
+            : action.kind == ActionKind::kBackwardWeight ? 0
+                                                         : -1;
+    deferred += action.kind == ActionKind::kBackwardInput    ? 1
+                : action.kind == ActionKind::kBackwardWeight ? -1
+                                                             : 0;
   };
   for (const std::vector<Action>& list : order) {
-    size_t fullest = 0;
-    int count = 0;
-    int most = 0;
+    std::tuple<bool, int, size_t> best = {false, 0, 0};
+    int held = 0;
+    int deferred = 0;
+    int begun = 0;
+    bool has_ended = false;
     for (size_t i = 0; i < list.size(); ++i) {
-      count += change(list[i]);
-      if (count > most) std::tie(most, fullest) = std::pair(count, i);
+      const ActionKind kind = list[i].kind;
+      if (kind == ActionKind::kBackward || kind == ActionKind::kBackwardInput) {
+        begun += list[i].microbatch == 0 ? 1 : 0;
+        best = std::max(best, {begun == shape.chunks && !has_ended, held + deferred, i});
+        has_ended |= list[i].microbatch == shape.microbatches - 1;
+      }
+      follow(list[i], held, deferred);
     }
-    for (size_t i = 0; i <= fullest; ++i) held[list[i].stage] += change(list[i]);
+    const auto& [is_steady, count, moment] = best;
+    crowding.ranks.push_back({list[moment].stage, is_steady});
+    for (size_t i = 0; i < moment; ++i)
+      follow(list[i], crowding.held[list[i].stage], crowding.deferred[list[i].stage]);
   }
-  return held;
+  int in_flight = 0;
+  int deferred = 0;
+  int most = 1;
+  for (const Action& action : order[0]) {
+    if (action.stage == 0) follow(action, in_flight, deferred);
+    most = std::max(most, in_flight);
+  }
+  crowding.round_trips = static_cast<int>(CeilDivide(shape.microbatches, most));
+  return crowding;
 }
+
+struct PricedLayers::StageSums {
+  int rank = 0;
+  int layers = 0;
+  const LayerSpec* last = nullptr;
+  int64_t forward = 0;
+  int64_t backward_input = 0;
+  int64_t backward_weight = 0;
+  int64_t reduction = 0;  // less its cover
+  int64_t closing = 0;
+  int64_t optimizer = 0;
+  int64_t gather = 0;
+  int64_t scatter = 0;
+
+  // Bytes.
+  int64_t parameters = 0;
+  int64_t held = 0;
+  int64_t deferred = 0;
+  WholeBytes whole;
+  WholeBytes largest;  // of one layer
+
+  int64_t Time() const { return forward + backward_input + backward_weight; }
+};
 
 std::optional<PricedLayers> PricedLayers::Of(const Problem& problem, const Setting& setting) {
   PricedLayers priced;
@@ -127,13 +208,17 @@ std::vector<int64_t> PricedLayers::Times() const {
   return times;
 }
 
-// A rank starts once a microbatch has reached it, and does all its work. Unless weight gradients
-// can wait, its last backward must then travel to the first stage, which ends the step.
-int64_t PricedLayers::TimeBound(const Staging& staging, int recomputed) const {
-  const int ranks = static_cast<int>(job_.sizes.pp);
+std::vector<PricedLayers::StageSums> PricedLayers::Sum(const Staging& staging,
+                                                       int recomputed) const {
   std::vector<StageSums> stages(staging.layer_counts.size());
   ForEach(staging, recomputed, [&](int stage, const LayerSpec& layer) {
     StageSums& sums = stages[stage];
+    if (sums.layers++ == 0) {
+      sums.rank = RankOf(stage, static_cast<int>(job_.sizes.pp), staging.schedule->placement);
+    } else {
+      sums.held += layer.memory->inputs[0].type_bytes;
+    }
+    sums.last = &layer;
     sums.forward += layer.work.forward;
     sums.backward_input += layer.work.backward_input;
     sums.backward_weight += layer.work.backward_weight;
@@ -142,20 +227,32 @@ int64_t PricedLayers::TimeBound(const Staging& staging, int recomputed) const {
     sums.optimizer += layer.overhead.optimizer;
     sums.gather += layer.overhead.gather;
     sums.scatter += layer.overhead.scatter;
+    sums.parameters += layer.work.parameter_bytes;
+    sums.held += layer.recompute ? 0 : layer.memory->own_activation_bytes;
+    sums.deferred += layer.memory->own_weight_grad_bytes;
+    sums.whole.weights += layer.whole.weights;
+    sums.whole.gradients += layer.whole.gradients - layer.whole.gradient_shards;
+    sums.largest.weights = std::max(sums.largest.weights, layer.whole.weights);
+    sums.largest.gradients = std::max(sums.largest.gradients, layer.whole.gradients);
   });
+  return stages;
+}
+
+// A rank starts once a microbatch has reached it, and does all its work. Unless weight gradients
+// can wait, its last backward must then travel to the first stage, which ends the step.
+int64_t PricedLayers::TimeBound(const Staging& staging, int recomputed) const {
+  const int ranks = static_cast<int>(job_.sizes.pp);
+  const std::vector<StageSums> stages = Sum(staging, recomputed);
   std::vector<int64_t> busy(ranks);
   std::vector<StageSums> closing(ranks);
-  for (int stage = 0; stage < std::ssize(stages); ++stage) {
-    const StageSums& sums = stages[stage];
-    const int rank = RankOf(stage, ranks, staging.schedule->placement);
-    busy[rank] +=
-        (sums.forward + sums.backward_input + sums.backward_weight) * job_.sizes.accumulation;
-    closing[rank].closing += sums.closing;
-    closing[rank].optimizer += sums.optimizer;
+  for (const StageSums& sums : stages) {
+    busy[sums.rank] += sums.Time() * job_.sizes.accumulation;
+    closing[sums.rank].closing += sums.closing;
+    closing[sums.rank].optimizer += sums.optimizer;
   }
   const bool drains = !SplitsBackward(*staging.schedule);
   const int first_layers = staging.layer_counts[0];
-  int64_t before = FirstStall(stages[0].forward, stages[0].gather, first_layers);
+  int64_t before = GatherStall(stages[0].forward, stages[0].gather, first_layers);
   int64_t time = 0;
   for (int rank = 0; rank < ranks; ++rank) {
     const StageSums& own = stages[rank];
@@ -170,22 +267,51 @@ int64_t PricedLayers::TimeBound(const Staging& staging, int recomputed) const {
   return time + std::ranges::max(closing, {}, &StageSums::optimizer).optimizer;
 }
 
-int64_t PricedLayers::MemoryBound(const Staging& staging, int recomputed,
-                                  const std::vector<int>& in_flight) const {
-  const int ranks = static_cast<int>(job_.sizes.pp);
-  const auto rank_of = [&](int stage) { return RankOf(stage, ranks, staging.schedule->placement); };
-  std::vector<int64_t> bytes(ranks);
-  int rank = 0;
-  int last_stage = -1;
-  ForEach(staging, recomputed, [&](int stage, const LayerSpec& layer) {
-    const bool is_first = std::exchange(last_stage, stage) != stage;
-    if (is_first) rank = rank_of(stage);
-    const int64_t held = (layer.recompute ? 0 : layer.memory->own_activation_bytes) +
-                         (is_first ? 0 : layer.memory->inputs[0].type_bytes);
-    bytes[rank] += layer.work.parameter_bytes + held * in_flight[stage];
-  });
-  if (!job_.ties.empty() && rank == 0) bytes[0] -= job_.ties[0].parameter_bytes;
-  return std::ranges::max(bytes);
+Bound PricedLayers::CrowdedBound(const Staging& staging, int recomputed,
+                                 const Crowding& crowding) const {
+  const std::vector<StageSums> stages = Sum(staging, recomputed);
+  const int64_t zero = job_.sizes.zero;
+  const int64_t microbatches = job_.sizes.accumulation;
+  const bool splits = SplitsBackward(*staging.schedule);
+  std::vector<Bound> ranks(job_.sizes.pp);
+  std::vector<std::vector<Keepable>> choices(zero < 2 ? 0 : ranks.size());
+  Bound bound;
+  for (size_t i = 0; i < stages.size(); ++i) {
+    const StageSums& stage = stages[i];
+    const bool is_steady = crowding.ranks[stage.rank].is_steady && microbatches > 1;
+    Bound& rank = ranks[stage.rank];
+    bound.time +=
+        (splits ? stage.forward + stage.backward_input : stage.Time()) * crowding.round_trips;
+    rank.time += stage.Time() * microbatches;
+    rank.bytes += stage.parameters + stage.held * crowding.held[i] +
+                  stage.deferred * crowding.deferred[i] +
+                  (zero == 1 && is_steady ? stage.whole.gradients : 0);
+    if (zero < 2 || !is_steady) continue;
+    const int64_t last_pass = stage.backward_weight + (splits ? 0 : stage.backward_input);
+    const int64_t scatter = stage.scatter - stage.scatter / stage.layers - last_pass;
+    const auto gather = [&](int64_t pass) { return GatherStall(pass, stage.gather, stage.layers); };
+    const int64_t gathers =
+        gather(stage.forward) + gather(last_pass) + (splits ? gather(stage.backward_input) : 0);
+    choices[stage.rank].push_back(
+        {Real(stage.whole.gradients), Real(std::max<int64_t>(0, scatter) * microbatches)});
+    if (zero == 3)
+      choices[stage.rank].push_back({Real(stage.whole.weights), Real(gathers * microbatches)});
+  }
+  if (!job_.ties.empty() && stages.back().rank == 0) ranks[0].bytes -= job_.ties[0].parameter_bytes;
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    const StageSums& stage = stages[crowding.ranks[i].stage];
+    const LayerMemory& last = *stage.last->memory;
+    const int64_t bytes = ranks[i].bytes + last.backward.bytes +
+                          (stage.last->recompute ? last.own_activation_bytes : 0);
+    const int64_t shards =
+        (zero == 3 ? std::min(stage.whole.weights, 2 * stage.largest.weights) : 0) +
+        (zero >= 2 && !splits ? std::min(stage.whole.gradients, stage.largest.gradients) : 0);
+    bound.bytes = std::max(bound.bytes, bytes + shards);
+    if (zero >= 2)
+      bound.time = std::max(
+          bound.time, ranks[i].time + LeastStall(choices[i], Real(job_.memory_bytes - bytes)));
+  }
+  return bound;
 }
 
 Pipeline PricedLayers::PipelineOf(const Staging& staging, int recomputed) const {
@@ -228,7 +354,7 @@ Bound BoundOfOrder(const Pipeline& pipeline, const ActionLists& order, int64_t l
     update = std::max(update, UpdateTime(pipeline, rank));
   }
   const PipelineStage& first = pipeline.stages[0];
-  bound.time += FirstStall(first.work.forward, first.overhead.gather, first.layers) + update;
+  bound.time += GatherStall(first.work.forward, first.overhead.gather, first.layers) + update;
   return bound;
 }
 

@@ -15,11 +15,24 @@ struct Bound {
   int64_t bytes = 0;
 };
 
-// From a setting alone: the compute and the parameters, spread evenly.
-Bound BoundOfSetting(const Setting& setting);
+// From a setting alone: the passes and the parameters, spread evenly.
+Bound BoundOfSetting(const Problem& problem, const Setting& setting);
 
-// How many forwards each stage holds when its rank holds most.
-std::vector<int> InFlight(const ActionLists& order, int stages);
+// For each rank, the start of a backward pass at which it holds many microbatches.
+struct Crowding {
+  struct Rank {
+    int stage = 0;  // whose pass it is
+    // By then each of its stages has begun a backward pass, and none has ended its last.
+    bool is_steady = false;
+  };
+  std::vector<Rank> ranks;
+  // By stage: the microbatches that await their input gradient, and only their weight gradient.
+  std::vector<int> held;
+  std::vector<int> deferred;
+  // How many microbatches must pass through the whole pipeline one after the other.
+  int round_trips = 1;
+};
+Crowding CrowdingOf(const ActionLists& order, const Shape& shape);
 
 // A setting's layers, priced once for each kind.
 class PricedLayers {
@@ -30,8 +43,8 @@ class PricedLayers {
   std::vector<int64_t> Times() const;  // of each layer, with nothing recomputed
   // These take a few operations for each layer. The time never falls as more is recomputed.
   int64_t TimeBound(const Staging& staging, int recomputed) const;
-  int64_t MemoryBound(const Staging& staging, int recomputed,
-                      const std::vector<int>& in_flight) const;
+  // The time here is that of the round trips, and of the shards that cannot stay whole.
+  Bound CrowdedBound(const Staging& staging, int recomputed, const Crowding& crowding) const;
   // As the compiler would make it of the candidate's model.
   Pipeline PipelineOf(const Staging& staging, int recomputed) const;
 
@@ -39,6 +52,9 @@ class PricedLayers {
   // Calls `visit(stage, layer)` for each layer in order.
   template <typename Visit>
   void ForEach(const Staging& staging, int recomputed, Visit visit) const;
+
+  struct StageSums;
+  std::vector<StageSums> Sum(const Staging& staging, int recomputed) const;
 
   Job job_;  // It has one layer for each kind.
   // For each layer, its kind as it is, and when it is recomputed.

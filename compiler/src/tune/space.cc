@@ -122,6 +122,8 @@ class SettingLister {
     const int most = is_megatron_ || (is_deepspeed_ && sizes.pp > 1) ? 1 : 3;
     for (int zero = 0; zero <= most; ++zero) {
       if (problem_.zero ? zero != *problem_.zero : zero > 0 && replicas == 1) continue;
+      // Megatron's distributed optimizer holds less, and sends no more.
+      if (!problem_.zero && is_megatron_ && zero == 0 && replicas > 1) continue;
       method.zero = zero;
       method.recompute = {};
       method.f32_gradients = problem_.framework == Framework::kPpc ||

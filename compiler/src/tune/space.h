@@ -37,6 +37,7 @@ struct Setting {
   std::shared_ptr<const estimate::Architecture> model;  // Megatron may pad the vocabulary.
   estimate::Training training;
 };
+// Those of ppc that differ only in their ZeRO stage follow each other, in its order.
 std::vector<Setting> ListSettings(const Problem& problem);
 
 struct Staging {

@@ -8,11 +8,12 @@ import ranks
 import torch
 
 
-def measure(rank, zero, room):
+def measure(rank, zero, room, accumulation=4):
     """The proved peak, the measured one, and what is held between steps over an even share."""
     layers, loss_fn, x, y = job = measuring.gpt(8, 500, width=128, length=8, blocks=12, tied=True)
     model = measuring.captured(job)
-    settings = {"pipeline": 2, "micro": 2, "accumulation": 4, "zero": zero}
+    settings = {"pipeline": 2, "micro": 8 // accumulation, "accumulation": accumulation}
+    settings["zero"] = zero
     least = max(ppc.compile(model, **settings).simulate().peak_bytes)
     plan = ppc.compile(model, memory_bytes=int(room * least), **settings)
     assert any(line.startswith("the peak") for line in plan.proved), plan.assumed
@@ -36,12 +37,12 @@ def measure(rank, zero, room):
 
 
 def every_stage(rank):
-    return [measure(rank, *each) for each in ((1, 1), (2, 1), (3, 1), (3, 2))]
+    return [measure(rank, *each) for each in ((1, 1), (2, 1), (3, 1), (3, 2), (3, 1, 1))]
 
 
 def test_the_proved_peak_holds_and_stage_3_keeps_an_even_share():
-    for one, two, three, roomy in ranks.run(4, every_stage):
-        for proved, measured, _ in (one, two, three, roomy):
+    for one, two, three, roomy, single in ranks.run(4, every_stage):
+        for proved, measured, _ in (one, two, three, roomy, single):
             assert 0.75 * proved <= measured <= proved
         assert three[1] < two[1] < one[1]
         assert 1 <= three[2] <= 1.05 and 1 <= roomy[2] <= 1.05

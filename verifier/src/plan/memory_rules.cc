@@ -153,7 +153,8 @@ class Unsharded {
     if (!op.is_compute() || op.kind == Op::kForward || held_.empty()) return bytes_;
     const ShardMemory& shards = stages_[op.stage].shards;
     Held& held = held_[op.stage];
-    const bool keeps = held.scatters == 1;
+    // A step of one microbatch scatters in its only backward pass, and so keeps nothing.
+    const bool keeps = held.scatters == 1 && plan_.model.batch().accumulation() > 1;
     const int64_t early = op.kind == Op::kBackwardInput ? shards.early_gradients : held.lasting;
     Set(held.lasting, keeps ? shards.kept_gradients : early);
     if (keeps || !op.ends_backward()) return bytes_;
