@@ -17,7 +17,18 @@ ppc_library(compiler
   src/frontends/hugging_face_python.cc
   src/frontends/import.cc
   src/frontends/megatron.cc
+  src/frontends/megatron_batch.cc
+  src/frontends/megatron_cluster.cc
+  src/frontends/megatron_flags.cc
+  src/frontends/megatron_harmless_flags.cc
+  src/frontends/megatron_job.cc
+  src/frontends/megatron_limits.cc
+  src/frontends/megatron_log.cc
+  src/frontends/megatron_method.cc
+  src/frontends/megatron_model.cc
+  src/frontends/megatron_pattern.cc
   src/frontends/megatron_stages.cc
+  src/frontends/megatron_vocabulary.cc
   src/frontends/script_flags.cc
   src/frontends/shell_arithmetic.cc
   src/frontends/shell_script.cc

@@ -190,8 +190,12 @@ void AddImport(Subcommands& subcommands) {
   command.add_option("--deepspeed", request.deepspeed, "A DeepSpeed config");
   command.add_option("--hostfile", request.hostfile, "A DeepSpeed hostfile");
   command.add_option("--megatron", request.megatron,
-                     "A Megatron launch script, or its flags in quotes");
+                     "A Megatron launch script or log, or its flags in quotes");
   command.add_option("--set", arguments->variables, "NAME=VALUE: a shell variable of that script");
+  command
+      .add_option("--ignore-flag", request.ignored_flags,
+                  "NAME, without dashes: a flag of Megatron to import the job without")
+      ->delimiter(',');
   AddJob(command, request);
   AddSize(command, "--accumulation", request.accumulation, "Microbatches in a step");
   AddSize(command, "--samples", request.samples, "Samples in the training set", int64_t{1} << 60);

@@ -35,8 +35,10 @@ struct Method {
   int optimizer_moments = 2;
   bool f32_gradients = false;
   bool optimizer_offloaded = false;
+  double optimizer_bytes = 0;  // on the device for each parameter; 0: what the above imply
 
   bool fp8 = false;           // for the blocks' matrix products
+  bool fp8_weights = false;   // Their weights are kept in no wider type.
   bool score_matrix = false;  // Attention is not fused, and so keeps its scores.
   Recomputation recompute;
 

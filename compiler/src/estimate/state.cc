@@ -43,7 +43,7 @@ class StateWriter {
       return holding.count / (method_.zero >= from_stage ? Real(holding.shards) : 1);
     };
     // In fp8 a weight also has a cast copy, and its transpose.
-    Hold(part(3) * (weight_ + (method_.fp8 ? 2 : 0)) + part(2) * gradient_ +
+    Hold(part(3) * (weight_ + (method_.fp8 && !method_.fp8_weights ? 2 : 0)) + part(2) * gradient_ +
          part(1) * OptimizerBytes());
     Step(part(1));
     if (holding.replicas.members == 1) return;
@@ -83,6 +83,7 @@ class StateWriter {
   // The moments, and in f32 whatever is otherwise kept in 16 bits.
   double OptimizerBytes() const {
     if (method_.optimizer_offloaded) return 0;
+    if (method_.optimizer_bytes > 0) return method_.optimizer_bytes;
     return 4.0 * method_.optimizer_moments + (weight_ < 4 ? 4 : 0) + (gradient_ < 4 ? 4 : 0);
   }
 

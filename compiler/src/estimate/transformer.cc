@@ -92,8 +92,13 @@ class Writer {
       WriteCost(passes, parameters, layer);
     };
     if (letter == 'E') return write("embedding", PassesOfEmbedding(training_), OfEmbedding(shape_));
-    if (letter == 'm')
-      return write("prediction", PassesOfPrediction(training_), OfPrediction(shape_));
+    if (letter == 'm') {
+      // Its stage looks up tokens too, in a copy of the table unless the head has one.
+      Parameters prediction = OfPrediction(shape_);
+      if (training_.sizes.pp > 1 && !shape_.tied)
+        prediction.split += OfEmbedding(shape_).split / Real(shape_.prediction_layers);
+      return write("prediction", PassesOfPrediction(training_), prediction);
+    }
     if (letter == '-') return write("empty_stage", {}, {});
     if (letter == 't') {
       return write("block", PassesOfBlock(training_, choice.block, choice.recompute),

@@ -15,5 +15,7 @@ Sizes WriteSizes(Importer& importer);
 const Device& WriteDevice(Importer& importer);
 // Writes the dataset, the layers or what changes in the base model's, and the partition.
 void WriteLayers(const Sizes& sizes, const Device& device, Importer& importer);
+// Throws if Megatron would refuse these sizes, or a batch on the way to them.
+void CheckMegatronLimits(const Sizes& sizes, Importer& importer);
 
 }  // namespace ppc::importer

@@ -38,6 +38,12 @@ struct Facts {
   std::vector<std::string> stages;
   Location stages_where;
   Fact microbatch_group;
+  Fact optimizer_copies;  // Each is sharded over its own part of the data axis.
+  // The batches that come before the global one: those of a schedule, or of a ramp.
+  std::vector<Fact> scheduled_batches;
+  Fact ramp_start;
+  int64_t ramp_increment = 0;
+  bool rounds_batch_down = false;  // to a whole number of microbatches
 };
 
 // One import in progress. The readers throw ppc::Error at the first fault.
@@ -63,7 +69,12 @@ void CheckLayerCount(int64_t layers, const Location& where);
 std::string ReadText(const std::string& path);
 // A whole number in decimal digits, and nothing else.
 std::optional<int64_t> ParseInteger(std::string_view text);
+// Likewise a finite number, which may have a point and an exponent.
+std::optional<double> ParseReal(std::string_view text);
 std::string_view Trimmed(std::string_view text);
+std::string Lowered(std::string_view text);
+// The parts of `text` between any of the separators, without the empty ones.
+std::vector<std::string_view> Pieces(std::string_view text, std::string_view separators);
 
 void ReadHuggingFaceConfig(const std::string& path, Importer& importer);
 void ReadDeepSpeedConfig(const std::string& path, Importer& importer);

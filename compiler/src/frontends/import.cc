@@ -13,26 +13,21 @@ namespace ppc {
 namespace importer {
 namespace {
 
-std::string WithCase(std::string text, int (*convert)(int)) {
-  for (char& c : text) c = static_cast<char>(convert(static_cast<unsigned char>(c)));
-  return text;
-}
-
 int ParseEnum(const google::protobuf::EnumDescriptor& type, const std::string& name,
               std::string_view option) {
-  std::string wanted = WithCase(name, toupper);
+  std::string wanted = Lowered(name);
   std::ranges::replace(wanted, '-', '_');
   std::vector<std::string> names;
   for (int i = 0; i < type.value_count(); ++i) {
     names.emplace_back(type.value(i)->name());
-    if (names.back() == wanted) return type.value(i)->number();
+    if (Lowered(names.back()) == wanted) return type.value(i)->number();
   }
   Refuse({}, fmt::format("{} cannot be {}", option, Quoted(name)),
          "give " + JoinWords(names, "or"));
 }
 
 v1::DType ParseDtype(const std::string& name) {
-  const std::string lower = WithCase(name, tolower);
+  const std::string lower = Lowered(name);
   if (lower == "f32" || lower == "fp32" || lower == "float32") return v1::F32;
   if (lower == "f16" || lower == "fp16" || lower == "float16") return v1::F16;
   if (lower == "bf16" || lower == "bfloat16") return v1::BF16;
@@ -102,6 +97,7 @@ void Run(Importer& importer) {
   ReadInputs(importer);
   const Sizes sizes = WriteSizes(importer);
   WriteLayers(sizes, WriteDevice(importer), importer);
+  if (!request.megatron.empty()) CheckMegatronLimits(sizes, importer);
   if (!request.schedule.empty()) {
     model.mutable_schedule()->set_kind(static_cast<v1::Schedule::Kind>(
         ParseEnum(*v1::Schedule::Kind_descriptor(), request.schedule, "--schedule")));

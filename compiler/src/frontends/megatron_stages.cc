@@ -1,7 +1,12 @@
-#include "frontends/megatron_stages.h"
-
+// How Megatron divides the layers into stages, and what it refuses. A stage is written as in a
+// layout string: E is the embedding, t a decoder layer, m multi-token prediction, and L the loss.
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <numeric>
+
+#include "estimate/transformer.h"
+#include "frontends/megatron_job.h"
 #include "ppc/schemas/limits.h"
 #include "ppc/schemas/text.h"
 
@@ -59,16 +64,16 @@ std::string Unroll(std::string layout, const Location& where) {
 
 class Splitter {
  public:
-  Splitter(ScriptFlags& flags, int64_t layers, int64_t ranks)
-      : flags_(flags), layers_(layers), ranks_(ranks) {}
+  Splitter(MegatronJob& job, int64_t layers, int64_t ranks)
+      : job_(job), layers_(layers), ranks_(ranks) {}
 
   std::vector<std::string> Run() {
     Exclude(kLayout, {kChunkLayers, kChunks, kFirst, kLast, kCountEmbedding, kCountLoss});
     Exclude(kChunkLayers, {kChunks, kFirst, kLast});
     Exclude(kFirst, {kCountEmbedding, kCountLoss});
     Exclude(kLast, {kCountEmbedding, kCountLoss});
-    const std::vector<std::string> stages = flags_.Has(kLayout) ? FromLayout() : FromCounts();
-    const bool overlap = !flags_.Has("no-overlap-p2p-communication");
+    const std::vector<std::string> stages = job_.Has(kLayout) ? FromLayout() : FromCounts();
+    const bool overlap = !job_.Has("no-overlap-p2p-communication");
     if (std::ssize(stages) > ranks_ && ranks_ < (overlap ? 2 : 3)) {
       Fail(kRanks,
            fmt::format("interleaving needs at least {} pipeline ranks{}", overlap ? 2 : 3,
@@ -80,21 +85,20 @@ class Splitter {
 
  private:
   [[noreturn]] void Fail(const char* flag, const std::string& message, std::string help) const {
-    Refuse(flags_.Where(flag), "Megatron would refuse this job: " + message, std::move(help),
-           Code::kBadPartition);
+    job_.Reject(flag, message, std::move(help), Code::kBadPartition);
   }
 
   void Exclude(const char* flag, std::initializer_list<const char*> others) {
     for (const char* other : others) {
-      if (flags_.Has(flag) && flags_.Has(other))
+      if (job_.Has(flag) && job_.Has(other))
         Fail(flag, fmt::format("--{} excludes --{}", flag, other), "remove one of the two");
     }
   }
 
   std::vector<std::string> FromLayout() {
-    const std::string unrolled = Unroll(*flags_.Text(kLayout), flags_.Where(kLayout));
+    const std::string unrolled = Unroll(*job_.Text(kLayout), job_.Where(kLayout));
     if (const size_t odd = unrolled.find_first_not_of("EtmL|"); odd != std::string::npos) {
-      Refuse(flags_.Where(kLayout),
+      Refuse(job_.Where(kLayout),
              fmt::format("the layout has a stray {}", Quoted(unrolled.substr(odd, 1))),
              "use E, t, m, L and |, with x*N or (text)*N to repeat; there are no spaces, and "
              "brackets do not nest");
@@ -126,7 +130,7 @@ class Splitter {
            "move, add or remove them");
     for (const auto& [letter, wanted, flag] :
          {std::tuple{'t', layers_, "num-layers"},
-          {'m', flags_.Integer("mtp-num-layers", 0).value_or(0), "mtp-num-layers"}}) {
+          {'m', job_.Integer("mtp-num-layers", 0).value_or(0), "mtp-num-layers"}}) {
       const int64_t found = std::ranges::count(all, letter);
       if (found != wanted)
         Fail(kLayout,
@@ -149,11 +153,11 @@ class Splitter {
 
   // The layers of each rank. The embedding and the loss are among them if they are counted.
   std::vector<int64_t> RankShares() {
-    const auto first = flags_.Integer(kFirst);
-    const auto last = flags_.Integer(kLast);
+    const auto first = job_.Integer(kFirst);
+    const auto last = job_.Integer(kLast);
     const int64_t ranks = ranks_ - (first ? 1 : 0) - (last ? 1 : 0);
-    const int64_t layers = layers_ + (flags_.Has(kCountEmbedding) ? 1 : 0) +
-                           (flags_.Has(kCountLoss) ? 1 : 0) - first.value_or(0) - last.value_or(0);
+    const int64_t layers = layers_ + (job_.Has(kCountEmbedding) ? 1 : 0) +
+                           (job_.Has(kCountLoss) ? 1 : 0) - first.value_or(0) - last.value_or(0);
     if (ranks < 0 || layers < 0 || (ranks == 0) != (layers == 0) ||
         (ranks > 0 && layers % ranks != 0)) {
       Fail(first  ? kFirst
@@ -173,8 +177,8 @@ class Splitter {
 
   std::vector<std::string> FromCounts() {
     const std::vector<int64_t> shares = RankShares();
-    const auto chunk_layers = flags_.Integer(kChunkLayers);
-    const int64_t divisor = chunk_layers.value_or(flags_.Integer(kChunks).value_or(1));
+    const auto chunk_layers = job_.Integer(kChunkLayers);
+    const int64_t divisor = chunk_layers.value_or(job_.Integer(kChunks).value_or(1));
     for (const int64_t share : shares) {
       if (share % divisor != 0)
         Fail(chunk_layers ? kChunkLayers : kChunks,
@@ -186,38 +190,113 @@ class Splitter {
     for (int64_t stage = 0; stage < chunks * ranks_; ++stage) {
       stages[stage].assign(shares[stage % ranks_] / chunks, 't');
     }
-    if (flags_.Has(kCountEmbedding)) stages.front().pop_back();
-    if (flags_.Has(kCountLoss)) stages.back().pop_back();
+    if (job_.Has(kCountEmbedding)) stages.front().pop_back();
+    if (job_.Has(kCountLoss)) stages.back().pop_back();
     stages.front().insert(0, "E");
     stages.back() +=
-        std::string(std::min(flags_.Integer("mtp-num-layers", 0).value_or(0), limits::kLayers),
-                    'm') +
+        std::string(std::min(job_.Integer("mtp-num-layers", 0).value_or(0), limits::kLayers), 'm') +
         "L";
     return stages;
   }
 
-  ScriptFlags& flags_;
+  MegatronJob& job_;
   int64_t layers_;
   int64_t ranks_;
 };
 
-}  // namespace
-
-bool ChoosesStages(ScriptFlags& flags) {
-  return std::ranges::any_of(
-      std::initializer_list<const char*>{kLayout, kChunkLayers, kChunks, kFirst, kLast,
-                                         kCountEmbedding, kCountLoss},
-      [&](const char* flag) { return flags.Has(flag); });
+// The first flag that asks for more than the even split, or "".
+std::string StageFlag(MegatronJob& job) {
+  return job.FirstOf({kLayout, kChunkLayers, kChunks, kFirst, kLast, kCountEmbedding, kCountLoss});
 }
 
-std::vector<std::string> MegatronStages(ScriptFlags& flags, int64_t layers, int64_t ranks) {
+template <typename Counts>
+std::vector<std::string> Cut(const std::string& letters, const Counts& counts) {
+  std::vector<std::string> stages;
+  size_t at = 0;
+  for (const size_t count : counts) {
+    stages.push_back(letters.substr(at, count));
+    at += count;
+  }
+  return stages;
+}
+
+// DeepSpeed balances the layers whose class matches the method's pattern. Its versions agree only
+// where the stages can have equally many.
+std::vector<std::string> DeepSpeedStages(MegatronJob& job, int64_t layers, int64_t ranks) {
+  constexpr char kMethod[] = "pp-partition-method";
+  const std::string method = Lowered(job.Text(kMethod).value_or("type:transformer"));
+  const auto matches = [&](std::string_view class_name) {
+    return method.starts_with("type:") &&
+           std::ranges::any_of(Pieces(std::string_view(method).substr(5), "|"),
+                               [&](std::string_view word) {
+                                 return class_name.find(word) != std::string_view::npos;
+                               });
+  };
+  const bool counts_ends = matches("embeddingpipe");
+  const int64_t counted = layers + (counts_ends ? 2 : 0);
+  const bool is_plain =
+      method.find_first_not_of("abcdefghijklmnopqrstuvwxyz|", 5) == std::string::npos &&
+      matches("paralleltransformerlayerpipe") && !matches("mixedfusedlayernorm");
+  if (!is_plain || counted % ranks != 0) {
+    Refuse(job.Where(job.Has(kMethod) ? kMethod : kRanks),
+           fmt::format("how DeepSpeed splits {} over {} by {} depends on its version",
+                       Count(layers, "layer"), Count(ranks, "stage"), Quoted(method)),
+           "give the split that it logs at start with --layers-per-stage, counting the embedding "
+           "and the head");
+  }
+  std::vector<int64_t> counts(ranks, counted / ranks);
+  counts.front() += counts_ends ? 0 : 1;
+  counts.back() += counts_ends ? 0 : 1;
+  return Cut("E" + std::string(layers, 't') + "L", counts);
+}
+
+// The option's stages, if they hold the model's layers. Otherwise the layout's check says why not.
+std::vector<std::string> StagesOfOption(const MegatronJob& job) {
+  if (!job.facts.architecture) return {};
+  const std::vector<uint32_t>& counts = job.importer.request.layers_per_stage;
+  const std::string letters = estimate::AllLetters(*job.facts.architecture);
+  if (std::accumulate(counts.begin(), counts.end(), size_t{0}) != letters.size() ||
+      std::ranges::count(counts, 0U) > 0)
+    return {};
+  return Cut(letters, counts);
+}
+
+}  // namespace
+
+void ReadMegatronStages(MegatronJob& job) {
+  Facts& facts = job.facts;
+  facts.stages_where = job.Where("num-layers");
+  const std::string chosen = StageFlag(job);
+  if (!job.importer.request.layers_per_stage.empty()) {
+    if (!chosen.empty())
+      job.importer.Assume(fmt::format("--layers-per-stage replaces the split of --{}", chosen));
+    facts.stages = StagesOfOption(job);
+    return;
+  }
+  if (!facts.architecture && !job.Has("num-layers") && chosen.empty())
+    return job.importer.Assume("the base model's partition holds, since there is no --num-layers");
+  const int64_t layers =
+      facts.architecture ? facts.architecture->layers() : job.Required("num-layers");
+  const int64_t ranks = job.PipelineAxis();
   if (layers > limits::kLayers || ranks > limits::kPipelineRanks) {
-    Refuse(flags.Where(layers > limits::kLayers ? "num-layers" : kRanks),
+    Refuse(job.Where(layers > limits::kLayers ? "num-layers" : kRanks),
            fmt::format("the limits are {} layers and {} pipeline ranks", Grouped(limits::kLayers),
                        Grouped(limits::kPipelineRanks)),
            "check the number");
   }
-  return Splitter(flags, layers, ranks).Run();
+  if (ranks > 1 && job.Has("no-pipeline-parallel"))
+    job.Reject(kRanks, "--no-pipeline-parallel excludes a pipeline axis", "remove one of the two",
+               Code::kBadPartition);
+  if (ranks > 1 && job.Has("deepspeed")) {
+    if (!chosen.empty() || job.Integer("mtp-num-layers", 0).value_or(0) > 0)
+      job.CannotModel(chosen.empty() ? "mtp-num-layers" : chosen,
+                      "DeepSpeed's pipeline has no such stages",
+                      "give the split with --layers-per-stage");
+    facts.stages = DeepSpeedStages(job, layers, ranks);
+    return;
+  }
+  facts.stages = Splitter(job, layers, ranks).Run();
+  job.Learn(facts.microbatch_group, {"microbatch-group-size-per-virtual-pipeline-stage"});
 }
 
 }  // namespace ppc::importer

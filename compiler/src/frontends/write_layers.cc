@@ -105,8 +105,10 @@ class LayerWriter {
                                       &device_,
                                       request_.tflops};
     if (shape.longest_sequence == 0) shape.longest_sequence = training.sequence_length;
-    if (const std::optional<estimate::Misfit> misfit = estimate::FindMisfit(training))
-      Refuse(shape.where, misfit->message, misfit->help, misfit->code);
+    if (const std::optional<estimate::Misfit> misfit = estimate::FindMisfit(training)) {
+      Refuse(misfit->code == Code::kWorldSizeMismatch ? facts_.expert.where : shape.where,
+             misfit->message, misfit->help, misfit->code);
+    }
     if (!model_.layers().empty()) {
       importer_.Assume(
           fmt::format("the layers of {} replace those of the base model", shape.where.file));
@@ -336,27 +338,6 @@ class LayerWriter {
     }
     model_.mutable_schedule()->set_kind(
         partition.stages_per_rank() > 1 ? v1::Schedule::INTERLEAVED : v1::Schedule::ONE_F_ONE_B);
-    if (partition.stages_per_rank() > 1) CheckMicrobatchGroups();
-  }
-
-  void CheckMicrobatchGroups() {
-    const Fact& given = facts_.microbatch_group;
-    const int64_t group = given.Or(sizes_.pp);
-    const int64_t rest = sizes_.accumulation % group;
-    if (group < sizes_.pp || group > sizes_.accumulation || (rest != 0 && rest < sizes_.pp)) {
-      Refuse(
-          given ? given.where : facts_.global_batch.where,
-          fmt::format("Megatron would refuse this job: it interleaves {} in groups of {}, and each "
-                      "group needs at least {}, one for each pipeline rank",
-                      Count(sizes_.accumulation, "microbatch", "microbatches"), group, sizes_.pp),
-          fmt::format("make the global batch a multiple of {}, with groups of {} or more",
-                      std::max(group, sizes_.pp) * sizes_.micro * sizes_.dp, sizes_.pp),
-          Code::kBatchMismatch);
-    }
-    if (group != sizes_.pp)
-      importer_.NotModelled(
-          given.where,
-          "groups have one microbatch for each pipeline rank here, which holds fewer activations");
   }
 
   const Sizes& sizes_;

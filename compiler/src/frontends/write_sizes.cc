@@ -33,6 +33,12 @@ void WriteCluster(Importer& importer) {
   cluster.set_tensor(facts.tensor.Or(cluster.tensor()));
   cluster.set_context(facts.context.Or(cluster.context()));
   if (cluster.SerializeAsString() != before) cluster.clear_data();  // It is what remains.
+  // A log states the axes that a script leaves at 1, and both are to give one model.
+  if (facts.architecture && !importer.request.megatron.empty()) {
+    cluster.set_pipeline(std::max(1U, cluster.pipeline()));
+    cluster.set_tensor(std::max(1U, cluster.tensor()));
+    cluster.set_context(std::max(1U, cluster.context()));
+  }
   // Another framework shards by itself, so its layers' costs say what a rank holds.
   if (facts.method.framework == Framework::kPpc) {
     cluster.set_expert(facts.expert.Or(cluster.expert()));
@@ -101,6 +107,22 @@ void WriteStatedBatch(Importer& importer) {
           request.deepspeed.empty() ? "" : "\"auto\" counts as unset; write a number there, or "));
 }
 
+// As Megatron does under --decrease-batch-size-if-needed.
+void RoundBatchDown(Importer& importer) {
+  v1::Model& model = importer.result.model;
+  v1::Model axes;
+  *axes.mutable_cluster() = model.cluster();
+  axes.mutable_batch()->set_micro(model.batch().micro());
+  Diagnostics ignored;  // They come again with the whole batch.
+  const std::optional<Sizes> sizes = ResolveSizes(axes, SourceMap(), ignored);
+  const uint64_t stated = model.batch().global();
+  const uint64_t rounded = sizes ? stated - stated % sizes->global_batch() : stated;
+  if (rounded == stated || rounded == 0) return;
+  model.mutable_batch()->set_global(rounded);
+  importer.Assume(fmt::format("--decrease-batch-size-if-needed rounds the batch of {} down to {}",
+                              stated, rounded));
+}
+
 void ReplaceAll(std::string& text, std::string_view from, const std::string& to) {
   for (size_t at = 0; (at = text.find(from, at)) != std::string::npos; at += to.size())
     text.replace(at, from.size(), to);
@@ -140,6 +162,8 @@ void ReplaceAll(std::string& text, std::string_view from, const std::string& to)
 Sizes WriteSizes(Importer& importer) {
   WriteCluster(importer);
   WriteStatedBatch(importer);
+  Facts& facts = importer.facts;
+  if (facts.rounds_batch_down) RoundBatchDown(importer);
   v1::Model& model = importer.result.model;
   Diagnostics faults;
   const std::optional<Sizes> sizes = ResolveSizes(model, SourceMap(), faults);
@@ -147,6 +171,8 @@ Sizes WriteSizes(Importer& importer) {
   model.mutable_batch()->set_global(sizes->global_batch());
   model.mutable_batch()->set_micro(sizes->micro);
   model.mutable_batch()->set_accumulation(sizes->accumulation);
+  if (facts.optimizer_copies.value > 1)
+    facts.method.shard = sizes->dp * sizes->cp / facts.optimizer_copies.value;
   return *sizes;
 }
 

@@ -163,9 +163,9 @@ def test_bad_scripts(ppc, text, words):
 
 
 def test_what_is_not_modelled_is_listed(ppc):
-    text = "run --micro-batch-size 1 --lr 1 --rampup-batch-size 1 1 9 --new-thing --save $TO $MORE"
+    text = "run --micro-batch-size 1 --lr 1 --no-rope-fusion --save $TO $MORE"
     listed = "\n".join(script(ppc, text)["not_modelled"])
-    assert all(word in listed for word in ("--rampup-batch-size", "--new-thing", "$TO", "$MORE"))
+    assert all(word in listed for word in ("--no-rope-fusion", "$TO", "$MORE"))
     assert "--lr" not in listed
 
 

@@ -19,8 +19,9 @@ struct ImportRequest {
   std::string hf_config;
   std::string deepspeed;
   std::string hostfile;
-  std::string megatron;                          // a file, or the flags themselves
+  std::string megatron;                          // a script, a log, or the flags themselves
   std::map<std::string, std::string> variables;  // for Megatron's script
+  std::vector<std::string> ignored_flags;        // of Megatron; they count as absent
 
   int64_t nodes = 0;
   int64_t devices_per_node = 0;
