@@ -2,8 +2,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 
 #include "bindings.h"
+#include "ppc/compiler/devices.h"
 #include "ppc/compiler/simulate.h"
 #include "ppc/driver/driver.h"
 #include "ppc/schemas/text.h"
@@ -45,11 +47,47 @@ std::vector<std::vector<int>> Ties(const Verdict& verdict) {
   return ties;
 }
 
-std::tuple<int64_t, double, std::vector<int64_t>> SimulateStep(const Verdict& verdict) {
+using Shares = std::vector<std::pair<std::string_view, int64_t>>;
+
+std::tuple<int64_t, double, std::vector<int64_t>, Shares> SimulateStep(const Verdict& verdict) {
   const Simulation simulation = Simulate(verdict.plan.value().plan());
   std::vector<int64_t> peaks(simulation.ranks.size());
   std::ranges::transform(simulation.ranks, peaks.begin(), &Simulation::Rank::peak_bytes);
-  return {simulation.issued_time, simulation.Bubble(simulation.issued_time), peaks};
+  return {simulation.issued_time, simulation.Bubble(simulation.issued_time), peaks,
+          simulation.shares.Named()};
+}
+
+// What a search needs to know of a plan that nothing has proved.
+std::map<std::string, int64_t> SimulateJson(std::string json, const std::string& name) {
+  const PlanFile compiled = CompileOrThrow(ParseModel(std::move(json), name));
+  const Simulation simulation = Simulate(*compiled.plan);
+  int64_t mean_busy = 0;
+  for (const Simulation::Rank& rank : simulation.ranks)
+    mean_busy += rank.busy / std::ssize(simulation.ranks);
+  return {{"time", simulation.issued_time},
+          {"mean_busy", mean_busy},
+          {"data_time", simulation.shares.data},
+          {"peak_bytes", simulation.PeakBytes()},
+          {"activation_bytes", simulation.PeakActivationBytes()}};
+}
+
+void BindDevices(py::module_& module) {
+  py::class_<Device>(module, "Device", py::module_local())
+      .def_readonly("name", &Device::name)
+      .def_readonly("memory_gib", &Device::memory_gib)
+      .def_readonly("half_tflops", &Device::half_tflops)
+      .def_readonly("single_tflops", &Device::single_tflops)
+      .def_readonly("share_of_peak", &Device::share_of_peak)
+      .def("memory_bytes_per_second", &Device::MemoryBytesPerSecond)
+      .def("links", [](const Device& device, int64_t devices_per_node, double internode_gbps) {
+        return Encode(device.Links(devices_per_node, internode_gbps), Encoding::kJson);
+      });
+  module.def("devices", [] { return std::vector(Devices().begin(), Devices().end()); });
+  module.def("usable_bytes", [](double memory_gib) {
+    Device device{};
+    device.memory_gib = memory_gib;
+    return device.UsableBytes();
+  });
 }
 
 std::vector<std::string> ScheduleNames() {
@@ -91,6 +129,7 @@ void BindPlans(py::module_& module) {
   py::class_<Verdict>(module, "Plan", py::module_local())
       .def_readonly("proved", &Verdict::proved)
       .def_readonly("assumed", &Verdict::assumed)
+      .def_readonly("estimated", &Verdict::estimated)
       .def_property_readonly("warnings", [](const Verdict& of) { return ToPython(of.diagnostics); })
       .def_property_readonly("job", JobOf)
       .def("digest", [](const Verdict& of) { return of.plan->Digest(); })
@@ -110,6 +149,7 @@ void BindPlans(py::module_& module) {
       .def(py::init([] { return std::make_unique<Prover>(VerifyOptions().solver_limit); }))
       .def("find", FindExample);
   module.def("compile", CompileJson, ReleaseGil());
+  module.def("simulate", SimulateJson, ReleaseGil());
   module.def(
       "load_plan", [](const std::string& path) { return Proved(Verify(ReadPlan(path))); },
       ReleaseGil());
@@ -117,6 +157,7 @@ void BindPlans(py::module_& module) {
     WriteMessage(ParseModel(std::move(json)).model, path);
   });
   module.def("schedule_names", ScheduleNames);
+  BindDevices(module);
 }
 
 }  // namespace ppc::python

@@ -19,11 +19,12 @@ from ppc._base.values import TensorType  # noqa: E402
 from ppc._capture.capture import capture, is_capturing  # noqa: E402
 from ppc._capture.plan_files import load_plan  # noqa: E402
 from ppc._checkpoint.checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
+from ppc._choice.choosing import compile  # noqa: E402
 from ppc._cluster.background import Saving  # noqa: E402
 from ppc._costs.costs import Cost  # noqa: E402
 from ppc._model.data import Dim  # noqa: E402
 from ppc._model.model import CapturedLayer, Model, Tie  # noqa: E402
-from ppc._model.plan import Plan, Simulation, Stage, compile  # noqa: E402
+from ppc._model.plan import Choice, Plan, Simulation, Stage  # noqa: E402
 from ppc._model.settings import Settings  # noqa: E402
 from ppc._split.split import split  # noqa: E402
 from ppc._spread.spread import device_mesh, group  # noqa: E402
@@ -35,6 +36,7 @@ from ppc._whole.parallelize import parallelize  # noqa: E402
 __version__ = ppc_launcher.VERSION
 __all__ = [
     "CapturedLayer",
+    "Choice",
     "Cost",
     "Diagnostic",
     "Dim",

@@ -42,7 +42,7 @@ void CheckRows(const Feed& feed, int index, int64_t rows, int64_t padding) {
 // Capture counts a layer's bytes on contiguous data.
 bool ProvesCapturedPeak(const v1::Model& model) {
   const auto is_counted = [](const v1::Layer& layer) { return layer.cost().has_memory(); };
-  return model.has_capture() && model.cluster().memory_bytes() > 0 &&
+  return model.has_capture() && !model.has_estimate() && model.cluster().memory_bytes() > 0 &&
          std::ranges::all_of(model.layers(), is_counted);
 }
 

@@ -1,4 +1,4 @@
-"""Tells the user how far long work has come."""
+"""Tells the user how far long work has come, and what came of it."""
 
 import os
 import sys
@@ -6,7 +6,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import torch.distributed as dist
+
 _PAUSE_SECONDS = 5.0  # before the first line, and between two
+
+
+def tell(text: str) -> None:
+    """Only rank 0 prints."""
+    if (dist.get_rank() if dist.is_initialized() else os.environ.get("RANK", "0")) in (0, "0"):
+        print(f"ppc: {text}", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -67,6 +67,7 @@ class LayerCall:
     backward: bool
     root: int | None = None  # within the group
     training_only: bool = False
+    usual_elements: Expr | None = None  # what an all-to-all sent when it was traced, if known
 
 
 HELD = "_ppc_held"  # the attribute of a weight, and so of its stand-ins, that has a `Held`

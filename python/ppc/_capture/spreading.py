@@ -15,6 +15,7 @@ from ppc._base.expressions import Expr, Point, Select, evaluate, is_expressible,
 from ppc._base.layers import Layer
 from ppc._base.spreading import Axes, LayerCall
 from ppc._costs.costs import CostModel, Times
+from ppc._costs.hardware import Speeds
 from ppc._costs.lifetimes import Recording
 from ppc._fakes.signature import Signature
 from ppc._model.model import CapturedLayer, Model
@@ -28,8 +29,8 @@ class _Shared:
     whole: CostModel
     members: int
 
-    def at(self, point: Point) -> Times:
-        return Times(*(each / self.members for each in self.whole.at(point)))
+    def at(self, point: Point, speeds: Speeds | None = None, members: int = 1) -> Times:
+        return self.whole.at(point, speeds, self.members * members)
 
 
 def spread_of(model: Model, layers: list[Layer], axes: Axes, device: torch.device) -> Spread:
@@ -88,7 +89,7 @@ def blaming(layer: Layer, axes: Axes) -> Iterator[None]:
 
 
 def outline(calls: Sequence[LayerCall]) -> list[LayerCall]:
-    return [replace(each, elements=None, name="") for each in calls]
+    return [replace(each, elements=None, usual_elements=None, name="") for each in calls]
 
 
 def refuse_varying_calls() -> Error:
@@ -125,6 +126,9 @@ def _in_our_symbols(recording: Recording) -> list[LayerCall]:
     ours = {theirs: symbol(name) for theirs, name in recording.names.items()}
 
     def translated(call: LayerCall) -> LayerCall:
+        if (usual := call.usual_elements) is not None:
+            is_known = usual.free_symbols <= ours.keys() and is_expressible(usual.xreplace(ours))
+            return replace(call, usual_elements=usual.xreplace(ours) if is_known else None)
         if call.elements is None:
             return call
         elements = call.elements.xreplace(ours)

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ppc._base.expressions import Expr, Point, evaluate, product
 from ppc._base.operators import by_name, tensors_in, written_by
 from ppc._base.reshapes import Reshape, is_reshape, present_shape
+from ppc._costs.hardware import Speeds
 from ppc._costs.lifetimes import Recorder, Recording
 from ppc._costs.lifetimes import size_expression as size_expression
 from ppc._costs.memory import Memory, memory_at
@@ -39,9 +40,13 @@ class Times(NamedTuple):
     backward_input_us: float
     backward_weight_us: float
 
+    def times(self, factor: float) -> "Times":
+        return Times(*(each * factor for each in self))
+
 
 class CostModel(Protocol):
-    def at(self, point: Point) -> Times: ...
+    def at(self, point: Point, speeds: Speeds | None = None, members: int = 1) -> Times:
+        """At the speeds of a typical device, if none are given. `members` share the work."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,8 @@ class Usage:
     weight_flops: Expr = 0
     moved_bytes: Expr = 0  # by operations other than products
     operations: Expr = 0
+    products: Expr = 0  # of those
+    factor_bytes: Expr = 0  # of the weights that the products read
     recordings: tuple[Recording, ...] = ()  # one for each way that the data may send it
 
     def map(self, change: Callable[[Expr], Expr]) -> "Usage":
@@ -74,17 +81,43 @@ class Usage:
         longer = self if self.operations > other.operations else other
         return replace(longer, recordings=self.recordings + other.recordings)
 
-    def estimate(self, device: torch.device) -> Times:
+    def estimate(self, device: torch.device, members: int) -> Times:
         rates = _CPU_CORE if device.type == "cpu" else _GPU
         rest = self.moved_bytes / rates.bytes + self.operations / rates.operations
         return Times(
             self.forward_flops / rates.flops + rest,
             self.input_flops / rates.flops + 1.5 * rest,
             self.weight_flops / rates.flops,
+        ).times(1 / members)
+
+    def timed(self, speeds: Speeds, members: int) -> Times:
+        """With what neither fewer rows nor more members save, which makes small parts slow."""
+        reading = self.factor_bytes / members / speeds.bytes
+
+        def multiplying(flops: float) -> float:
+            busy = max(flops / members / speeds.flops, reading)
+            return float(flops and busy + self.products * speeds.product_us)
+
+        # About half of the other work, such as the norms, is done by every member.
+        moving = self.moved_bytes * (1 + 1 / members) / 2 / speeds.bytes
+        rest = moving + self.operations * speeds.operation_us
+        issuing = self.operations * speeds.issue_us
+        # Each microbatch adds its gradients to their sums.
+        weights = self.weight_flops and multiplying(self.weight_flops) + 3 * reading
+        return Times(
+            max(multiplying(self.forward_flops) + rest, issuing),
+            max(multiplying(self.input_flops) + 1.5 * rest, 1.5 * issuing - weights),
+            weights,
         )
 
 
 _COUNTS = [each.name for each in fields(Usage) if each.name != "recordings"]
+_BY_ROW = ("forward_flops", "input_flops", "weight_flops", "moved_bytes")
+
+
+def optimizer_us(moved_bytes: float, device_type: str, speeds: Speeds | None) -> float:
+    """Its step is bound by the speed of the memory."""
+    return moved_bytes / (speeds or (_CPU_CORE if device_type == "cpu" else _GPU)).bytes
 
 
 @dataclass(frozen=True)
@@ -92,8 +125,12 @@ class EstimatedCost:
     paths: tuple[tuple[Expr, Usage], ...]  # with the condition of each; the first is the usual one
     device: torch.device
 
-    def at(self, point: Point) -> Times:
-        return self._usage(point).map(lambda each: evaluate(each, point)).estimate(self.device)
+    def at(self, point: Point, speeds: Speeds | None = None, members: int = 1) -> Times:
+        usage = self.usage_at(point)
+        return usage.timed(speeds, members) if speeds else usage.estimate(self.device, members)
+
+    def usage_at(self, point: Point) -> Usage:
+        return self._usage(point).map(lambda each: evaluate(each, point))
 
     def memory(self, point: Point, reads_inputs: bool, after_product: bool) -> Memory:
         recordings = self._usage(point).recordings
@@ -112,10 +149,26 @@ class EstimatedCost:
 
 
 @dataclass(frozen=True)
+class SampledCost:
+    """Counted at one number of rows."""
+
+    counted: EstimatedCost
+    rows: int
+
+    def at(self, point: Point, speeds: Speeds | None = None, members: int = 1) -> Times:
+        share = point["b"] / self.rows
+        if speeds is None:
+            return self.counted.at({}, None, members).times(share)
+        usage = self.counted.usage_at({})
+        scaled = {name: getattr(usage, name) * share for name in _BY_ROW}
+        return replace(usage, **scaled).timed(speeds, members)
+
+
+@dataclass(frozen=True)
 class MeasuredCost:
     by_rows: dict[int, Times]
 
-    def at(self, point: Point) -> Times:
+    def at(self, point: Point, speeds: Speeds | None = None, members: int = 1) -> Times:
         rows, measured = point["b"], sorted(self.by_rows)
         above = bisect.bisect_left(measured, rows)
         if above == len(measured):
@@ -126,7 +179,7 @@ class MeasuredCost:
             low, high = measured[above - 1 : above + 1]
             shares = {low: (high - rows) / (high - low), high: (rows - low) / (high - low)}
         terms = [[share * x for x in self.by_rows[at]] for at, share in shares.items()]
-        return Times(*map(sum, zip(*terms, strict=True)))
+        return Times(*map(sum, zip(*terms, strict=True))).times(1 / members)
 
 
 def _bytes_of(tensor: torch.Tensor) -> Expr:
@@ -200,6 +253,9 @@ class Meter(TorchDispatchMode):
             self._totals["moved_bytes"] += map(_bytes_of, activations + outputs)
             return result
         self._totals["forward_flops"].append(flops)
+        self._totals["products"].append(sympy.Integer(1))
+        weights = (each for each in inputs if _storage_of(each) in self._from_weights)
+        self._totals["factor_bytes"] += map(_bytes_of, weights)
         factors = min(2, sum(each.requires_grad for each in activations))
         self._totals["input_flops"].append(factors * flops)
         if any(map(self._is_trained, inputs)):

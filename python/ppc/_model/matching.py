@@ -166,7 +166,10 @@ def _cost_differences(planned: Part, own: Part) -> Iterator[str]:
     spared = "module" in planned and not planned["module"].get("writes_input")
     if spared and own["module"]["writes_input"]:
         yield "it writes to its input, but the plan's does not"
-    theirs, ours = planned.get("cost", {}), own["cost"]
+    theirs = planned.get("cost", {})
+    # Traffic only takes time, and so does state where nothing is sharded.
+    for_time = ("traffic", *(x for x in ("state", "expert_state") if not theirs.get(x)))
+    ours = {name: each for name, each in own["cost"].items() if name not in for_time}
     if "memory" not in theirs:
         return  # Such a plan proves no peak.
     if "memory" not in ours:

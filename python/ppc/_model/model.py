@@ -17,14 +17,24 @@ from ppc._base.expressions import ROWS, Expr, Point, evaluate, to_text
 from ppc._base.layers import Layer
 from ppc._base.spreading import Axes, LayerCall, Styles
 from ppc._base.values import DTYPE_NAMES, Layout, TensorType, Values
-from ppc._costs.costs import Cost, CostModel, EstimatedCost
+from ppc._costs.costs import Cost, CostModel, EstimatedCost, Times, optimizer_us
+from ppc._costs.hardware import Hardware, Speeds
 from ppc._costs.memory import SMALL_TENSORS, Member, Memory, Pass, Until, scalable, with_copies
 from ppc._fakes.signature import Refusal
 from ppc._model import sharding
 from ppc._model.data import Dim
-from ppc._model.settings import Settings, axes_of, checked, sections, with_cluster
+from ppc._model.settings import (
+    Settings,
+    axes_of,
+    checked,
+    left_open,
+    sections,
+    with_cluster,
+    with_hardware,
+)
 
-_ADAM_STATES = 2
+ADAM_STATES = 2
+_CALL_US = 100  # what the host takes for a layer's collective, with DTensor's work around it
 _SMALL_SUM_BYTES = (25 << 20) // 4  # Below this, the executor puts a gradient in a shared bucket.
 
 
@@ -145,21 +155,51 @@ class Model:
                 "pass tp_plan= or experts= to ppc.capture or ppc.parallelize, or use zero=. A "
                 "captured model that was pickled has lost its layers, and must be captured again",
             )
-        if (key := replace(axes, zero=0, shard=1)) not in again.known:
-            again.known[key] = replace(again.capture(self, key), _respreading=None)
+        axes = replace(axes, zero=0, shard=1)
+        # Only a layer's own code can tell how many replicas there are.
+        if (key := axes if again.uses_groups else replace(axes, data=1)) not in again.known:
+            again.known[key] = replace(again.capture(self, axes), _respreading=None)
         return again.known[key]
 
     def costs(
-        self, rows: int, optimizer_states: float = _ADAM_STATES, eval_rows: int = 0
+        self, rows: int, optimizer_states: float = ADAM_STATES, eval_rows: int = 0
     ) -> list[Cost]:
         """Of each layer, for a microbatch with every other dimension at its largest, or typical."""
-        point = {"b": rows, **{dim.name: dim.largest for dim in self.dims}}
+        return self._costs(rows, optimizer_states, eval_rows, None)
+
+    def _costs_for(self, given: dict[str, Any]) -> list[Cost]:
+        states, eval_rows = given.get("optimizer_states", ADAM_STATES), given.get("eval_micro", 0)
+        return self._costs(_micro_rows(given), states, eval_rows, given.get("hardware"))
+
+    def _point(self, rows: int) -> dict[str, int]:
+        return {"b": rows, **{dim.name: dim.largest for dim in self.dims}}
+
+    def _times(self, rows: int, hardware: Hardware | None, members: int = 1) -> list[Times]:
+        point, found = self._point(rows), []
+        for layer in self.layers:
+            speeds = self._speeds(layer, hardware)
+            forward, inputs, weights = layer.costs.at(point, speeds, members)
+            if speeds:
+                forward += _CALL_US * sum(not each.backward for each in layer.calls)
+                inputs += _CALL_US * sum(each.backward for each in layer.calls)
+            found.append(Times(forward, inputs, weights))
+        return found
+
+    def _speeds(self, layer: CapturedLayer, hardware: Hardware | None) -> Speeds | None:
+        is_half = self.autocast or any(each.dtype.itemsize < 4 for each in layer.weights.each)
+        return (hardware.half if is_half else hardware.single) if hardware else None
+
+    def _costs(
+        self, rows: int, optimizer_states: float, eval_rows: int, hardware: Hardware | None
+    ) -> list[Cost]:
+        point = self._point(rows)
         memories = self._memories(point)
         if eval_rows > rows > 0 and not self.eval_fault:
             larger = self._memories(point | {"b": eval_rows})
             memories = scalable(memories, larger, Fraction(rows, eval_rows))
         costs = []
-        for layer, memory in zip(self.layers, memories, strict=True):
+        times = self._times(rows, hardware)
+        for layer, memory, own_times in zip(self.layers, memories, times, strict=True):
             weights = layer.weights
             # The gradients of 16-bit parameters are summed in 32 bits.
             held = max(layer.weight_bytes, weights.trainable_bytes + memory.state_bytes)
@@ -171,7 +211,7 @@ class Model:
             deferred = memory.own_weight_grad_bytes + memory.shared_weight_grad_bytes
             costs.append(
                 Cost(
-                    *layer.costs.at(point),
+                    *own_times,
                     activation_bytes=saved,
                     weight_grad_bytes=deferred if complete else saved,
                     parameter_bytes=held + memory.lasting_bytes,
@@ -226,12 +266,17 @@ class Model:
         Without a batch size, the example counts as one microbatch.
         """
         given = checked(settings)
+        for name in sorted(left_open(given)):
+            raise bad_input(
+                f'{name} is "auto", but a model file has a value for it',
+                "let ppc.compile choose, and then call save without it",
+            )
         inherited = dict(self._last_settings)
         if given.keys() & {"world_size", "nodes", "devices_per_node"}:
             for name in ("world_size", "nodes", "devices_per_node"):
                 inherited.pop(name, None)
         if given or inherited:
-            given = with_cluster({**inherited, **given})
+            given = with_hardware(with_cluster({**inherited, **given}), self.device_type)
         else:
             warn(
                 f"{os.fspath(path)} has no cluster, which `ppc compile` needs: save it after "
@@ -255,11 +300,11 @@ class Model:
     def _to_json(self, given: dict[str, Any]) -> str:
         return json.dumps(self._spread_over(axes_of(given))._document(given))
 
-    def _document(self, given: dict[str, Any]) -> dict[str, Any]:
-        states = given.get("optimizer_states", _ADAM_STATES)
-        costs = self.costs(_micro_rows(given), states, given.get("eval_micro", 0))
+    def _document(self, given: dict[str, Any], costs: list[Cost] | None = None) -> dict[str, Any]:
+        """`costs` saves the work of `_costs_for`."""
+        states, costs = given.get("optimizer_states", ADAM_STATES), costs or self._costs_for(given)
         recomputed, axes = self._recomputed(given.get("recompute")), axes_of(given)
-        document = {
+        document: dict[str, Any] = {
             "name": self.name,
             "capture": {
                 "device": self.device_type,
@@ -280,6 +325,14 @@ class Model:
             "ties": [_tie(tie, axes, states) for tie in self.ties],
             **sections(given, self._pads_eval),
         }
+        point, hardware = self._point(_micro_rows(given)), given.get("hardware")
+        for layer, entry in zip(self.layers, document["layers"], strict=True):
+            moved = sharding.updated_bytes(layer.weights.each, axes, states)
+            update = optimizer_us(moved, self.device_type, self._speeds(layer, hardware))
+            entry["cost"]["optimizer_us"] = round(update, 3)
+            entry["cost"]["traffic"] = sharding.exchanges(layer.calls, point)
+        if given.get("estimates_peak") and hardware:
+            document["estimate"] = {"device": hardware.name, "device_bytes": hardware.total_bytes}
         if self.eval_fault:
             del document["eval_set"]
         if self.autocast is not None:

@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +18,6 @@ from ppc._base.spreading import Axes, Styles
 from ppc._base.values import DTYPE_NAMES
 from ppc._model import matching
 from ppc._model.model import Model
-from ppc._model.settings import Settings, checked, with_cluster
 
 _HARMFUL = ("batch-mismatch", "out-of-memory")
 
@@ -31,11 +30,24 @@ class Stage:
 
 @dataclass(frozen=True)
 class Simulation:
-    """One training step, as the model's costs predict it. Reductions count as free."""
+    """One training step, with its collectives and the optimizer's step, as the costs predict it."""
 
     step_seconds: float
     bubble: float  # the share of the step in which even the busiest rank idles
     peak_bytes: tuple[int, ...]  # on each pipeline rank
+    seconds_by_part: Mapping[str, float]  # of the busiest rank; they add up to the step
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What ppc chose where the settings said "auto"."""
+
+    settings: Mapping[str, Any]  # as keywords, with the global batch
+    summary: str
+    chose_replicas: bool  # so the trainer could not know its share of a batch
+
+    def __str__(self) -> str:
+        return self.summary
 
 
 class Plan:
@@ -73,6 +85,8 @@ class Plan:
         )
         self.proved: tuple[str, ...] = tuple(proof.proved)
         self.assumed: tuple[str, ...] = tuple(proof.assumed)
+        self.estimated: tuple[str, ...] = tuple(proof.estimated)
+        self.choice: Choice | None = None
         # The command only warns of these: a dataset with no microbatch, and ties that cannot fit.
         if faults := [each for each in proof.warnings if each.code in _HARMFUL]:
             raise Error(replace(each, severity="error") for each in faults)
@@ -80,8 +94,9 @@ class Plan:
             warn(str(diagnostic))
 
     def simulate(self) -> Simulation:
-        nanoseconds, bubble, peak_bytes = self._proof.simulate()
-        return Simulation(nanoseconds / 1e9, bubble, tuple(peak_bytes))
+        nanoseconds, bubble, peak_bytes, shares = self._proof.simulate()
+        parts = {name: each / 1e9 for name, each in shares}
+        return Simulation(nanoseconds / 1e9, bubble, tuple(peak_bytes), parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .pb, .txtpb or .json file, for `ppc.load_plan` or the `ppc` command."""
@@ -150,16 +165,9 @@ class Plan:
         )
 
 
-def compile(model: Model, **settings: Unpack[Settings]) -> Plan:
-    """Partitions and schedules the model, and proves the plan. Raises `Error` with every fault.
-
-    It talks to no other rank: equal models and settings give equal plans.
-    """
-    if not isinstance(model, Model):
-        raise bad_input(
-            f"a {type(model).__name__} cannot be compiled", "pass it to ppc.capture first"
-        )
-    given = model._last_settings = with_cluster(checked(settings))
+def prove(model: Model, given: dict[str, Any]) -> Plan:
+    """`given` is checked, has its cluster, and leaves nothing open."""
+    model._last_settings = given
     document = model._to_json(given)
     try:
         proof = _native.compile(document, model.name, given.get("effort", 1))

@@ -5,29 +5,35 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, get_type_hints
 
+import torch
+
 from ppc import _native
 from ppc._base.errors import bad_input, unknown_name
 from ppc._base.spreading import Axes
 from ppc._cluster import distributed
+from ppc._costs import hardware
 
 LastBatch = Literal["keep", "drop", "pad"]
+Auto = Literal["auto"]
+_SIZES = ("pipeline", "tensor", "expert", "data", "micro", "accumulation")
+_MAY_BE_OPEN = (*_SIZES, "zero", "recompute")
 
 
 class Settings(TypedDict, total=False):
     """docs/python.md describes each. A setting of None counts as left out."""
 
-    pipeline: int
-    data: int
-    tensor: int
-    expert: int
-    zero: Literal[0, 1, 2, 3]
+    pipeline: int | Auto
+    data: int | Auto
+    tensor: int | Auto
+    expert: int | Auto
+    zero: Literal[0, 1, 2, 3] | Auto
     shard: int | Literal["node"]
     world_size: int
     nodes: int
     devices_per_node: int
 
-    micro: int
-    accumulation: int
+    micro: int | Auto
+    accumulation: int | Auto
     global_batch: int
     samples: int
     last_batch: LastBatch
@@ -40,7 +46,7 @@ class Settings(TypedDict, total=False):
     stages_per_rank: int
     placement: Literal["looped", "v"]
     layers_per_stage: Sequence[int]
-    recompute: bool | Sequence[int | str]
+    recompute: bool | Sequence[int | str] | Auto
     effort: int
 
     memory_bytes: int
@@ -48,6 +54,7 @@ class Settings(TypedDict, total=False):
     optimizer_states: float
     latency_us: float
     bytes_per_second: float
+    internode_gbps: float
 
 
 _TYPES = get_type_hints(Settings)
@@ -58,15 +65,17 @@ def checked(settings: Settings) -> dict[str, Any]:
     for name, value in given.items():
         if name not in _TYPES:
             raise unknown_name("setting", name, list(_TYPES))
+        if name in left_open({name: value}):
+            continue
         if name == "zero":
             if isinstance(value, bool) or value not in (0, 1, 2, 3):
                 raise bad_input(
                     f"zero is {value!r}",
                     "give 1 to shard the optimizer's state, 2 for the gradients too, or 3 for the "
-                    "weights too",
+                    'weights too; or "auto"',
                 )
             given[name] = int(value)
-        elif _TYPES[name] is int or (name == "shard" and value != "node"):
+        elif _TYPES[name] is int or name in _SIZES or (name == "shard" and value != "node"):
             given[name] = _positive(name, value)
         elif _TYPES[name] is float and not (
             isinstance(value, int | float) and 0 <= value < math.inf
@@ -80,6 +89,11 @@ def checked(settings: Settings) -> dict[str, Any]:
     return given
 
 
+def left_open(given: dict[str, Any]) -> set[str]:
+    """The settings for ppc to choose, other than the schedule, which the compiler does."""
+    return {x for x in _MAY_BE_OPEN if isinstance(given.get(x), str) and given[x] == "auto"}
+
+
 def _choices(name: str) -> list[str]:
     if name == "schedule":
         return [each.lower() for each in _native.schedule_names()]
@@ -91,7 +105,10 @@ def _positive(name: str, value: Any) -> int:
     whole = int(value) if isinstance(value, float) and value.is_integer() else value
     limit = 1 << (63 if name.endswith(("bytes", "samples")) else 32)
     if isinstance(whole, bool) or not hasattr(whole, "__index__") or not 0 < whole < limit:
-        raise bad_input(f"{name} is {value!r}", f"give a whole number from 1 to {limit - 1:,}")
+        auto = ', or "auto"' if name in _SIZES else ""
+        raise bad_input(
+            f"{name} is {value!r}", f"give a whole number from 1 to {limit - 1:,}{auto}"
+        )
     return operator.index(whole)
 
 
@@ -120,6 +137,30 @@ def with_cluster(given: dict[str, Any]) -> dict[str, Any]:
     if given.get("shard") == "node":
         given["shard"] = math.gcd(max(1, devices // given.get("tensor", 1)), axes_of(given).data)
     return given
+
+
+def needs_hardware(given: dict[str, Any]) -> bool:
+    """Other plans have a typical device's times, and so are the same on any rank."""
+    return bool(left_open(given)) or "internode_gbps" in given
+
+
+def with_hardware(given: dict[str, Any], device_type: str) -> dict[str, Any]:
+    """Adds this process's own, under `hardware`, where it is needed and not there yet."""
+    if "hardware" in given or not needs_hardware(given):
+        return given
+    return given | {"hardware": hardware.of_device(torch.device(device_type))}
+
+
+def _links(given: dict[str, Any]) -> dict[str, Any]:
+    if "hardware" not in given:
+        return _section(given, "latency_us", "bytes_per_second")
+    devices = given["devices_per_node"]
+    network = given["hardware"].links(devices, given.get("internode_gbps", 0))
+    for name, sharers in (("within_node", 1), ("between_nodes", devices)):
+        network[name] |= _section(given, "latency_us")
+        if "bytes_per_second" in given:
+            network[name]["bytes_per_second"] = given["bytes_per_second"] * sharers
+    return {"network": network}
 
 
 def _replica_size(given: dict[str, Any]) -> int:
@@ -152,7 +193,7 @@ def sections(given: dict[str, Any], pads_eval: bool) -> dict[str, Any]:
     if pads_eval and "eval_samples" not in given and "eval_last_batch" not in given:
         eval_set["last_batch"] = "PAD"
     parts = {
-        "cluster": _section(given, *cluster, "memory_bytes", "latency_us", "bytes_per_second"),
+        "cluster": _section(given, *cluster, "memory_bytes") | _links(given),
         "batch": _section(
             given, "micro", "accumulation", "eval_micro", **{"global": "global_batch"}
         ),

@@ -96,8 +96,13 @@ class Watch(TorchDispatchMode):
     def note(self, group: str, kind: str, given: Tensor, result: Tensor, root: int | None) -> None:
         line = calling_line()
         name = f"{os.path.basename(line.file)}:{line.line}" if line else ""
-        elements = None if kind == "ALL_TO_ALL" else size_expression(given.numel())
-        self.calls.append(LayerCall(name, kind, group, given.dtype, elements, self._backward, root))
+        size = size_expression(given.numel())
+        elements, usual = (None, size) if kind == "ALL_TO_ALL" else (size, None)
+        self.calls.append(
+            LayerCall(
+                name, kind, group, given.dtype, elements, self._backward, root, usual_elements=usual
+            )
+        )
         if group != "tensor":
             return
         is_sum = kind in ("ALL_REDUCE", "REDUCE_SCATTER") and given.is_floating_point()

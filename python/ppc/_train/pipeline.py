@@ -1,5 +1,6 @@
 """Runs a plan on this rank's PyTorch modules."""
 
+import itertools
 import math
 import os
 import weakref
@@ -26,6 +27,7 @@ from ppc._train.declared import read_setting
 from ppc._train.loader import Loader
 from ppc._train.part import Part
 from ppc._train.runner import Runner, match_ties, parameters_of, read_interfaces
+from ppc._train.sharing import Prepared, Sharing
 from ppc._train.streams import LayerStreams
 
 
@@ -149,6 +151,8 @@ class Pipeline(Part):
         # Also at exit, or ranks that are still in their last call would take this one for dead.
         self._close = weakref.finalize(self, self._executor.close)
         self.pipeline_rank, self.data_rank = self._executor.position()
+        chose_replicas = plan.choice and plan.choice.chose_replicas and plan.data > 1
+        self._sharing = Sharing(plan, self._executor, self.device) if chose_replicas else None
         self.tensor_rank = where.rank % plan.tensor
         channels |= {each: self._executor.in_layers(each) for each in GROUPS.values()}
         self._last_runner = runners.get(len(given) - 1)
@@ -189,6 +193,8 @@ class Pipeline(Part):
         """
         loader = Loader(self.plan, self._executor, dataset, batch_size, **options)
         self._loaders.add(loader)
+        if self._sharing and options.get("training", True):
+            self._sharing.trains_on_shares = True
         return loader
 
     def train_step(
@@ -215,6 +221,8 @@ class Pipeline(Part):
             microbatches = self._batcher.prepare(self._executor, x, y, training=True)
             is_listed = self._batcher.is_listed(x, y)
             self._loss.check_parts(len(microbatches) if is_listed else 1)
+            if self._sharing:
+                microbatches = self._sharing.for_training(microbatches)
             total, counts = self._loss.begin_step(microbatches, is_listed, total_weight)
             with self._gradients(), self._step(training=True):
                 loss = self._executor.train_step(
@@ -236,20 +244,27 @@ class Pipeline(Part):
         With `return_outputs`, gives `(loss, outputs)`. Where `has_outputs` holds, these are the
         last layer's: joined for a batch, and a list for a list. On other ranks they are None.
         """
-        if not return_outputs or self._last_runner is None:
-            loss = self._evaluate([(x, y)])
-            return (loss, None) if return_outputs else loss
+        if not return_outputs:
+            return self._evaluate([(x, y)], self._sharing)
+        # Each replica owes all outputs of the batch that it was given, but the loss counts it once.
+        once = self._evaluate([(x, y)], self._sharing) if self._sharing else None
         outputs: list[Any] = []
-        self._last_runner.outputs = outputs
+        if self._last_runner:
+            self._last_runner.outputs = outputs
         try:
-            loss = self._evaluate([(x, y)])
+            loss = self._evaluate([(x, y)], None)
         finally:
-            self._last_runner.outputs = None
+            if self._last_runner:
+                self._last_runner.outputs = None
+        loss = loss if once is None else once
+        if self._last_runner is None:
+            return loss, None
         return loss, outputs if self._is_listed(x, y) or not outputs else concatenate(outputs)
 
     def evaluate(self, batches: Iterable[Any]) -> Any:
         """What `loss_fn` gives over a whole pass. Replicas may differ in their batch counts."""
-        return self._evaluate(map(self._as_pair, batches))
+        sharing = None if isinstance(batches, Loader) else self._sharing
+        return self._evaluate(map(self._as_pair, batches), sharing)
 
     def _as_pair(self, batch: Any) -> Any:
         return batch
@@ -261,17 +276,15 @@ class Pipeline(Part):
     def _is_listed(self, x: Any, y: Any) -> bool:
         return self._batcher.is_listed(x, y)
 
-    def _evaluate(self, batches: Iterable[tuple[Any, Any]]) -> Any:
+    def _evaluate(self, batches: Iterable[tuple[Any, Any]], sharing: Sharing | None) -> Any:
         if self.plan.model and self.plan.model.eval_fault:
             raise Error([self.plan.model.eval_fault])
         size = self.plan.accumulation
         with self._stopping_all_on_error(), self._eval_mode():
             self._before_evaluation()
-            for number, batch in enumerate(batches):
-                x, y = self._given(*batch, training=False)
-                microbatches = self._batcher.prepare(self._executor, x, y, training=False)
-                is_listed = self._batcher.is_listed(x, y)
-                self._loss.check_parts(number + (len(microbatches) if is_listed else 1))
+            prepared = map(self._for_evaluation, itertools.count(), batches)
+            shared = sharing.for_evaluation(prepared) if sharing else prepared
+            for microbatches, is_listed in shared:
                 for start in range(0, max(1, len(microbatches)), size):
                     part = microbatches[start : start + size]
                     self._loss.begin_evaluation(part, is_listed)
@@ -279,7 +292,16 @@ class Pipeline(Part):
                         self._executor.eval_step(part)
             with self._step(training=False):  # It runs fillers while other replicas go on.
                 loss = self._executor.finish_eval(self._loss.terms)
+            if sharing:
+                sharing.check_pass()
         return self._loss.read(loss, self._executor.metrics(), training=False)
+
+    def _for_evaluation(self, number: int, batch: tuple[Any, Any]) -> Prepared:
+        x, y = self._given(*batch, training=False)
+        microbatches = self._batcher.prepare(self._executor, x, y, training=False)
+        is_listed = self._batcher.is_listed(x, y)
+        self._loss.check_parts(number + (len(microbatches) if is_listed else 1))
+        return microbatches, is_listed
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Clips by the norm over the whole model, and returns that norm on every rank.

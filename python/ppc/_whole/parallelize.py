@@ -2,9 +2,8 @@
 
 import functools
 import inspect
-import itertools
-import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,12 +15,13 @@ from ppc._base.layers import Layer, LossFunction, read_layers
 from ppc._base.spreading import Styles
 from ppc._base.values import flatten
 from ppc._capture.capture import capture, choose_autocast, ready_to_spread
+from ppc._choice.choosing import LIMITS
+from ppc._choice.layouts import Request
 from ppc._cluster import distributed, dry_run
-from ppc._cluster.team import Team
 from ppc._model.data import Data, Dim, Dynamic
 from ppc._model.model import Model
-from ppc._model.plan import Plan, compile
-from ppc._model.settings import Settings, checked
+from ppc._model.plan import prove
+from ppc._model.settings import Settings, checked, left_open, needs_hardware, with_cluster
 from ppc._pretrained.conversions import widen
 from ppc._split import hugging_face
 from ppc._split.blocks import Blocks
@@ -33,7 +33,9 @@ from ppc._split.study import Study, is_large
 from ppc._spread.cutting import refuse_distributed
 from ppc._spread.spread import Spread
 from ppc._train.pipeline import Pipeline
+from ppc._whole.agreeing import from_first_rank, weakest_device
 from ppc._whole.batches import Form, is_number, plain
+from ppc._whole.choosing import agreed_plan
 from ppc._whole.joining import join_layers
 from ppc._whole.pipeline import ModelPipeline
 from ppc._whole.rehearsal import LayerFailedError, Rehearsals
@@ -42,9 +44,7 @@ from ppc._whole.sizes import Explorer, Sizes, Tensors
 from ppc._whole.spreading import sample_again
 
 _FAR_LIMIT = 1 << 20  # of a size for which nobody states one
-_LIMITS = {"memory_bytes", "activation_limit_bytes"}
 _CLUSTER = {"world_size", "nodes", "devices_per_node", "pipeline", "data"}
-_CALLS = itertools.count()
 
 
 def _keywords_of(function: Callable[..., Any]) -> list[str]:
@@ -70,7 +70,8 @@ def parallelize(
         loss_fn: Takes the model's output and `y`. Default: the loss that the model returns.
         metrics: Takes the model's output and the batch, or `y`, and returns sums or means by name.
         blocks: Where to cut: the name of a list of modules, a class, or the modules themselves.
-        options: The keywords of `ppc.capture`, `ppc.compile` and `ppc.Pipeline`.
+        options: The keywords of `ppc.capture`, `ppc.compile` and `ppc.Pipeline`. Where a size of
+            the layout, `zero` or `recompute` is "auto", `pipe.plan.choice` has what was chosen.
     """
     check_model(model)
     refuse_distributed(model, "the model")
@@ -87,7 +88,11 @@ def parallelize(
     given = _read_example(example, loss_fn)
     seconds = starting.get("startup_timeout", 600)
     # Replicas have batches of their own, from which they would make different plans.
-    x, y, numbers = _from_first_rank(lambda: mapped(given, _to_send), device, seconds)
+    x, y, numbers = from_first_rank(lambda: mapped(given, _to_send), device, seconds)
+    if needs_hardware(settings):
+        settings["hardware"] = weakest_device(device, seconds)
+    if distributed.world_size() is None and not _CLUSTER & (settings.keys() - left_open(settings)):
+        settings["world_size"] = 1
 
     if "pretrained" in starting:
         widen(model)
@@ -102,24 +107,34 @@ def parallelize(
         loss = ModelLoss(split.shared, split.findings[None].has_metrics)
         layers = read_layers(split.pieces, loss)
         main = _main_field(program, x)
-        _add_batch_sizes(settings, len(_tensors(x, "x")[main]))
-        sizes = _explore(split, layers, x, y, main, settings.get("micro", 1))
-        proves_memory = bool(_LIMITS & settings.keys())
-    if distributed.world_size() is None and not _CLUSTER & settings.keys():
-        settings["world_size"] = 1
+        rows = len(_tensors(x, "x")[main])
+        request = Request.of(settings, rows) if left_open(settings) else None
+        if request is None:
+            _add_batch_sizes(settings, rows)
+        largest = request.fixed["global_batch"] if request and request.chooses_micro else 1
+        micro = (request.fixed if request else settings).get("micro", largest)
+        sizes = _explore(split, layers, x, y, main, micro)
+    proves_memory = bool(LIMITS & settings.keys())
 
-    def make_plan() -> Plan:
+    def read(is_bounded: bool) -> Model:
         with alone.running():
-            captured = _capture(split, layers, (x, y), sizes, capturing, proves_memory, alone)
-        return compile(captured, **settings)
+            return _capture(split, layers, (x, y), sizes, dict(capturing), is_bounded, alone)
 
-    if dry_run.is_running() and proves_memory and "profile" not in capturing:
-        # All ranks would find the same, and they share one machine's cores.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*LeafSpec")  # PyTorch warns of its own pickles.
-            plan = compile(_from_first_rank(lambda: make_plan().model, device, seconds), **settings)
+    # In a dry run all ranks would find the same, and they share one machine's cores.
+    reads_once = dry_run.is_running() and proves_memory and "profile" not in capturing
+    if request:
+        if sizes.attends_over_rows:
+            request = replace(request, mixes_rows="the model attends along the first axis")
+        elif loss.has_sides:
+            request = replace(request, mixes_rows="a router's loss is no mean over the rows")
+        plan = agreed_plan(request, read, proves_memory, reads_once, layers, device, seconds)
     else:
-        plan = make_plan()
+        settings = with_cluster(settings)
+        if reads_once:
+            captured = from_first_rank(lambda: prove(read(True), settings).model, device, seconds)
+        else:
+            captured = read(proves_memory)
+        plan = prove(captured, settings)
     form = Form(x, main, sizes.without_rows, sizes.by_row, sizes.attends_over_rows)
     with alone.running():
         join_layers(split, plan)
@@ -146,18 +161,6 @@ def _to_send(path: Path, leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return leaf
     return leaf.detach().to("meta" if is_large(leaf) or leaf.is_meta else "cpu", copy=True)
-
-
-def _from_first_rank(make: Callable[[], Any], device: torch.device, seconds: float) -> Any:
-    where = distributed.rendezvous(1, device, seconds)
-    name = f"parallelize{next(_CALLS)}"
-    team = Team(name, where.rank, where.world, where.store_host, seconds)
-    with team.meeting("ppc.parallelize") as meeting:
-        own = None
-        if where.rank == 0:
-            with meeting.busy():
-                own = make()
-        return meeting.decide(own, lambda all_: all_[:1] * len(all_))
 
 
 def _tensors(value: Any, root: str) -> Tensors:

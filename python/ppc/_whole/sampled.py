@@ -18,7 +18,7 @@ from ppc._base.modes import in_mode
 from ppc._base.values import NOTHING, TensorType, Values
 from ppc._capture import side_channels
 from ppc._capture.capture import assemble, describe_layer
-from ppc._costs.costs import EstimatedCost, MeasuredCost, Times
+from ppc._costs.costs import EstimatedCost, SampledCost
 from ppc._fakes.fake_run import Call
 from ppc._fakes.signature import Refusal, Signature
 from ppc._model.data import Data
@@ -84,7 +84,7 @@ def _as_sampled(layer: CapturedLayer, rows: int) -> CapturedLayer:
     return replace(
         layer,
         sampled=True,
-        costs=MeasuredCost({0: Times(0, 0, 0), rows: layer.counted.at({})}),
+        costs=SampledCost(layer.counted, rows),
         weights=replace(layer.weights, in_eval_mode=()),
     )
 

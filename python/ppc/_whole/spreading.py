@@ -88,5 +88,10 @@ def _fitted(samples: list[list[LayerCall]], points: Sequence[Point]) -> list[Lay
             call = replace(call, elements=fit([int(x.elements or 0) for x in alike], points, {}))
             if call.elements is None:
                 raise spreading.refuse_varying_calls()
+        elif call.usual_elements is not None:
+            seen = [x.usual_elements for x in alike]
+            is_known = all(each is not None and each.is_Integer for each in seen)
+            usual = fit([int(each or 0) for each in seen], points, {}) if is_known else None
+            call = replace(call, usual_elements=usual)
         calls.append(call)
     return calls

@@ -137,7 +137,7 @@ class Analyzer {
     for (const auto& [field, limit] :
          {std::pair{"memory_bytes", model_.cluster().memory_bytes()},
           {"activation_limit_bytes", model_.schedule().activation_limit_bytes()}}) {
-      if (limit == 0) continue;
+      if (limit == 0 || model_.has_estimate()) continue;  // An estimate claims no proof.
       Refuse(where,
              fmt::format("{} cannot be proved, since {} has only a typical size", field, name),
              fmt::format("give {0} its true largest size as `max`, and no `typical` (in Python, "

@@ -153,8 +153,12 @@ void AnalyzeTraffic(const v1::Model& model, const SourceMap& source, Job& job, D
     Overhead& overhead = layer.overhead;
     AddState(cost, job, overhead);
     for (const v1::Traffic& traffic : cost.traffic()) AddTraffic(traffic, job, overhead);
+    // An all-to-all's own size is only a limit, so `traffic` may say what it usually carries.
+    const bool states_exchanges =
+        std::ranges::count(cost.traffic(), v1::Collective::ALL_TO_ALL, &v1::Traffic::kind) > 0;
     for (const CollectiveSpec& call : layer.collectives) {
       if (!has_links || !job.MayRunInLayer(call)) continue;
+      if (states_exchanges && call.kind == CollectiveKind::kAllToAll) continue;
       overhead.waits[static_cast<int>(call.pass)][static_cast<int>(call.group)] +=
           Nanoseconds(Price(call, job));
     }

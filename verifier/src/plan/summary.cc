@@ -164,6 +164,8 @@ std::vector<std::string> SummarizeEstimate(const v1::Estimate& estimate, const J
     if (room > 0)
       line += fmt::format(", which leaves {} for CUDA, NCCL and fragmentation", ByteSize(room));
   }
+  if (job.HasOpenSymbols())
+    line += fmt::format("; that is for {}, and a larger microbatch takes more", TypicalValues(job));
   if (job.activation_limit_bytes == 0) return {line};
   return {line, fmt::format("activations peak at {}, within {}", ByteSize(peak.activations),
                             ByteSize(job.activation_limit_bytes))};

@@ -1,0 +1,1 @@
+"""Chooses the settings that are left as "auto"."""
