@@ -22,8 +22,9 @@ from ppc._checkpoint.checkpoint import load_checkpoint, save_checkpoint  # noqa:
 from ppc._choice.choosing import compile  # noqa: E402
 from ppc._cluster.background import Saving  # noqa: E402
 from ppc._costs.costs import Cost  # noqa: E402
+from ppc._model.captured import CapturedLayer, Tie  # noqa: E402
 from ppc._model.data import Dim  # noqa: E402
-from ppc._model.model import CapturedLayer, Model, Tie  # noqa: E402
+from ppc._model.model import Model  # noqa: E402
 from ppc._model.plan import Choice, Plan, Simulation, Stage  # noqa: E402
 from ppc._model.settings import Settings  # noqa: E402
 from ppc._split.split import split  # noqa: E402

@@ -26,8 +26,9 @@ from ppc._cluster.distributed import choose_device
 from ppc._fakes.fake_run import Call
 from ppc._fakes.recall import Results
 from ppc._fakes.signature import Signature, first_point, read_signature
+from ppc._model.captured import CapturedLayer, Tie, Weights
 from ppc._model.data import Data, Dynamic
-from ppc._model.model import CapturedLayer, Model, Respreading, Tie, Weights
+from ppc._model.model import Model, Respreading
 from ppc._spread.cutting import may_be_cut, refuse_distributed
 from ppc._spread.spread import Spread
 from ppc._state.reach import find_containers

@@ -18,7 +18,8 @@ from ppc._costs.costs import CostModel, Times
 from ppc._costs.hardware import Speeds
 from ppc._costs.lifetimes import Recording
 from ppc._fakes.signature import Signature
-from ppc._model.model import CapturedLayer, Model
+from ppc._model.captured import CapturedLayer
+from ppc._model.model import Model
 from ppc._spread.spread import Spread
 
 

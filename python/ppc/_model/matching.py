@@ -11,7 +11,8 @@ from typing import Any
 
 from ppc._base.errors import Error, bad_input
 from ppc._base.layers import Layer
-from ppc._model.model import Model, Weights, check_padding
+from ppc._model.captured import Weights
+from ppc._model.model import Model, check_padding
 
 Part = dict[str, Any]
 _REMEDY = "compile this model, or pass the one that the plan was compiled from"

@@ -4,24 +4,22 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Unpack
 
 import torch
 
 from ppc import _native
-from ppc._base import modes
 from ppc._base.errors import Diagnostic, bad_input, unknown_name, warn
-from ppc._base.expressions import ROWS, Expr, Point, evaluate, to_text
-from ppc._base.layers import Layer
-from ppc._base.spreading import Axes, LayerCall, Styles
-from ppc._base.values import DTYPE_NAMES, Layout, TensorType, Values
-from ppc._costs.costs import Cost, CostModel, EstimatedCost, Times, optimizer_us
+from ppc._base.expressions import ROWS, Point, to_text
+from ppc._base.spreading import Axes, Styles
+from ppc._base.values import DTYPE_NAMES, Values
+from ppc._costs.costs import Cost, Times, optimizer_us
 from ppc._costs.hardware import Hardware, Speeds
-from ppc._costs.memory import SMALL_TENSORS, Member, Memory, Pass, Until, scalable, with_copies
-from ppc._fakes.signature import Refusal
-from ppc._model import sharding
+from ppc._costs.memory import SMALL_TENSORS, Memory, Until, scalable, with_copies
+from ppc._model import entries, sharding
+from ppc._model.captured import CapturedLayer, Tie, Weights
 from ppc._model.data import Dim
 from ppc._model.settings import (
     Settings,
@@ -35,76 +33,6 @@ from ppc._model.settings import (
 
 ADAM_STATES = 2
 _CALL_US = 100  # what the host takes for a layer's collective, with DTensor's work around it
-_SMALL_SUM_BYTES = (25 << 20) // 4  # Below this, the executor puts a gradient in a shared bucket.
-
-
-@dataclass(frozen=True)
-class Weights:
-    """What a layer's parameters and normalisations are like, apart from their values."""
-
-    parameter_bytes: int
-    trainable_bytes: int
-    buffer_bytes: int
-    halves: tuple[int, ...]  # the bytes of each trainable parameter of 16 bits
-    batch_statistics: frozenset[str]  # the phases in which it normalises over the rows
-    recurrent: bool  # The real kernels of these layers are not those that fake tensors take.
-    in_eval_mode: tuple[modes.InEvalMode, ...]
-    each: tuple[sharding.Weight, ...]
-
-    @classmethod
-    def of(cls, layer: Layer) -> "Weights":
-        sizes = {each: each.numel() * each.element_size() for each in layer.parameters()}
-        trainable = {each: size for each, size in sizes.items() if each.requires_grad}
-        phases = set()
-        for module in layer.modules():
-            if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
-                phases |= {"train"} if module.training else set()
-                phases |= {"train", "eval"} if module.running_mean is None else set()
-        return cls(
-            sum(sizes.values()),
-            sum(trainable.values()),
-            sum(each.numel() * each.element_size() for each in layer.buffers()),
-            tuple(size for each, size in trainable.items() if each.element_size() == 2),
-            frozenset(phases),
-            any(isinstance(module, torch.nn.RNNBase) for module in layer.modules()),
-            modes.in_eval_mode(layer),
-            tuple(map(sharding.Weight.of, sizes)),
-        )
-
-
-@dataclass(frozen=True)
-class CapturedLayer:
-    name: str
-    inputs: tuple[TensorType, ...]
-    outputs: tuple[TensorType, ...]
-    reads: tuple[str, ...]
-    trainable_bytes: int
-    weight_bytes: int  # of all its parameters and buffers
-
-    layout: Layout = field(repr=False)  # of what it is called with
-    unpack: bool = field(repr=False)
-    accepts: Expr = field(repr=False)  # the sizes for which it works
-    refusals: tuple[Refusal, ...] = field(repr=False)  # why it does not for the others
-    row_limit: int | None = field(repr=False)
-    costs: CostModel = field(repr=False)
-    counted: EstimatedCost = field(repr=False)  # It gives the bytes, also where times are measured.
-    weights: Weights = field(repr=False)
-    writes_input: bool = field(repr=False)
-    sampled: bool = field(default=False, repr=False)  # Its types were traced at a few sizes only.
-    recompute: bool = field(default=False, repr=False)  # unless the setting of that name is given
-    calls: tuple[LayerCall, ...] = field(default=(), repr=False)
-    whole_inputs: tuple[TensorType, ...] = field(default=(), repr=False)  # where `inputs` are cut
-
-    @property
-    def eval_mode(self) -> list[str]:
-        """The names of its modules that must stay in that mode."""
-        return modes.that_must_stay(self.weights.in_eval_mode, self.counted.eval_kinds)
-
-
-@dataclass(frozen=True)
-class Tie:
-    layers: tuple[str, ...]
-    parameter: TensorType
 
 
 @dataclass
@@ -250,7 +178,7 @@ class Model:
             # It is given copies of the data that is strided, and of all of it if it writes.
             copied = [name for name in layer.reads if name in self._strided_data]
             copied += layer.reads if layer.writes_input else ()
-            copies = sum(_type_bytes(types[name], point) for name in copied)
+            copies = sum(entries.type_bytes(types[name], point) for name in copied)
             memory = known[key].holding(copies, Until.WEIGHT_GRADIENT)
             if copies:  # What seemed a view of the data may be one of a copy.
                 outputs = (replace(e, bytes=e.bytes or e.type_bytes) for e in memory.outputs)
@@ -317,12 +245,12 @@ class Model:
                 for dim in self.dims
             ],
             "assume": self.assumptions,
-            "data": _tensors((*self.x.types, *self.y.types)),
+            "data": entries.of_tensors((*self.x.types, *self.y.types)),
             "layers": [
-                _layer(layer, cost, layer.name in recomputed, axes, states)
+                entries.of_layer(layer, cost, layer.name in recomputed, axes, states)
                 for layer, cost in zip(self.layers, costs, strict=True)
             ],
-            "ties": [_tie(tie, axes, states) for tie in self.ties],
+            "ties": [entries.of_tie(tie, axes, states) for tie in self.ties],
             **sections(given, self._pads_eval),
         }
         point, hardware = self._point(_micro_rows(given)), given.get("hardware")
@@ -370,120 +298,9 @@ def check_padding(document: dict[str, Any], name: str, weights: Weights) -> None
             )
 
 
-def _type_bytes(given: TensorType, point: Point) -> int:
-    return int(math.prod(evaluate(size, point) for size in given.sizes) * given.dtype.itemsize)
-
-
 def _micro_rows(given: dict[str, Any]) -> int:
     """The rows to state costs for. Sizes that do not fit together are the compiler's to report."""
     if "micro" in given or "global_batch" not in given:
         return int(given.get("micro", 1))
     replicas = axes_of(given).data
     return max(1, int(given["global_batch"] // (given.get("accumulation", 1) * replicas)))
-
-
-def _tensors(types: Iterable[TensorType]) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": each.name,
-            "dtype": DTYPE_NAMES[each.dtype].upper(),
-            "shape": each.shape,
-            "requires_grad": each.requires_grad,
-        }
-        for each in types
-    ]
-
-
-def _layer(
-    layer: CapturedLayer, cost: Cost, recompute: bool, axes: Axes, optimizer_states: float
-) -> dict[str, Any]:
-    written = {
-        x for _, usage in layer.counted.paths for each in usage.recordings for x in each.written
-    }
-    if (axes.zero and True in written) or (axes.zero == 3 and written):
-        raise bad_input(
-            f"layer `{layer.name}` writes to one of its parameters, which shards would not keep",
-            "make it a buffer, change it between steps, or leave out zero=",
-        )
-    states, added = sharding.states(layer.weights.each, axes, optimizer_states)
-    cost = replace(cost, parameter_bytes=cost.parameter_bytes + added)
-    if axes.zero == 3 and cost.memory:  # The executor copies an output that is a view of a weight.
-        outputs = (replace(e, bytes=e.bytes or e.type_bytes) for e in cost.memory.outputs)
-        pairs = zip(outputs, cost.memory.outputs, strict=True)
-        kept = (a if b.view_of_input is b.view_of_output is None else b for a, b in pairs)
-        cost = replace(cost, memory=replace(cost.memory, outputs=tuple(kept)))
-        assert cost.memory
-        saved = cost.memory.own_activation_bytes + cost.memory.shared_activation_bytes
-        cost = replace(cost, activation_bytes=saved)
-    return {
-        "name": layer.name,
-        "inputs": _tensors(layer.inputs),
-        "outputs": _tensors(layer.outputs),
-        "reads": layer.reads,
-        "cost": {name: round(each, 3) for name, each in vars(cost).items() if name != "memory"}
-        | ({"memory": _memory(cost.memory, layer.weights)} if cost.memory else {})
-        | states,
-        "recompute": recompute,
-        "collectives": sharding.collectives(layer.calls),
-        "limits": [
-            {"condition": to_text(layer.accepts), "reason": each.reason}
-            for each in layer.refusals[:1]
-        ],
-        "module": {
-            "weight_bytes": layer.weights.parameter_bytes,
-            "trainable_bytes": layer.weights.trainable_bytes,
-            "writes_input": layer.writes_input,
-            "eval_mode": layer.eval_mode,
-        }
-        | ({"sampled": True} if layer.sampled else {}),
-    }
-
-
-def _memory(memory: Memory, weights: Weights) -> dict[str, Any]:
-    packed = [size for size in weights.halves if 2 * size < _SMALL_SUM_BYTES]
-    return {
-        "forward": {"bytes": memory.forward.bytes},
-        "backward": asdict(memory.backward),
-        "backward_input": asdict(memory.backward_input),
-        "backward_weight": _without_parts(memory.backward_weight),
-        "eval_bytes": memory.eval_bytes,
-        "inputs": [{"needed": each.needed.name, "strided": each.strided} for each in memory.inputs],
-        "outputs": list(map(_output, memory.outputs)),
-        "shared_activation_bytes": memory.shared_activation_bytes,
-        "shared_weight_grad_bytes": memory.shared_weight_grad_bytes,
-        "opaque": memory.opaque,
-        "replay_bytes": memory.replay_bytes,
-        "packed_gradients": len(packed),
-        "packed_bytes": sum(packed),
-    }
-
-
-def _without_parts(whole: Pass) -> dict[str, int]:
-    return {name: each for name, each in asdict(whole).items() if "with" not in name}
-
-
-def _output(member: Member) -> dict[str, Any]:
-    views = {"view_of_input": member.view_of_input, "view_of_output": member.view_of_output}
-    storage = {name: each for name, each in views.items() if each is not None}
-    return {
-        "needed": member.needed.name,
-        **(storage or {"bytes": member.bytes}),
-        "frees_gradient": member.frees_gradient,
-        "strided": member.strided,
-    }
-
-
-def _tie(tie: Tie, axes: Axes, optimizer_states: float) -> dict[str, Any]:
-    size = _type_bytes(tie.parameter, {})
-    shape = tuple(map(int, tie.parameter.sizes))
-    weight = sharding.Weight(shape, tie.parameter.dtype, tie.parameter.requires_grad)
-    states, added = sharding.states([weight], axes, optimizer_states)
-    widths = max(1, 4 // tie.parameter.dtype.itemsize) + optimizer_states
-    return {
-        "layers": tie.layers,
-        "parameter": _tensors([tie.parameter])[0],
-        "parameter_bytes": size
-        + (int(size * widths) if tie.parameter.requires_grad else 0)
-        + added,
-        **states,
-    }

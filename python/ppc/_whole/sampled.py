@@ -21,8 +21,9 @@ from ppc._capture.capture import assemble, describe_layer
 from ppc._costs.costs import EstimatedCost, SampledCost
 from ppc._fakes.fake_run import Call
 from ppc._fakes.signature import Refusal, Signature
+from ppc._model.captured import CapturedLayer
 from ppc._model.data import Data
-from ppc._model.model import CapturedLayer, Model
+from ppc._model.model import Model
 from ppc._split.split import Split
 from ppc._state.reach import find_containers
 from ppc._whole.rehearsal import Returned, unknown_size
