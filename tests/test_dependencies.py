@@ -36,7 +36,7 @@ PACKAGES = [
     ("_cluster", "_state", "_costs"),
     ("_fakes", "_pretrained"),
     ("_model", "_loss", "_split", "_spread"),
-    ("_capture", "_train"),
+    ("_capture", "_choice", "_train"),
     ("_checkpoint", "_whole"),
 ]
 
