@@ -102,7 +102,10 @@ void CheckOutputs(const TuneArguments& arguments) {
   if (arguments.page.empty()) return;
   RefuseToOverwrite(inputs, arguments.page, "--html");
   RequireWritable(arguments.page);
-  if (arguments.page == arguments.output)
+  const auto whole = [](const std::string& path) {
+    return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+  };
+  if (!arguments.output.empty() && whole(arguments.page) == whole(arguments.output))
     throw Error(Code::kBadInput, "-o and --html name the same file", "give each its own");
 }
 

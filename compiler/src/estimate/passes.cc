@@ -143,7 +143,7 @@ class Builder {
   // `rows` are shared among `matrices` of one shape. The input is counted where it is made.
   Part Product(double rows, double from, double to, double matrices = 1,
                bool takes_fp8 = true) const {
-    constexpr double kFp8Gain = 1.5;
+    constexpr double kFp8Gain = 2;  // as in the peaks
     const double flops = 2 * rows * from * to;
     const double weights = matrices * from * to;
     const double time =

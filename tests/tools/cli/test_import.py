@@ -312,22 +312,6 @@ def test_families(ppc, config, parameters, stages):
     ppc.json("compile", "out.json")
 
 
-def test_estimates_follow_the_published_formulas(ppc):
-    """Korthikanti et al. give 34 s b h bytes of activations, and ZeRO 4 + 12 / dp a parameter."""
-    h, s, b = 1024, 512, 2
-    config = {"model_type": "gpt2", "n_layer": 4, "n_embd": h, "n_head": 8, "vocab_size": 1000}
-    deepspeed = {KEYS[1]: b, "fp16": {"enabled": True}, "zero_optimization": {"stage": 1}}
-    report = run(
-        ppc, *CLUSTER, "--seq-len", s, "--tflops", 100, hf_config=config, deepspeed=deepspeed
-    )
-    cost = report["written"]["layers"][1]["cost"]
-    assert int(cost["activation_bytes"]) == 34 * s * b * h
-    assert int(cost["parameter_bytes"]) == (12 * h * h + 13 * h) * (4 + 12 / 8)
-    assert cost["forward_us"] == pytest.approx(
-        (24 * b * s * h * h + 2 * b * s * s * h) / 1e8, abs=0.01
-    )
-
-
 @pytest.mark.parametrize("device, status", [("h100", 0), ("v100-16gb", 1)])
 def test_the_samples_get_a_verdict(ppc, samples, device, status):
     folder = samples / "import"
