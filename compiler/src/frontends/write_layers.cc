@@ -93,17 +93,25 @@ class LayerWriter {
     return length;
   }
 
+  // A framework trains in f32 unless it is told otherwise. transformers loads a model as it was
+  // saved.
+  v1::DType Precision() {
+    if (facts_.dtype) return static_cast<v1::DType>(facts_.dtype.value);
+    if (facts_.method.framework != Framework::kPpc || !facts_.saved_dtype) {
+      importer_.Assume("training is in f32, since nothing turns on f16 or bf16 (--dtype)");
+      return v1::F32;
+    }
+    const auto saved = static_cast<v1::DType>(facts_.saved_dtype.value);
+    importer_.Assume(fmt::format(
+        "training is in {}, in which the config says that the model was saved (--dtype)",
+        v1::DType_Name(saved)));
+    return saved;
+  }
+
   void Generate(bool fixed_rows) {
     Architecture shape = *facts_.architecture;
-    if (!facts_.dtype)
-      importer_.Assume("training is in f32, since nothing turns on f16 or bf16 (--dtype)");
-    const estimate::Training training{&shape,
-                                      facts_.method,
-                                      sizes_,
-                                      SequenceLength(),
-                                      static_cast<v1::DType>(facts_.dtype.Or(v1::F32)),
-                                      &device_,
-                                      request_.tflops};
+    const estimate::Training training{&shape,      facts_.method, sizes_,         SequenceLength(),
+                                      Precision(), &device_,      request_.tflops};
     if (shape.longest_sequence == 0) shape.longest_sequence = training.sequence_length;
     if (const std::optional<estimate::Misfit> misfit = estimate::FindMisfit(training)) {
       Refuse(misfit->code == Code::kWorldSizeMismatch ? facts_.expert.where : shape.where,

@@ -98,6 +98,8 @@ class SettingLister {
     const Sizes& sizes = setting.training.sizes;
     estimate::Method& method = setting.training.method;
     method.sequence_parallel = sizes.tp > 1 && problem_.sequence_length / sizes.cp % sizes.tp == 0;
+    method.score_matrix =
+        is_megatron_ && problem_.dtype == v1::F32;  // Its fused kernels need 16 bits.
     const bool has_experts = model_.experts > 0;
     if (is_megatron_ && has_experts && sizes.tp > 1 && !method.sequence_parallel) return;
     const int64_t holders = is_megatron_ ? sizes.world() / sizes.pp : is_deepspeed_ ? 1 : sizes.dp;

@@ -75,7 +75,8 @@ Problem ReadProblem(const TuneRequest& request, importer::Importer& reader) {
   if (const auto misfit =
           estimate::FindMisfit({.model = &model, .sequence_length = job.sequence_length}))
     Refuse(model.where, misfit->message, misfit->help, misfit->code);
-  reader.Assume("attention is fused, and so keeps no score matrix");
+  if (problem.framework != Framework::kMegatron || problem.dtype != v1::F32)
+    reader.Assume("attention is fused, and so keeps no score matrix");
   if (model.experts > 0) reader.Assume("tokens are spread evenly over the experts");
   return problem;
 }

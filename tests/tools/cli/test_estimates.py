@@ -108,3 +108,13 @@ def test_a_config_alone_lists_what_it_leaves_off(ppc, samples):
     for words in ("sequence parallelism is off", "no ZeRO, or distributed optimizer"):
         assert words in plain and words not in told
     assert less < 0.6 * more
+
+
+@pytest.mark.parametrize("more, dtype", [((), "BF16"), (("--dtype", "f32"), "F32")])
+def test_a_config_alone_trains_as_it_was_saved(ppc, samples, more, dtype):
+    config = json.loads((samples / "import" / "config.json").read_text())
+    ppc.write("config.json", json.dumps(config | {"torch_dtype": "bfloat16"}))
+    job = ("--nodes", 1, "--devices", 1, "--micro-batch", 1, *more)
+    ppc.json("import", "--hf-config", "config.json", *job, "-o", "m.json")
+    model = json.loads((ppc.folder / "m.json").read_text())
+    assert model["layers"][0]["outputs"][0]["dtype"] == dtype

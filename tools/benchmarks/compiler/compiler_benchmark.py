@@ -148,8 +148,21 @@ def auto() -> None:
         )
 
 
+def tune() -> None:
+    for name, nodes, batch, length in (
+        ("llama3-405b", 2048, 2048, 8192),
+        ("deepseek-v3", 256, 15360, 4096),
+    ):
+        config = MODELS.parent / "tune" / f"{name}.json"
+        cluster = ("--nodes", nodes, "--devices-per-node", 8, "--device", "h100")
+        job = ("--hf-config", config, *cluster, "--global-batch", batch, "--seq-len", length)
+        targets = ("ppc", "megatron", "deepspeed")
+        runs = [ppc("tune", *job, "--for", each, repeats=3) for each in targets]
+        row(name, *(f"{run.seconds:.2f} s, {run.megabytes:.0f} MB" for run in runs))
+
+
 def main() -> None:
-    tables = {"speed": speed, "peer": peer, "zero-bubble": zero_bubble, "auto": auto}
+    tables = {"speed": speed, "peer": peer, "zero-bubble": zero_bubble, "auto": auto, "tune": tune}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
     arguments = parser.parse_args()
