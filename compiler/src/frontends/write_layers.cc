@@ -224,6 +224,7 @@ class LayerWriter {
     if (HasFixedBuffers()) CheckSymbolsOnDeepSpeed();
     ListWhatLeavesBaseAlone();
     ScaleCosts();
+    if (ShardsAnew()) ForgetPeaks();
     if (facts_.dtype) Cast(static_cast<v1::DType>(facts_.dtype.value));
     if (request_.recompute) {
       for (v1::Layer& layer : *model_.mutable_layers()) layer.set_recompute(true);
@@ -265,7 +266,15 @@ class LayerWriter {
                                  Count(micro, "row"), sizes_.micro));
   }
 
-  // They were traced for other rows or types, and would now prove nothing.
+  // The bytes of a shard count its padding, which depends on their number.
+  bool ShardsAnew() const {
+    Diagnostics ignored;
+    const std::optional<Sizes> before = ResolveSizes(request_.base->model, SourceMap(), ignored);
+    return before &&
+           (before->ep != sizes_.ep || (sizes_.zero > 0 && before->shard != sizes_.shard));
+  }
+
+  // They were traced for other rows, types or shards, and would now prove nothing.
   void ForgetPeaks() {
     model_.clear_estimate();
     for (v1::Layer& layer : *model_.mutable_layers()) {

@@ -126,8 +126,8 @@ std::vector<std::string> FindRemedies(const Problem& problem) {
     if (std::cmp_less_equal(device.UsableBytes(), other.cluster.memory_bytes())) continue;
     other.cluster.set_memory_bytes(device.UsableBytes());
     if (!AnyFits(other)) continue;
-    remedies.push_back(fmt::format("on the {}, whose tensors may take {}", device.name,
-                                   ByteSize(device.UsableBytes())));
+    remedies.push_back(
+        fmt::format("in the {1} of --device {0}", device.name, ByteSize(device.UsableBytes())));
     break;
   }
   other = problem;

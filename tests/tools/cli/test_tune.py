@@ -113,7 +113,7 @@ def test_if_nothing_fits_it_says_what_would(ppc):
     tight = ("--for", "megatron", "--memory-gib", 4)
     [error] = tune(ppc, "llama", *tight, "-o", "m.txtpb", status=1)["diagnostics"]
     assert error["code"] == "out-of-memory" and not (ppc.folder / "m.txtpb").exists()
-    assert "with --nodes 4" in error["help"] and "on the v100-16gb" in error["help"]
+    assert "with --nodes 4" in error["help"] and "of --device v100-16gb" in error["help"]
     assert tune(ppc, "llama", *tight, "--nodes", 4)["layouts"]
 
 

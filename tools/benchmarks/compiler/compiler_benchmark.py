@@ -156,8 +156,7 @@ def tune() -> None:
         config = MODELS.parent / "tune" / f"{name}.json"
         cluster = ("--nodes", nodes, "--devices-per-node", 8, "--device", "h100")
         job = ("--hf-config", config, *cluster, "--global-batch", batch, "--seq-len", length)
-        targets = ("ppc", "megatron", "deepspeed")
-        runs = [ppc("tune", *job, "--for", each, repeats=3) for each in targets]
+        runs = [ppc("tune", *job, "--for", each, repeats=3) for each in ("ppc", "megatron")]
         row(name, *(f"{run.seconds:.2f} s, {run.megabytes:.0f} MB" for run in runs))
 
 
