@@ -6,7 +6,10 @@ ppc_library(compiler
   src/estimate/transformer.cc
   src/frontends/child_process.cc
   src/frontends/deepspeed.cc
+  src/frontends/deepspeed_keys.cc
+  src/frontends/deepspeed_optimizer.cc
   src/frontends/facts.cc
+  src/frontends/file_kind.cc
   src/frontends/hjson.cc
   src/frontends/hostfile.cc
   src/frontends/hugging_face.cc
@@ -29,9 +32,17 @@ ppc_library(compiler
   src/frontends/megatron_pattern.cc
   src/frontends/megatron_stages.cc
   src/frontends/megatron_vocabulary.cc
+  src/frontends/script_doubts.cc
   src/frontends/script_flags.cc
   src/frontends/shell_arithmetic.cc
+  src/frontends/shell_builtins.cc
+  src/frontends/shell_conditions.cc
+  src/frontends/shell_doubts.cc
+  src/frontends/shell_launchers.cc
+  src/frontends/shell_parser.cc
+  src/frontends/shell_parser_words.cc
   src/frontends/shell_script.cc
+  src/frontends/shell_slurm.cc
   src/frontends/shell_variables.cc
   src/frontends/shell_words.cc
   src/frontends/write_device.cc

@@ -34,8 +34,11 @@ struct Method {
   int64_t shard = 0;  // the neighbouring replicas that share out one copy; 0: all
   int optimizer_moments = 2;
   bool f32_gradients = false;
+  bool keeps_gradient_copy = false;  // in the weights' dtype, beside the sum in f32
   bool optimizer_offloaded = false;
   double optimizer_bytes = 0;  // on the device for each parameter; 0: what the above imply
+  bool weights_offloaded = false;
+  double buffer_elements = 5e8;  // in which DeepSpeed's ZeRO gathers gradients and weights
 
   bool fp8 = false;           // for the blocks' matrix products
   bool fp8_weights = false;   // Their weights are kept in no wider type.

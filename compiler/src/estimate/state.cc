@@ -43,7 +43,9 @@ class StateWriter {
       return holding.count / (method_.zero >= from_stage ? Real(holding.shards) : 1);
     };
     // In fp8 a weight also has a cast copy, and its transpose.
-    Hold(part(3) * (weight_ + (method_.fp8 && !method_.fp8_weights ? 2 : 0)) + part(2) * gradient_ +
+    Hold((method_.weights_offloaded ? 0 : part(3)) *
+             (weight_ + (method_.fp8 && !method_.fp8_weights ? 2 : 0)) +
+         part(2) * (gradient_ + (method_.keeps_gradient_copy ? weight_ : 0)) +
          part(1) * OptimizerBytes());
     Step(part(1));
     if (holding.replicas.members == 1) return;
@@ -145,11 +147,9 @@ void WriteState(const Training& training, const Parameters& parameters, bool is_
                         count / (dense + experts));
     }
   }
-  // DeepSpeed's ZeRO gathers gradients in a bucket, by default of this many.
-  constexpr double kBucket = 5e8;
   if (method.framework == Framework::kDeepSpeed && method.zero > 0) {
     const double all = Real(training.model->layers()) * dense / Real(sizes.pp);
-    writer.AddTransient(std::min(kBucket, all) * training.Width());
+    writer.AddTransient(std::min(method.buffer_elements, all) * training.Width());
   }
 }
 

@@ -1,98 +1,39 @@
-// DeepSpeed's config. Each top-level key is read, known to be harmless, or listed.
+// DeepSpeed's config: its batch sizes, axes, precision and recomputation.
 #include <fmt/format.h>
 
-#include <algorithm>
-
-#include "frontends/facts.h"
-#include "frontends/hjson.h"
-#include "ppc/schemas/text.h"
+#include "frontends/deepspeed_reader.h"
+#include "frontends/file_kind.h"
 
 namespace ppc::importer {
 namespace {
 
-constexpr std::string_view kReadKeys[] = {"train_batch_size",
-                                          "train_micro_batch_size_per_gpu",
-                                          "gradient_accumulation_steps",
-                                          "fp16",
-                                          "bf16",
-                                          "bfloat16",
-                                          "zero_optimization",
-                                          "dataloader_drop_last",
-                                          "pipeline",
-                                          "optimizer",
-                                          "elasticity",
-                                          "data_types"};
-
-// These change no tensor's type and no rank's order of communication.
-constexpr std::string_view kHarmlessKeys[] = {"aio",
-                                              "autotuning",
-                                              "checkpoint",
-                                              "comet",
-                                              "comms_logger",
-                                              "csv_monitor",
-                                              "disable_allgather",
-                                              "dump_state",
-                                              "flops_profiler",
-                                              "gradient_clipping",
-                                              "gradient_predivide_factor",
-                                              "memory_breakdown",
-                                              "nebula",
-                                              "prescale_gradients",
-                                              "scheduler",
-                                              "steps_per_print",
-                                              "tensorboard",
-                                              "timers",
-                                              "wall_clock_breakdown",
-                                              "wandb",
-                                              "zero_allow_untested_optimizer",
-                                              "zero_force_ds_cpu_optimizer"};
-
-struct Consequence {
-  std::string_view key;
-  std::string_view text;
-};
-constexpr Consequence kConsequences[] = {
-    {"activation_checkpointing",
-     "it only tunes recomputation that the model's code asks for; give --recompute if it does"},
-    {"amp", "tensors keep the dtype of the weights here"},
-    {"torch_autocast", "tensors keep the dtype of the weights here"},
-    {"communication_data_type", "gradients are reduced in their own dtype here"},
-    {"compression_training", "layers and dtypes do not change during training here"},
-    {"curriculum_learning",
-     "the sequence length is fixed here; if it changes, DeepSpeed's pipeline needs "
-     "reset_activation_shape()"},
-    {"data_efficiency", "the sequence length and the batch size are fixed here"},
-    {"progressive_layer_drop", "every layer runs in every step here"},
-    {"sequence_parallel_size", "give the axis with --context"},
-    {"sparse_attention", "costs are those of dense attention"},
-    {"sparse_gradients", "gradients are dense here"},
-    {"tensor_parallel", "give the axis with --tensor"},
-};
-
-class DeepSpeedConfig {
+class SizeReader : DeepSpeedReader {
  public:
-  DeepSpeedConfig(const std::string& path, Importer& importer)
-      : config_(ReadHjson(path)), importer_(importer), facts_(importer.facts) {}
+  using DeepSpeedReader::DeepSpeedReader;
 
   void Read() {
     ReadBatch();
+    ReadAxes();
     ReadPrecision();
-    ReadZero();
-    ReadOptimizer();
     ReadPipeline();
+    ReadRecomputation();
     if (const auto drop = config_.Boolean("dataloader_drop_last"); drop && !facts_.last_batch)
       facts_.last_batch = *drop ? v1::Dataset::DROP : v1::Dataset::KEEP;
-    for (const Value& member : config_.members) ListIfNotModelled(member);
   }
 
  private:
-  const Location& Where(std::string_view path) const { return config_.Find(path)->where; }
-
   void Learn(Fact& fact, std::string_view path) {
     if (const auto value = config_.Integer(path)) importer_.Learn(fact, *value, Where(path));
   }
 
   void ReadBatch() {
+    if (!config_.Boolean("managed_gradient_accumulation").value_or(true) &&
+        !facts_.accumulation.from_option) {
+      Refuse(Where("managed_gradient_accumulation"),
+             "with `managed_gradient_accumulation` off, the training's code decides how many "
+             "microbatches a step has",
+             "give that number with --accumulation");
+    }
     if (!config_.Boolean("elasticity.enabled").value_or(false)) {
       Learn(facts_.global_batch, "train_batch_size");
       Learn(facts_.micro_batch, "train_micro_batch_size_per_gpu");
@@ -107,54 +48,53 @@ class DeepSpeedConfig {
     }
   }
 
+  void ReadAxes() {
+    if (constexpr std::string_view kAutoTensor = "tensor_parallel.autotp_size";
+        config_.Integer(kAutoTensor, 0).value_or(0) > 1) {
+      Unestimated(kAutoTensor, "AutoTP chooses the weights that it divides");
+      Learn(facts_.tensor, kAutoTensor);
+    }
+    if (config_.Integer("sequence_parallel_size").value_or(1) > 1) {
+      Learn(facts_.context, "sequence_parallel_size");
+      importer_.NotModelled(Where("sequence_parallel_size"),
+                            "the estimated step has a ring where Ulysses has all-to-alls");
+    }
+    const int64_t data = Replicas() / facts_.context.Or(1);
+    if (data > 0 && config_.Integer("data_parallel_size").value_or(data) != data) {
+      Refuse(Where("data_parallel_size"),
+             fmt::format("`data_parallel_size` is {}, but the cluster and the other axes leave {}",
+                         *config_.Integer("data_parallel_size"), data),
+             "correct it, or --nodes and --devices-per-node", Code::kBatchMismatch);
+    }
+    if (constexpr std::string_view kOrder = "use_data_before_expert_parallelism";
+        config_.Boolean(kOrder).value_or(false) && facts_.expert.value > 1)
+      importer_.NotModelled(Where(kOrder),
+                            "the estimated step has an expert group's ranks side by side");
+  }
+
   void ReadPrecision() {
-    for (const auto& [key, dtype] : {std::pair{"fp16.enabled", v1::F16},
-                                     {"bf16.enabled", v1::BF16},
-                                     {"bfloat16.enabled", v1::BF16}}) {
-      if (config_.Boolean(key).value_or(false)) importer_.Learn(facts_.dtype, dtype, Where(key));
+    const std::string bf16 = config_.Find("bf16") == nullptr ? "bfloat16" : "bf16";
+    std::vector<std::pair<const Value*, v1::DType>> open;
+    for (const auto& [key, dtype] : {std::pair{std::string("fp16"), v1::F16}, {bf16, v1::BF16}}) {
+      if (config_.Boolean(key + ".enabled").value_or(false))
+        importer_.Learn(facts_.dtype, dtype, Where(key + ".enabled"));
+      if (const Value* value = Auto(key, "enabled")) open.emplace_back(value, dtype);
     }
-    const auto accumulator = config_.String("data_types.grad_accum_dtype");
-    // With a pipeline, DeepSpeed's optimizer for bf16 accumulates in f32.
-    facts_.method.f32_gradients |=
-        accumulator ? *accumulator == "fp32" : facts_.dtype.value == v1::BF16;
-  }
-
-  void ReadZero() {
-    const Value* zero = config_.Find("zero_optimization");
-    if (zero == nullptr) return;
-    if (zero->kind == Value::Kind::kBool) {  // the old form
-      facts_.method.zero = zero->text == "true" ? 1 : 0;
-      return;
+    if (facts_.dtype || open.empty()) return;
+    if (HasDeclaredLayers(importer_))
+      return importer_.Assume(
+          "the layers keep their dtypes, since the precision is \"auto\" (--dtype)");
+    const auto& [key, dtype] = open[0];
+    if (open.size() > 1 || facts_.saved_dtype.value != dtype) {
+      Refuse(key->where,
+             fmt::format("{} is \"auto\", so the training's arguments choose the precision",
+                         key->where.label),
+             "give it with --dtype bf16, f16 or f32");
     }
-    const int64_t stage = zero->Integer("stage", 0).value_or(0);
-    if (stage > 3)
-      Refuse(Where("zero_optimization.stage"), fmt::format("there is no ZeRO stage {}", stage),
-             "give 0, 1, 2 or 3");
-    facts_.method.zero = std::max(facts_.method.zero, static_cast<int>(stage));
-    facts_.method.optimizer_offloaded =
-        stage > 0 && (zero->String("offload_optimizer.device").value_or("none") != "none" ||
-                      zero->Boolean("cpu_offload").value_or(false));
-    if (zero->String("offload_param.device").value_or("none") != "none")
-      importer_.NotModelled(Where("zero_optimization.offload_param"),
-                            "weights count as on the device");
-    if (stage == 0) return;
-    const Location& where = Where("zero_optimization.stage");
-    importer_.NotModelled(where, "ZeRO's own collectives and their buffers are not in the plan");
-    if (stage < 2 || facts_.pipeline.value < 2) return;
-    importer_.result.diagnostics
-        .Warning(Code::kBadInput,
-                 fmt::format("DeepSpeed refuses ZeRO stage {} with a pipeline", stage))
-        .At(where)
-        .Help("use stage 0 or 1, or no pipeline");
-  }
-
-  void ReadOptimizer() {
-    std::string type = config_.String("optimizer.type").value_or("");
-    std::ranges::transform(type, type.begin(), [](unsigned char c) { return std::tolower(c); });
-    if (type == "sgd" || type == "lion" || type == "adagrad") facts_.method.optimizer_moments = 1;
-    if (type.starts_with("onebit") || type.starts_with("zeroone"))
-      importer_.NotModelled(Where("optimizer.type"),
-                            "its compressed collectives are not in the plan");
+    importer_.Learn(facts_.dtype, dtype, key->where);
+    importer_.Assume(fmt::format(
+        "{} is on, since it is \"auto\" and `{}` has the weights in that dtype (--dtype)",
+        key->where.label, facts_.saved_dtype.where.file));
   }
 
   void ReadPipeline() {
@@ -164,49 +104,54 @@ class DeepSpeedConfig {
                               "DeepSpeed ignores it too, and takes PipelineModule's arguments; "
                               "give --stages and --layers-per-stage");
     }
-    constexpr std::string_view kInterval = "pipeline.activation_checkpoint_interval";
-    const int64_t interval = config_.Integer(kInterval, 0).value_or(0);
-    if (interval > 0) facts_.method.recompute.blocks = estimate::Recomputation::kAll;
-    if (interval > 1)
-      importer_.NotModelled(Where(kInterval), "each layer is recomputed by itself here");
-    if (facts_.tensor.value > 1 && facts_.pipeline.value > 1 &&
+    if (config_.Integer("pipeline.stages").value_or(1) > 1 && !facts_.pipeline) {
+      Refuse(
+          Where("pipeline.stages"),
+          "DeepSpeed ignores `pipeline.stages`, so ppc cannot tell whether the job has a pipeline",
+          "give PipelineModule's num_stages with --stages");
+    }
+    if (facts_.tensor.value > 1 && has_pipeline_ &&
         config_.Boolean("pipeline.pipe_partitioned").value_or(true)) {
       importer_.NotModelled({.file = config_.where.file, .label = "`pipeline.pipe_partitioned`"},
                             "messages between stages are not split over the tensor axis here");
     }
   }
 
-  void ListIfNotModelled(const Value& member) {
-    if (std::ranges::count(kReadKeys, member.key) > 0 ||
-        std::ranges::count(kHarmlessKeys, member.key) > 0)
-      return;
-    const auto is_off = [](const Value& each) {
-      return each.key == "enabled" && each.text == "false";
-    };
-    const auto* known = std::ranges::find(kConsequences, member.key, &Consequence::key);
-    if (known != std::end(kConsequences)) {
-      if (member.kind != Value::Kind::kNull && member.text != "false" &&
-          std::ranges::none_of(member.members, is_off))
-        importer_.NotModelled(member.where, std::string(known->text));
+  void ReadRecomputation() {
+    constexpr std::string_view kInterval = "pipeline.activation_checkpoint_interval";
+    const int64_t interval = config_.Integer(kInterval, 0).value_or(0);
+    if (interval > 0 && has_pipeline_) {
+      method_.recompute.blocks = estimate::Recomputation::kAll;
+      if (interval > 1) Unestimated(kInterval, "it recomputes several layers at once");
+    }
+    const bool recomputes = importer_.request.recompute || method_.recompute.blocks > 0;
+    if (!recomputes) {
+      if (interval > 0)
+        importer_.NotModelled(
+            Where(kInterval),
+            "only a PipelineModule heeds it; give --recompute if the model is one");
+      if (config_.Find("activation_checkpointing") != nullptr)
+        importer_.NotModelled(Where("activation_checkpointing"),
+                              "it only tunes recomputation that the model's code asks for; give "
+                              "--recompute if it does");
       return;
     }
-    const std::string closest =
-        Closest(member.key, std::vector<std::string>(std::begin(kReadKeys), std::end(kReadKeys)));
-    importer_.NotModelled(
-        member.where, closest.empty()
-                          ? "ppc does not read this key"
-                          : fmt::format("ppc does not read this key; did you mean `{}`?", closest));
+    if (constexpr std::string_view kOnHost = "activation_checkpointing.cpu_checkpointing";
+        config_.Boolean(kOnHost).value_or(false))
+      Unestimated(kOnHost, "it keeps the inputs of recomputed layers on the host");
+    if (constexpr std::string_view kDivided = "activation_checkpointing.partition_activations";
+        config_.Boolean(kDivided).value_or(false) && facts_.tensor.value > 1)
+      Unestimated(kDivided, "it divides the inputs of recomputed layers over the tensor axis");
   }
-
-  const Value config_;
-  Importer& importer_;
-  Facts& facts_;
 };
 
 }  // namespace
 
 void ReadDeepSpeedConfig(const std::string& path, Importer& importer) {
-  DeepSpeedConfig(path, importer).Read();
+  const Value config = RequireDeepSpeedConfig(path);
+  CheckDeepSpeedKeys(config, importer);
+  SizeReader(config, importer).Read();
+  ReadDeepSpeedOptimizer(config, importer);
 }
 
 }  // namespace ppc::importer

@@ -11,12 +11,25 @@ namespace ppc::importer {
 MegatronJob::MegatronJob(ScriptFlags flags, bool is_log, Importer& importer)
     : importer(importer), facts(importer.facts), flags_(std::move(flags)), is_log_(is_log) {
   for (const std::string& name : flags_.Unread()) names_.insert(name);
+  for (const auto& [fact, name] : {std::pair{&facts.nodes, "nnodes"},
+                                   {&facts.devices_per_node, "nproc-per-node"},
+                                   {&facts.pipeline, "pipeline-model-parallel-size"},
+                                   {&facts.tensor, "tensor-model-parallel-size"},
+                                   {&facts.context, "context-parallel-size"},
+                                   {&facts.expert, "expert-model-parallel-size"},
+                                   {&facts.micro_batch, "micro-batch-size"},
+                                   {&facts.global_batch, "global-batch-size"},
+                                   {&facts.samples, "train-samples"},
+                                   {&facts.sequence_length, "seq-length"}}) {
+    if (fact->from_option) flags_.Spare(name);
+  }
   std::vector<std::string> listed;
   for (std::string name : importer.request.ignored_flags) {
     name.erase(0, name.find_first_not_of('-'));
     std::ranges::replace(name, '_', '-');
     if (names_.erase(name) == 0) continue;
     ignored_.insert(name);
+    flags_.Spare(name);
     listed.push_back("--" + name);
   }
   if (!listed.empty())

@@ -1,71 +1,53 @@
+// Finds the training's command in a script, and its flags.
 #include "frontends/script_flags.h"
 
 #include <fmt/format.h>
 
 #include <filesystem>
-#include <set>
 
+#include "frontends/file_kind.h"
+#include "frontends/shell_slurm.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc::importer {
 namespace {
 
-using Words = std::vector<ShellText>;
-
-bool IsFlag(const ShellText& word) {
-  return word.size() > 2 && word[0].c == '-' && word[1].c == '-';
-}
-
-// A whole command is often one quoted word, for `eval`, `bash -c` or `srun` to split again.
-Words SplitQuotedCommands(const Words& words) {
-  Words split;
-  for (const ShellText& word : words) {
-    const std::string text = Spell(word);
-    const bool holds_flags = text.starts_with("--") || text.find(" --") != std::string::npos ||
-                             text.find("\n--") != std::string::npos;
-    split.emplace_back();
-    for (const ShellChar& each : word) {
-      if (holds_flags &&
-          (std::isspace(static_cast<unsigned char>(each.c)) != 0 || each.c == '\\')) {
-        if (each.c != '\\') split.emplace_back();
-      } else if (each.c != '"' && each.c != '\'' && each.c != '\\') {
-        split.back().push_back(each);
-      }
+// Flags are often quoted with their values, and values quoted twice, for a shell that reads them
+// again.
+ShellWords Loosened(const ShellWords& words) {
+  ShellWords loose;
+  for (ShellText word : words) {
+    std::erase_if(word, [](ShellChar each) {
+      return each.doubt == 0 ? each.c == '"' || each.c == '\'' || each.c == '\\' : each.c == '\\';
+    });
+    // As in "${EARLIER}--bf16".
+    const auto known = std::ranges::find_if(word, [](ShellChar each) { return !each.opaque; });
+    if (known != word.begin() && IsFlag({known, word.end()})) word.insert(known, {.c = ' '});
+    const ShellWords pieces = SplitAtSpaces(word);
+    if (!pieces.empty() && (IsFlag(pieces[0]) || DoubtOf(word) != 0)) {
+      loose.insert(loose.end(), pieces.begin(), pieces.end());
+    } else if (!pieces.empty()) {
+      loose.push_back(std::move(word));
     }
   }
-  std::erase_if(split, [](const ShellText& word) { return word.empty(); });
-  return split;
+  return loose;
 }
 
-// Whether a command starts the training, as against `pip install --upgrade` or `mkdir --parents`.
-bool IsTraining(const Words& words) {
-  return std::ranges::any_of(words, [&](const ShellText& word) {
-    std::string text = Spell(word);
-    std::ranges::replace(text, '_', '-');
-    return IsFlag(word) &&
-           (&word == words.data() || text.find("-batch-size") != std::string::npos ||
-            text.find("-parallel-") != std::string::npos || text.starts_with("--num-layers"));
-  });
+std::string NameOf(const ShellText& flag) {
+  std::string name = Spell(flag).substr(2);
+  std::ranges::replace(name, '_', '-');
+  return name;
 }
 
-std::string SpellAll(const Words& words) {
-  std::string text;
-  for (const ShellText& word : words) text += (text.empty() ? "" : " ") + Spell(word);
-  return text;
-}
+bool IsPython(const ShellText& word) { return !IsFlag(word) && Spell(word).ends_with(".py"); }
 
-bool IsOfSlurm(const std::string& name) {
-  return name.starts_with("sbatch-") || name.starts_with("srun-");
-}
-
-// The long name of an option of Slurm that sizes the job, or nothing.
-std::string SlurmSize(const std::string& word) {
-  if (word.starts_with("-N")) return "nodes";
-  if (word.starts_with("-n")) return "ntasks";
-  for (const char* name : {"nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "gres"}) {
-    if (word.substr(0, word.find('=')) == std::string("--") + name) return name;
-  }
-  return "";
+bool IsTraining(const ShellWords& words) {
+  const bool may_hide_flags = std::ranges::any_of(words, IsPlaceholder);
+  return IsFlag(words[0]) || std::ranges::any_of(words, [&](const ShellText& word) {
+           return (IsFlag(word) && MentionsTraining(word)) ||
+                  (may_hide_flags && IsPython(word) &&
+                   BaseName(Spell(word)).starts_with("pretrain_"));
+         });
 }
 
 }  // namespace
@@ -76,95 +58,115 @@ ScriptFlags::ScriptFlags(const std::string& file_or_flags,
   const bool is_inline =
       !std::filesystem::exists(file_or_flags, absent) &&
       (file_or_flags.starts_with("--") || file_or_flags.find(" --") != std::string::npos);
-  file_ = is_inline ? "--megatron" : file_or_flags;
-  script_ = ReadShellScript(is_inline ? file_or_flags : ReadText(file_), file_, variables);
-  std::vector<Words> bare;
-  for (const Words& command : script_.commands) {
-    Words words = SplitQuotedCommands(command);
-    if (words.empty() || Spell(words[0]) == "#SBATCH" || !IsTraining(words)) continue;
+  const std::string text = is_inline ? file_or_flags : ReadText(file_or_flags);
+  if (!is_inline) RequireShellScript(file_or_flags, text);
+  script_ = ReadShellScript(text, is_inline ? "--megatron" : file_or_flags, variables);
+  FindCommands(text);
+  for (const ShellWords& directive : script_.directives) {
+    size_t at = 0;
+    AddSlurmOptions(directive, at, "sbatch-", 0);
+  }
+  RequireNoHiddenFlags();
+}
+
+ScriptFlags::ScriptFlags(std::string file, const std::vector<Listed>& flags)
+    : script_{.files = {std::move(file)}} {
+  for (const Listed& each : flags) {
+    const ShellChar at{.line = each.line};
+    Flag flag{.name = Written((each.name.starts_with("--") ? "" : "--") + each.name, at)};
+    for (const std::string& value : each.values) flag.values.push_back(Written(value, at));
+    const std::string name = NameOf(flag.name);
+    AddFlag(name, std::move(flag));
+  }
+}
+
+void ScriptFlags::FindCommands(const std::string& text) {
+  std::vector<ShellWords> bare;
+  for (const ShellCommand& command : script_.commands) {
+    ShellWords words = Loosened(command.words);
+    // A tool such as `sed` or `cp` may name the program too.
+    if (words.empty() || !IsTraining(words) ||
+        IsAmong(Spell(words[0]), {"cp", "mv", "ln", "ls", "cat", "sed", "grep", "chmod", "pkill",
+                                  "pgrep", "rsync", "scp", "git"}))
+      continue;
     if (IsFlag(words[0])) {
       bare.push_back(std::move(words));
       continue;
     }
-    training_lines_.push_back(words[0][0].line);
-    AddCommand(words, static_cast<int>(training_lines_.size()));
+    trainings_.push_back({words[0][0], command.condition});
+    AddCommand(words, static_cast<int>(trainings_.size()));
   }
-  if (!bare.empty() && !training_lines_.empty()) {
+  if (!bare.empty() && !trainings_.empty()) {
     const ShellText& first = bare[0][0];
-    Refuse({file_, first[0].line, 1},
+    Refuse(script_.Place(first[0]),
            fmt::format("{} starts a command of its own, so the training never gets it",
                        Quoted(Spell(first))),
            "end the line before it with `\\`, and put no comment or blank line between them");
   }
   // In a file of bare flags, all lines are one command.
-  for (const Words& words : bare) AddCommand(words, 0);
+  for (const ShellWords& words : bare) AddCommand(words, 0);
+  if (!flags_.empty() || !strays_.empty()) return;
+  if (script_.exit) {
+    Refuse(script_.Place(*script_.exit), "the script exits here, before it starts a training",
+           "give the variables or the arguments that it checks with --set");
+  }
   // A file that only sets variables, for another to use.
-  for (const Words& variable : flags_.empty() ? script_.unused : std::vector<Words>())
-    AddCommand(SplitQuotedCommands(variable), 0);
-  if (flags_.empty())
-    Refuse(
-        {file_}, fmt::format("`{}` has no flags of Megatron", file_),
-        "give the script that has flags such as --num-layers, or the flags themselves in quotes");
-  for (const Words& command : script_.commands) {
-    if (Spell(command[0]) == "#SBATCH") AddCommand(command, 0);
+  const bool is_complete = text.find(".py") == std::string::npos ||
+                           std::ranges::any_of(script_.unused, [](const ShellWords& words) {
+                             return std::ranges::any_of(words, IsPython);
+                           });
+  for (int command = 0; const ShellWords& words : script_.unused) {
+    if (is_complete && std::ranges::any_of(words, IsFlag)) AddCommand(Loosened(words), --command);
   }
+  if (!flags_.empty()) return;
+  Refuse({script_.files[0]},
+         fmt::format("`{}` has no flags of Megatron in any command that it runs", script_.files[0]),
+         "give the script that has flags such as --num-layers, or the flags themselves in quotes");
 }
 
-ScriptFlags::ScriptFlags(std::string file, const std::vector<Listed>& flags)
-    : file_(std::move(file)) {
-  for (const Listed& each : flags) {
-    const auto written = [&](const std::string& text) {
-      ShellText word;
-      for (const char c : text) word.push_back({.c = c, .line = each.line});
-      return word;
-    };
-    std::string name = each.name.substr(each.name.starts_with("--") ? 2 : 0);
-    std::ranges::replace(name, '_', '-');
-    Flag flag{.name = written("--" + name)};
-    for (const std::string& value : each.values)
-      (flag.values.empty() ? flag.values : flag.more).push_back(written(value));
-    AddFlag(name, std::move(flag));
+void ScriptFlags::AddCommand(const ShellWords& words, int command) {
+  std::optional<Flag> flag;
+  const auto finish = [&] {
+    if (flag) AddFlag(NameOf(flag->name), *flag);
+    flag.reset();
+  };
+  bool in_program = false;
+  for (size_t at = 0; at < words.size();) {
+    const ShellText& word = words[at++];
+    if (IsFlag(word)) {
+      finish();
+      const auto end = std::ranges::find(word, '=', &ShellChar::c);
+      flag = {.name = {word.begin(), end}, .command = command};
+      if (end != word.end() && end + 1 != word.end())
+        flag->values.emplace_back(end + 1, word.end());
+    } else if (!in_program && Spell(word) == "-np") {  // of mpirun
+      finish();
+      flag = {.name = Written("--np", word[0]), .command = command};
+    } else if (!in_program && IsSlurmCommand(word)) {
+      finish();
+      AddSlurmOptions(words, at, "srun-", command);
+    } else if (!in_program && IsPython(word)) {
+      finish();
+      in_program = true;
+      if (program_.empty()) program_ = BaseName(Spell(word));
+    } else {
+      AddIfStray(word, flag && flag->values.empty() ? NameOf(flag->name) : "");
+      if (flag) flag->values.push_back(word);
+    }
   }
+  finish();
 }
 
-void ScriptFlags::AddCommand(const Words& words, int command) {
-  if (words.empty()) return;
-  std::string slurm = Spell(words[0]) == "#SBATCH" ? "sbatch-" : "";
-  for (size_t at = 0; at < words.size(); ++at) {
-    const ShellText& word = words[at];
-    const std::string text = Spell(word);
-    if (command > 0 && program_.empty() && !IsFlag(word) && text.ends_with(".py"))
-      program_ = std::filesystem::path(text).filename();
-    const std::string size = slurm.empty() ? "" : SlurmSize(text);
-    if (!IsFlag(word) && size.empty()) {
-      if (DoubtOf(word) != 0 && word[0].c == '$' && text.find('/') == std::string::npos)
-        strays_.push_back(word);
-      // The options of srun end at the program, which is not the value of a short option.
-      if (text == "srun" || text.ends_with("/srun")) {
-        slurm = "srun-";
-      } else if (slurm == "srun-" && text[0] != '-' &&
-                 (words[at - 1].size() != 2 || words[at - 1][0].c != '-')) {
-        slurm.clear();
-      }
+void ScriptFlags::AddSlurmOptions(const ShellWords& words, size_t& at, const std::string& prefix,
+                                  int command) {
+  for (SlurmOption& option : ReadSlurmOptions(words, at)) {
+    if (option.name.empty()) {
+      AddIfStray(option.written, "");
       continue;
     }
-    const auto name_end =
-        IsFlag(word) ? std::ranges::find(word, '=', &ShellChar::c) : word.begin() + 2;
-    Flag flag{.name = {word.begin(), name_end}, .command = command};
-    if (name_end != word.end()) {
-      flag.values.emplace_back(name_end + (name_end->c == '=' ? 1 : 0), word.end());
-    } else if (at + 1 < words.size() && !IsFlag(words[at + 1]) &&
-               (slurm.empty() || words[at + 1][0].c != '-')) {
-      flag.values.push_back(words[at + 1]);
-      for (size_t next = at + 2; next < words.size() && !IsFlag(words[next]); ++next)
-        flag.more.push_back(words[next]);
-      // After a switch of the launcher, such as --standalone, comes the program.
-      if (!Spell(words[at + 1]).ends_with(".py")) ++at;
-    }
-    if (slurm == "sbatch-" && size.empty()) continue;
-    std::string name = size.empty() ? Spell(flag.name).substr(2) : slurm + size;
-    std::ranges::replace(name, '_', '-');
-    AddFlag(name, std::move(flag));
+    Flag flag{.name = std::move(option.written), .command = command};
+    if (!option.value.empty()) flag.values.push_back(std::move(option.value));
+    AddFlag(prefix + option.name, std::move(flag));
   }
 }
 
@@ -172,59 +174,42 @@ void ScriptFlags::AddCommand(const Words& words, int command) {
 void ScriptFlags::AddFlag(const std::string& name, Flag flag) {
   if (const auto earlier = flags_.find(name); earlier != flags_.end()) {
     Flag& other = earlier->second;
-    const bool differs =
-        other.command != flag.command && SpellAll(other.values) != SpellAll(flag.values);
-    flag.conflicting_line = differs ? other.name[0].line : other.conflicting_line;
+    flag.conflict = other.conflict;
     flag.commands = std::move(other.commands);
+    if (other.command != flag.command) {
+      // A value in doubt stays, so that its variable is asked for.
+      if (DoubtOf(other.name) != 0 || (!other.values.empty() && DoubtOf(other.values[0]) != 0)) {
+        std::swap(flag.name, other.name);
+        std::swap(flag.values, other.values);
+      }
+      const auto certain = [](ShellWords values) {
+        std::erase_if(values, IsPlaceholder);
+        return Spell(JoinWithSpaces(values));
+      };
+      if (certain(other.values) != certain(flag.values)) flag.conflict = other.name[0];
+    }
   }
   flag.commands.insert(flag.command);
   flags_[name] = std::move(flag);
 }
 
+// With a known part, as in $DIR/data, a word is a value.
+void ScriptFlags::AddIfStray(const ShellText& word, const std::string& after) {
+  if (IsPlaceholder(word) || (word.size() > 1 && word[0].c == '-' && word[1].opaque))
+    strays_.push_back({word, after});
+}
+
 Location ScriptFlags::Where(const std::string& name) const {
   const auto found = flags_.find(name);
-  if (found == flags_.end()) return {.file = file_, .label = fmt::format("`--{}`", name)};
-  return {file_, found->second.name[0].line, 1, Quoted(Spell(found->second.name))};
+  if (found == flags_.end())
+    return {.file = script_.files[0], .label = fmt::format("`--{}`", name)};
+  return script_.Place(found->second.name[0], Quoted(Spell(found->second.name)));
 }
 
-const ScriptFlags::Flag* ScriptFlags::Certain(const std::string& name) {
-  const auto found = flags_.find(name);
-  if (found == flags_.end()) return nullptr;
-  Flag& flag = found->second;
-  flag.read = true;
-  const Location where = Where(name);
-  if (flag.conflicting_line != 0) {
-    Refuse(where,
-           fmt::format("{} has another value in the command on line {}", where.label,
-                       flag.conflicting_line),
-           "keep only the command to check, or give its flags in a file of their own");
-  }
-  for (int command = 1; flag.command != 0 && command <= std::ssize(training_lines_); ++command) {
-    if (flag.commands.contains(command)) continue;
-    Refuse(where,
-           fmt::format("{} is missing from the command on line {}, and ppc cannot tell which "
-                       "command is the job",
-                       where.label, training_lines_[command - 1]),
-           "keep only the command to check, or give its flags in a file of their own");
-  }
-  int doubt = DoubtOf(flag.name);
-  for (const ShellText& value : flag.values) {
-    if (doubt == 0 && flag.needed) doubt = DoubtOf(value);
-  }
-  if (doubt == 0) return &flag;
-  const Doubt& why = script_.doubts[doubt];
-  Refuse(
-      where, fmt::format("{} is not known without running the script: {}", where.label, why.reason),
-      why.variable.empty()
-          ? "write the value in its place, or give the variable that holds it with --set NAME=VALUE"
-          : fmt::format("give it with --set {}=VALUE", why.variable));
-}
-
-bool ScriptFlags::Has(const std::string& name) { return Certain(name) != nullptr; }
+bool ScriptFlags::Has(const std::string& name) { return Certain(name, 0) != nullptr; }
 
 std::optional<std::string> ScriptFlags::Text(const std::string& name) {
-  if (flags_.contains(name)) flags_[name].needed = true;
-  const Flag* flag = Certain(name);
+  const Flag* flag = Certain(name, 1);
   if (flag == nullptr) return std::nullopt;
   if (flag->values.empty())
     Refuse(Where(name), Where(name).label + " has no value",
@@ -248,12 +233,10 @@ std::optional<int64_t> ScriptFlags::Integer(const std::string& name, int64_t lea
 
 std::vector<std::string> ScriptFlags::Values(const std::string& name) {
   if (!flags_.contains(name)) return {};
-  Flag& flag = flags_[name];
-  flag.needed = true;
-  flag.values.insert(flag.values.end(), flag.more.begin(), flag.more.end());
-  flag.more.clear();
+  ShellWords& words = flags_[name].values;
+  if (words.size() > 1 && Spell(words.back()) == "$@") words.pop_back();  // It is assumed empty.
   std::vector<std::string> values;
-  for (const ShellText& value : Certain(name)->values) values.push_back(Spell(value));
+  for (const ShellText& value : Certain(name, words.size())->values) values.push_back(Spell(value));
   return values;
 }
 
@@ -263,29 +246,6 @@ std::vector<std::string> ScriptFlags::Unread() const {
     if (!flag.read && !IsOfSlurm(name)) names.push_back(name);
   }
   return names;
-}
-
-void ScriptFlags::ListDoubts(Importer& importer) const {
-  for (const Unfollowed& each : script_.unfollowed)
-    importer.NotModelled({file_, each.line, 1, each.label}, each.consequence);
-  for (const ShellText& word : strays_) {
-    importer.NotModelled({file_, word[0].line, 1, Quoted(Spell(word))},
-                         "it may hold further flags, but " + script_.doubts[DoubtOf(word)].reason);
-  }
-  std::vector<std::string> left;
-  for (const auto& [name, flag] : flags_) {
-    if (!flag.values.empty() && DoubtOf(flag.values[0]) != 0 && !IsOfSlurm(name))
-      left.push_back(fmt::format("--{} {}", name, Spell(flag.values[0])));
-  }
-  if (!left.empty())
-    importer.NotModelled({.file = file_, .label = "left as shell variables"},
-                         JoinWords(left, "and"));
-  std::vector<std::string> defaulted;
-  for (const std::string& name : std::set(script_.defaulted.begin(), script_.defaulted.end()))
-    defaulted.push_back("$" + name);
-  if (!defaulted.empty())
-    importer.Assume(
-        fmt::format("the script's defaults hold for {} (--set)", JoinWords(defaulted, "and")));
 }
 
 }  // namespace ppc::importer

@@ -8,13 +8,13 @@
 #include <vector>
 
 #include "frontends/facts.h"
-#include "frontends/shell_text.h"
+#include "frontends/shell_script.h"
 
 namespace ppc::importer {
 
 // Names are without the leading dashes, and with `-` for `_`. A call that needs a flag whose value
-// is not certain throws ppc::Error, and names the variable. Slurm's options start with `sbatch-`
-// or `srun-`.
+// is not certain throws ppc::Error, and names all the variables that are missing. Slurm's options
+// start with `sbatch-` or `srun-`.
 class ScriptFlags {
  public:
   // `file_or_flags` is a path, unless it starts with a dash or has a space and a flag.
@@ -38,33 +38,57 @@ class ScriptFlags {
   // The flag's place, or the file's if it is absent.
   Location Where(const std::string& name) const;
 
+  // An option stands in for this flag, so its variables are not asked for with those of others.
+  void Spare(const std::string& name);
   // The flags that no call above asked for.
   std::vector<std::string> Unread() const;
-  // Lists what is left as a variable, and the defaults that were taken.
+  // Lists what was assumed of the script, and what it left unread.
   void ListDoubts(Importer& importer) const;
 
  private:
   struct Flag {
     ShellText name;
-    std::vector<ShellText> values;
-    std::vector<ShellText> more;  // the words after the first value
+    ShellWords values;
     int command = 0;
-    std::set<int> commands;    // all that have it
-    int conflicting_line = 0;  // where another command gives it another value
+    std::set<int> commands;             // all that have it
+    std::optional<ShellChar> conflict;  // where another command gives it another value
     bool read = false;
-    bool needed = false;
+    size_t needed = 0;    // how many of its values
+    bool spared = false;  // The import goes on without it.
+  };
+  // A word in doubt that may hold further flags.
+  struct Stray {
+    ShellText word;
+    std::string after;  // the flag whose first value it may be instead
+  };
+  struct Training {
+    ShellChar at;
+    int condition = 0;
   };
 
-  void AddCommand(const std::vector<ShellText>& words, int command);
+  void FindCommands(const std::string& text);
+  void AddCommand(const ShellWords& words, int command);
+  void AddSlurmOptions(const ShellWords& words, size_t& at, const std::string& prefix, int command);
   void AddFlag(const std::string& name, Flag flag);
-  const Flag* Certain(const std::string& name);
+  void AddIfStray(const ShellText& word, const std::string& after);
 
-  std::string file_;
-  std::string program_;
+  // In script_doubts.cc.
+  const Flag* Certain(const std::string& name, size_t needed);
+  void RequireOneCommand(const std::string& name, const Flag& flag) const;
+  bool IsValue(const Stray& stray) const;
+  void RequireNoHiddenFlags();
+  [[noreturn]] void AskFor(const Location& where, const std::string& fault, int doubt) const;
+
   ShellScript script_;
+  std::string program_;
   std::map<std::string, Flag> flags_;
-  std::vector<int> training_lines_;  // of command 1, 2 and so on; 0 is for flags of no command
-  std::vector<ShellText> strays_;    // words in doubt that may hold further flags
+  std::vector<Training> trainings_;  // command 1, 2 and so on; the others are of no program
+  std::vector<Stray> strays_;
 };
+
+// Whether ScriptFlags has this name for an option of Slurm.
+inline bool IsOfSlurm(const std::string& name) {
+  return name.starts_with("sbatch-") || name.starts_with("srun-");
+}
 
 }  // namespace ppc::importer

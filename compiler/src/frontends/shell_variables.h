@@ -1,68 +1,85 @@
-// A script's variables, and how sure their values are, given the blocks in which they were set.
+// A script's variables, on the paths that it may have taken so far.
 #pragma once
 
-#include <cstdint>
 #include <map>
-#include <optional>
-#include <set>
+#include <memory>
 #include <string>
 #include <vector>
 
-#include "frontends/shell_cursor.h"
+#include "frontends/shell_script.h"
 
-namespace ppc::importer {
+namespace ppc::importer::shell {
 
-// The names that arithmetic, or else shell code, may assign to.
-std::vector<std::string> AssignedIn(std::string_view text, bool arithmetic);
-
-class ShellVariables {
- public:
-  enum class Block : uint8_t { kBranch, kSubshell, kFunction };
-  using Saved = std::map<std::string, std::optional<ShellText>>;
-
-  // Doubts, and lines that are not followed, go into `script`.
-  ShellVariables(const ShellCursor& cursor, const std::map<std::string, std::string>& given,
-                 ShellScript& script);
-
-  // Null if it is not set. Unlike ValueOf, this does not count as a use.
-  const ShellText* Find(const std::string& name) const;
-  ShellText ValueOf(const std::string& name);
-  // In a branch, what is added to a variable is in doubt, and so is what would be replaced.
-  void Assign(const std::string& name, ShellText value);
-  // Keeps a variable's text, so that the flags in it are refused and not lost.
-  void Distrust(const std::string& name, const std::string& cause);
-  void Restore(Saved& saved);
-  void ListUnused();
-
-  int AddDoubt(std::string variable, std::string reason);
-  ShellText Unknown(const std::string& variable, std::string reason);
-  // Counts what it copies, since a few lines can double a value without end.
-  void Append(ShellText& text, const ShellText& more);
-
-  void Open(Block block);
-  void Close();
-  bool InSubshell() const { return !blocks_.empty() && blocks_.back() == Block::kSubshell; }
-  // The next block is that of a function.
-  void ExpectFunctionBody() { body_follows_ = true; }
-  // Whether this command follows && or ||.
-  void set_after_test(bool after_test) { after_test_ = after_test; }
-
- private:
-  // Why an assignment here may not be the one that counts, or nothing.
-  std::string WhyUncertain(const std::string& name);
-
-  const ShellCursor& cursor_;
-  const std::map<std::string, std::string>& given_;
-  ShellScript& script_;
-  size_t copied_ = 0;
-  std::vector<Block> blocks_;  // those that are open
-  int functions_ = 0;          // among them
-  bool body_follows_ = false;
-  bool after_test_ = false;
-  std::map<std::string, ShellText> variables_;
-  std::set<std::string> used_;
-  std::map<std::string, int> set_in_function_;  // to the line; any later call may set it again
-  std::set<std::string> read_in_function_;
+struct Variable {
+  ShellWords items;               // one, unless it is an array
+  std::vector<std::string> keys;  // of the items of an associative array
+  bool is_array = false;
+  bool has_keys = false;
+  int order = 0;  // a doubt of which item stands where
 };
 
-}  // namespace ppc::importer
+// The variables on one path. A copy is cheap.
+struct State {
+  std::map<std::string, std::shared_ptr<const Variable>> variables;  // The arguments are "@".
+  int unread = 0;  // the doubt from code that may have set any variable
+  bool live = true;
+};
+
+// The paths that left early, by the end of a branch, a `break` or a `return`.
+struct Paths {
+  State state{.live = false};
+  int condition = 0;
+};
+
+class Variables {
+ public:
+  Variables(const std::map<std::string, std::string>& given, ShellScript& script);
+
+  // Null if it is not set.
+  const Variable* Find(const std::string& name) const;
+  // A placeholder for a variable that is not set.
+  Variable Get(const std::string& name);
+  // Of a scalar, or of an argument by its number.
+  ShellText Value(const std::string& name);
+  bool IsGiven(const std::string& name) const { return given_.contains(name); }
+  // These leave a given variable as it is.
+  void Assign(const std::string& name, Variable variable);
+  void Assign(const std::string& name, ShellText value);
+  void Put(const std::string& name, Variable variable);  // This does not.
+  // Keeps a variable's text, so that the flags in it are refused and not lost.
+  void Distrust(const std::string& name, Doubt why);
+  void DistrustAll(const Doubt& why);
+  // Whether this stands for the arguments that nobody gave.
+  static bool IsFurtherArguments(const ShellText& item);
+
+  // The present path joins `paths`, and ends.
+  void Leave(Paths& paths, int condition);
+  // The present path goes on as one with `paths`.
+  void Resume(Paths paths);
+  size_t CountDoubted() const;
+
+  // A few lines can double a value, or loop, without end. Work is in characters.
+  void Spend(size_t work);
+  ShellText Placeholder(std::string_view spelling, Doubt doubt) {
+    return script_.doubts.Placeholder(spelling, std::move(doubt), at);
+  }
+
+  State state;
+  ShellChar at;           // the command that is being followed
+  bool in_slurm = false;  // Slurm has set its variables.
+
+ private:
+  void GiveArguments();
+  Variable Unset(const std::string& name, int unread);
+  Variable Merge(const Variable& first, const Variable& second, const std::string& name,
+                 int condition);
+
+  const std::map<std::string, std::string>& given_;
+  ShellScript& script_;
+  size_t work_ = 0;
+};
+
+// The value of a formula, or a placeholder. It makes the formula's assignments.
+ShellText Calculate(const ShellText& formula, Variables& variables, ShellDoubts& doubts);
+
+}  // namespace ppc::importer::shell

@@ -2,118 +2,302 @@
 
 #include <fmt/format.h>
 
-#include "ppc/schemas/text.h"
+#include "frontends/shell_conditions.h"
 
-namespace ppc::importer {
+namespace ppc::importer::shell {
+namespace {
 
-ShellText ShellWords::ReadWord(bool is_layout) {
-  ShellText word;
-  const size_t start = cursor_.offset();
-  while (!cursor_.AtEnd() && !cursor_.SeesAny(is_layout ? " \t\n;" : " \t\n;&|()<>")) {
-    if (cursor_.TakeContinuation()) continue;
-    is_layout |= cursor_.Peek() == '=' && cursor_.Since(start).ends_with("-layout");
-    ReadPiece(word, false);
+constexpr ShellChar kKeepsWord = {.c = '\0', .quoted = true};
+
+bool IsList(const Part& part) {
+  return part.kind == Part::Kind::kVariable &&
+         (IsAmong(part.name, {"@", "*"}) || IsAmong(PlainText(part.index), {"@", "*"}));
+}
+
+ShellText Unquoted(ShellText text) {
+  for (ShellChar& each : text) each.quoted = false;
+  return text;
+}
+
+void Append(ShellText& text, std::span<const ShellChar> more) {
+  text.insert(text.end(), more.begin(), more.end());
+}
+
+}  // namespace
+
+int DoubtOfCount(const ShellWords& fields) {
+  for (const ShellText& field : fields) {
+    if (&field == &fields.back() && Variables::IsFurtherArguments(field)) break;
+    if (std::ranges::all_of(field,
+                            [](ShellChar each) { return each.doubt != 0 && !each.quoted; }) &&
+        !field.empty())
+      return field[0].doubt;
   }
-  return word;
+  return 0;
 }
 
-void ShellWords::ReadPiece(ShellText& text, bool quoted) {
-  const int start_line = cursor_.line();
-  if (cursor_.TakeContinuation()) return;
-  if (cursor_.Peek() == '$' || cursor_.Peek() == '`') {
-    const ShellText value = ReadExpansion();
-    variables_.Append(text, quoted ? value : SplitAtSpaces(value));
-  } else if (!quoted && cursor_.Take("'")) {
-    for (; !cursor_.Take("'"); text.push_back(cursor_.Next()))
-      cursor_.RequireMore(start_line, "the quote");
-  } else if (!quoted && cursor_.Take("\"")) {
-    for (; !cursor_.Take("\""); ReadPiece(text, true)) cursor_.RequireMore(start_line, "the quote");
-  } else {
-    cursor_.Take("\\");
-    text.push_back(cursor_.Next());
+ShellWords Expander::Fields(std::span<const Word> words) {
+  ShellWords fields;
+  for (const Word& word : words) {
+    bool in_word = false;
+    for (const ShellChar& each : Expand(word)) {
+      if (!each.splits && !in_word) fields.emplace_back();
+      in_word = !each.splits;
+      if (in_word && each.c != '\0') fields.back().push_back(each);
+    }
   }
+  return fields;
 }
 
-ShellText ShellWords::ReadExpansion() {
-  constexpr int kDeepest = 50;
-  if (++depth_ > kDeepest)
-    Refuse(cursor_.place(), fmt::format("expansions are nested more than {} deep", kDeepest),
-           "simplify this line");
-  ShellText value = cursor_.Take("$((")  ? ReadArithmetic()
-                    : cursor_.Take("${") ? ReadBraces()
-                    : cursor_.Take("$(") ? ReadCommandOutput('(', ')')
-                    : cursor_.Take("`")  ? ReadCommandOutput('\0', '`')
-                                         : ReadPlainVariable();
-  --depth_;
-  return value;
+ShellText Expander::Joined(const Word& word) {
+  ShellText text = Expand(word);
+  std::erase_if(text, [](ShellChar each) { return each.c == '\0'; });
+  for (ShellChar& each : text) each.splits = false;
+  return text;
 }
 
-ShellText ShellWords::ReadPlainVariable() {
-  cursor_.Next();
-  if (cursor_.SeesAny("0123456789@*#?!$"))
-    return variables_.ValueOf(std::string(1, cursor_.Next().c));
-  const std::string name = cursor_.TakeName();
-  return name.empty() ? cursor_.Literal("$") : variables_.ValueOf(name);
-}
-
-ShellText ShellWords::ReadCommandOutput(char open, char close) {
-  const int start_line = cursor_.line();
-  std::string command;
-  for (int level = 1;; command += cursor_.Next().c) {
-    cursor_.RequireMore(start_line, "the command substitution");
-    level += cursor_.Peek() == close ? -1 : cursor_.Peek() == open ? 1 : 0;
-    if (level == 0) break;
+ShellText Expander::Expand(const Word& word) {
+  const Variable* separators = variables_.Find("IFS");
+  const std::string splitting =
+      separators == nullptr ? " \t\n" : Spell(JoinWithSpaces(separators->items));
+  ShellText text;
+  for (const Part& part : word) {
+    ShellText value = part.kind == Part::Kind::kText       ? part.text
+                      : part.kind == Part::Kind::kVariable ? ExpandVariable(part)
+                      : part.kind == Part::Kind::kOutput
+                          ? Unquoted(output_of_(part.commands))
+                          : Calculate(Joined(part.operand), variables_, script_.doubts);
+    variables_.Spend(value.size() + 1);
+    for (ShellChar& each : value) {
+      each.quoted = part.quoted || (part.kind != Part::Kind::kText && each.quoted);
+      if (each.line == 0) std::tie(each.file, each.line) = std::pair(part.at.file, part.at.line);
+      if (part.kind == Part::Kind::kText) continue;
+      each.splits |= !each.quoted && !each.opaque && splitting.find(each.c) != std::string::npos;
+      if (each.doubt == 0) each.doubt = part.at.doubt;  // in text for `eval` that may not be there
+    }
+    if (part.quoted && (!IsList(part) || part.prefix == '#')) text.push_back(kKeepsWord);
+    Append(text, value);
   }
-  cursor_.Next();
-  if (Trimmed(command).starts_with('#')) return {};  // the idiom for a comment among flags
-  return cursor_.Literal(
-      "$(...)", variables_.AddDoubt("", fmt::format("it is the output of {}", Quoted(command))));
+  return text;
 }
 
-ShellText ShellWords::ReadBraces() {
-  const int start_line = cursor_.line();
-  const std::string name =
-      cursor_.SeesAny("@*") ? std::string(1, cursor_.Next().c) : cursor_.TakeName();
-  if (!cursor_.Take("[@]")) cursor_.Take("[*]");
-  if (cursor_.Take("}")) return variables_.ValueOf(name);
-  const bool if_empty = cursor_.Take(":");
-  const char operation = cursor_.Peek();
-  ShellText operand;
-  for (cursor_.Next(); !cursor_.Take("}"); ReadPiece(operand, false))
-    cursor_.RequireMore(start_line, "the `${`");
-  if (operation == '?') return variables_.ValueOf(name);
-  if (operation != '-' && operation != '=')
-    return variables_.Unknown(
-        name, fmt::format("ppc does not work out the `${{{}...}}` on line {}", name, start_line));
-  const ShellText* value = variables_.Find(name);
-  if (value != nullptr && !(if_empty && value->empty())) return variables_.ValueOf(name);
-  if (!operand.empty()) script_.defaulted.push_back(name);
-  if (operation == '=') variables_.Assign(name, operand);
+void Expander::AssumeNoFurtherArguments() {
+  script_.assumed.insert(variables_.IsGiven("1")
+                             ? "the script gets no arguments but those given with --set"
+                             : "the script gets no arguments (--set @=\"...\")");
+}
+
+ShellText Expander::NotWorkedOut(const Part& part, const ShellText& from) {
+  Doubt doubt = script_.doubts[script_.doubts.Union(from)];
+  if (doubt.reason.empty())
+    doubt.reason =
+        fmt::format("ppc does not work out the `${{{}...}}` on line {}", part.name, part.at.line);
+  if (HoldsFlags(from) || (doubt.kind == Doubt::Kind::kBranch && part.operation[0] == '/'))
+    doubt.kind = Doubt::Kind::kAnything;
+  if (doubt.kind == Doubt::Kind::kBranch) doubt.kind = Doubt::Kind::kValue;
+  return variables_.Placeholder("$" + part.name, std::move(doubt));
+}
+
+ShellText Expander::ExpandVariable(const Part& part) {
+  std::string name = part.name == "*" ? "@" : part.name;
+  if (part.prefix == '!') {
+    const ShellText target = variables_.Value(name);
+    if (IsList(part) || !part.index.empty() || DoubtOf(target) != 0 ||
+        (!IsName(Spell(target)) && !ParseInteger(Spell(target)))) {
+      ShellText unknown = Written("--", part.at);  // It may be any variable.
+      Append(unknown, target);
+      return NotWorkedOut(part, unknown);
+    }
+    name = Spell(target);
+  }
+  read.insert(name);
+  if (name == "#" || (part.prefix == '#' && IsList(part))) return CountOf(name == "#" ? "@" : name);
+  ShellText value = IsList(part) ? ExpandList(part, name) : Unquoted(Scalar(part, name));
+  if (part.prefix == '#')
+    return DoubtOf(value) == 0 ? Written(std::to_string(value.size()), part.at)
+                               : Calculate(value, variables_, script_.doubts);
+  if (part.operation.empty() || (IsList(part) && part.operation == ":")) return value;
+  if (part.operation.find_first_of("-=?+") != std::string::npos)
+    return Default(part, name, std::move(value));
+  return IsList(part) ? NotWorkedOut(part, value) : Edit(part, value);
+}
+
+ShellText Expander::CountOf(const std::string& name) {
+  const Variable variable = variables_.Get(name);
+  size_t count = variable.items.size();
+  int doubt = variable.is_array ? variable.order : DoubtOfCount(variable.items);
+  if (count > 0 && Variables::IsFurtherArguments(variable.items.back())) {
+    --count;
+    doubt = script_.doubts.Union(doubt, DoubtOfCount(variable.items));
+    if (in_loop_test || variables_.IsGiven("1")) {
+      AssumeNoFurtherArguments();
+    } else {
+      doubt = DoubtOf(variable.items.back());
+    }
+  }
+  if (doubt == 0) return Written(std::to_string(count), variables_.at);
+  Doubt why = script_.doubts[doubt];
+  why.kind = Doubt::Kind::kValue;
+  return variables_.Placeholder("$#", std::move(why));
+}
+
+// The start and the length of ${NAME:start:length}, where the first item has the number `first`.
+std::optional<std::pair<size_t, size_t>> Expander::Range(const Part& part, size_t size,
+                                                         int64_t first) {
+  const auto number = [&](const Word& word) {
+    return ParseInteger(Spell(Calculate(Joined(word), variables_, script_.doubts))).value_or(-1);
+  };
+  const int64_t start = number(part.operand);
+  const int64_t length = part.second ? number(*part.second) : INT64_MAX;
+  if (start < first || length < 0) return std::nullopt;
+  const size_t from = std::min<size_t>(start - first, size);
+  return std::pair(from, std::min<size_t>(length, size - from));
+}
+
+ShellText Expander::ExpandList(const Part& part, const std::string& name) {
+  const Variable variable = variables_.Get(name);
+  std::span<const ShellText> items = variable.items;
+  const bool is_open = !items.empty() && Variables::IsFurtherArguments(items.back());
+  if (is_open && in_loop_test) {
+    AssumeNoFurtherArguments();
+    items = items.first(items.size() - 1);
+  }
+  if (part.operation == ":") {
+    const auto range = Range(part, items.size(), name == "@" ? 1 : 0);
+    if (!range || variable.order != 0 || (is_open && part.second))
+      return NotWorkedOut(part, JoinWithSpaces(items));
+    items = is_open && range->second == 0 ? std::span(variable.items).last(1)
+                                          : items.subspan(range->first, range->second);
+  }
+  const bool is_one_word = part.quoted && (part.name == "*" || PlainText(part.index) == "*");
+  ShellText text;
+  if (is_one_word) text.push_back(kKeepsWord);
+  for (const ShellText& item : items) {
+    if (&item != items.data()) text.push_back({.c = ' ', .splits = !is_one_word});
+    if (part.quoted) text.push_back(kKeepsWord);
+    Append(text, Unquoted(item));
+  }
+  return text;
+}
+
+std::optional<size_t> Expander::IndexIn(const Variable& array, const ShellText& index) {
+  if (array.order != 0 || DoubtOf(index) != 0) return std::nullopt;
+  if (array.has_keys) return std::ranges::find(array.keys, Spell(index)) - array.keys.begin();
+  const auto number = ParseInteger(Spell(Calculate(index, variables_, script_.doubts)));
+  const int64_t size = std::ssize(array.items);
+  if (!number || *number < -size || *number > size) return std::nullopt;
+  return *number < 0 ? *number + size : *number;
+}
+
+ShellText Expander::Scalar(const Part& part, const std::string& name) {
+  if (part.index.empty() || variables_.Find(name) == nullptr) {
+    ShellText value = variables_.Value(name);
+    if (!in_loop_test || !ParseInteger(name) || !IsEmpty(value, script_.doubts).tests_absence)
+      return value;
+    AssumeNoFurtherArguments();
+    return {};
+  }
+  const Variable array = variables_.Get(name);
+  ShellText index = Joined(part.index);
+  if (const auto at = IndexIn(array, index))
+    return *at < array.items.size() ? array.items[*at] : ShellText();
+  if (!array.has_keys) index = Calculate(index, variables_, script_.doubts);
+  if (array.order != 0) index.push_back({.c = ' ', .doubt = array.order});
+  // Whatever the index is, an item is there.
+  Doubt doubt = script_.doubts[script_.doubts.Union(index)];
+  if (doubt.reason.empty()) doubt.reason = fmt::format("${} has no item {}", name, Spell(index));
+  doubt.kind = HoldsFlags(JoinWithSpaces(array.items)) || array.order != 0 ? Doubt::Kind::kAnything
+                                                                           : Doubt::Kind::kValue;
+  return variables_.Placeholder("$" + name, std::move(doubt));
+}
+
+ShellText Expander::Default(const Part& part, const std::string& name, ShellText value) {
+  ShellDoubts& doubts = script_.doubts;
+  const char operation = part.operation.back();
+  if (operation == '?') return value;
+  ShellText plain = value;
+  std::erase_if(plain, [](ShellChar each) { return each.c == '\0'; });
+  Truth absent = IsEmpty(plain, doubts);
+  const bool is_set = IsName(name)
+                          ? variables_.Find(name) != nullptr
+                          : ParseInteger(name).value_or(1) <= std::ssize(variables_.Get("@").items);
+  if (absent.tests_absence) {
+    // After an undecided branch, the variable to give is that of its condition.
+    if (!part.operand.empty()) script_.defaulted.merge(doubts[absent.doubt].variables);
+    if (part.operand.empty() && operation != '+') return value;
+    absent = {true};
+  } else if (part.operation[0] != ':' && absent.Is(true) && is_set) {
+    absent = {false};
+  }
+  if (operation == '+') value.clear();
+  if (absent.Is(operation == '+')) return value;
+  ShellText operand = Expand(part.operand);
+  if (absent.doubt != 0) {
+    operand = JoinWithSpaces(doubts.Merge(SplitAtSpaces(value), SplitAtSpaces(Joined(part.operand)),
+                                          name, absent.doubt));
+  }
+  if (operation == '=') {
+    plain = operand;
+    std::erase_if(plain, [](ShellChar each) { return each.c == '\0'; });
+    for (ShellChar& each : plain) each.splits = false;
+    variables_.Assign(name, std::move(plain));
+  }
   return operand;
 }
 
-ShellText ShellWords::ReadArithmetic() {
-  const int start_line = cursor_.line();
-  const size_t start = cursor_.offset();
-  ShellText formula;
-  for (int level = 0; level > 0 || !cursor_.Take("))");) {
-    cursor_.RequireMore(start_line, "the `$((`");
-    level += cursor_.Peek() == '(' ? 1 : cursor_.Peek() == ')' ? -1 : 0;
-    if (IsNameChar(cursor_.Peek()) && !cursor_.SeesAny("0123456789")) {
-      variables_.Append(formula, cursor_.Literal("("));
-      variables_.Append(formula, variables_.ValueOf(cursor_.TakeName()));
-      variables_.Append(formula, cursor_.Literal(")"));
-    } else {
-      ReadPiece(formula, false);
+ShellText Expander::Edit(const Part& part, const ShellText& value) {
+  const std::string& operation = part.operation;
+  const size_t size = value.size();
+  const auto slice = [&](size_t from, size_t to) {
+    return ShellText(value.begin() + from, value.begin() + to);
+  };
+  const ShellText pattern = operation == ":" ? ShellText() : Joined(part.operand);
+  const ShellText with = part.second && operation != ":" ? Joined(*part.second) : ShellText();
+  const ShellText all = JoinWithSpaces(ShellWords{value, pattern, with});
+  if (DoubtOf(all) != 0 || operation == "other" || Matches({}, pattern, script_.doubts).doubt != 0)
+    return NotWorkedOut(part, all);
+  if (operation == ":") {
+    const auto range = Range(part, size, 0);
+    return range ? slice(range->first, range->first + range->second) : NotWorkedOut(part, all);
+  }
+  ShellText edited;
+  if (operation == "^^" || operation == ",,") {
+    for (ShellChar each : value) {
+      const auto letter = static_cast<unsigned char>(each.c);
+      each.c = static_cast<char>(operation == "^^" ? std::toupper(letter) : std::tolower(letter));
+      edited.push_back(each);
+    }
+    return pattern.empty() ? edited : NotWorkedOut(part, all);
+  }
+  const bool is_glob = Spell(pattern).find_first_of("*?[\\") != std::string::npos;
+  const auto matches = [&](size_t from, size_t to) {
+    if (!is_glob && to - from != pattern.size()) return false;
+    variables_.Spend((to - from) / 8 + 1);
+    return Matches(slice(from, to), pattern, script_.doubts).value;
+  };
+  if (operation == "/" || operation == "//") {
+    for (size_t at = 0; at < size;) {
+      size_t end = is_glob ? size : std::min(size, at + pattern.size());
+      while (end > at && !matches(at, end)) --end;
+      Append(edited, end > at ? with : slice(at, at + 1));
+      variables_.Spend(with.size());
+      if (end > at && operation == "/") return Append(edited, slice(end, size)), edited;
+      at = std::max(end, at + 1);
+    }
+    return edited;
+  }
+  for (size_t step = 0; step <= size; ++step) {
+    const size_t length = operation.size() == 2 ? size - step : step;  // the longest, or shortest
+    if (operation.back() == '#' && matches(0, length)) {
+      edited = with;
+      return Append(edited, slice(length, size)), edited;
+    }
+    if (operation.back() == '%' && matches(size - length, size)) {
+      edited = slice(0, size - length);
+      return Append(edited, with), edited;
     }
   }
-  for (const std::string& name : AssignedIn(cursor_.Since(start), true))
-    variables_.Distrust(name, "`$((...))`");
-  if (DoubtOf(formula) != 0) return cursor_.Literal("$((...))", DoubtOf(formula));
-  if (const auto value = EvaluateArithmetic(Spell(formula)))
-    return cursor_.Literal(std::to_string(*value));
-  return cursor_.Literal("$((...))",
-                         variables_.AddDoubt("", "ppc cannot work out " + Quoted(Spell(formula))));
+  return value;
 }
 
-}  // namespace ppc::importer
+}  // namespace ppc::importer::shell

@@ -195,17 +195,19 @@ void InstructMegatron(const Problem& problem, const Candidate& candidate, FoundL
 void InstructDeepSpeed(const Candidate& candidate, FoundLayout& layout) {
   const auto& [model, method, sizes, length, dtype, device, tflops] = candidate.setting.training;
   const std::vector<int>& counts = candidate.staging.layer_counts;
+  const int stage = method.f32_gradients && !method.keeps_gradient_copy ? 0 : method.zero;
   std::vector<std::string> keys = {
       fmt::format(R"("train_batch_size": {})", sizes.global_batch()),
       fmt::format(R"("train_micro_batch_size_per_gpu": {})", sizes.micro),
       fmt::format(R"("gradient_accumulation_steps": {})", sizes.accumulation),
-      fmt::format(R"("zero_optimization": {{"stage": {}, "overlap_comm": {}}})", method.zero,
+      fmt::format(R"("zero_optimization": {{"stage": {}, "overlap_comm": {}}})", stage,
                   method.overlaps_gradients),
       R"("dataloader_drop_last": true)"};
   if (dtype != v1::F32)
     keys.push_back(
         fmt::format(R"("{}": {{"enabled": true}})", dtype == v1::BF16 ? "bf16" : "fp16"));
-  if (method.f32_gradients) keys.emplace_back(R"("data_types": {"grad_accum_dtype": "fp32"})");
+  if (method.keeps_gradient_copy)
+    keys.emplace_back(R"("data_types": {"grad_accum_dtype": "fp32"})");
   Flags options;
   options.Set("seq-len", length);
   if (sizes.pp > 1) {

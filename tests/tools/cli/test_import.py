@@ -138,10 +138,10 @@ def test_zero_with_a_pipeline(ppc, stage, stages, warns):
 
 
 def test_what_is_not_modelled_is_listed(ppc):
-    config = {KEYS[1]: 1, "curriculum_learning": {"enabled": True}, "amp": {"enabled": False}}
+    config = {KEYS[1]: 1, "communication_data_type": "fp32", "amp": {"enabled": False}}
     config |= {"gradient_acumulation_steps": 4, "steps_per_print": 10}
-    curriculum, misspelt = run(ppc, model=LAYERS, deepspeed=config)["not_modelled"]
-    assert "curriculum_learning" in curriculum
+    reduction, misspelt = run(ppc, model=LAYERS, deepspeed=config)["not_modelled"]
+    assert "communication_data_type" in reduction
     assert f"did you mean `{KEYS[2]}`" in misspelt
 
 
