@@ -61,7 +61,7 @@ class StateWriter {
       Talk(Call::REDUCE_SCATTER, end, gradients, sharers, beside);
     } else {
       Talk(Call::REDUCE_SCATTER, Traffic::BACKWARD_WEIGHT, gradients, sharers,
-           method_.zero == 3 ? backward / 2 : backward);
+           method_.zero == 3 ? beside / 2 : beside);
     }
     Talk(Call::ALL_REDUCE, end, gradients / Real(holding.shards),
          {holding.replicas.members / holding.shards, holding.replicas.stride * holding.shards}, 0);

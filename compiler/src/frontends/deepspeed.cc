@@ -74,27 +74,20 @@ class SizeReader : DeepSpeedReader {
 
   void ReadPrecision() {
     const std::string bf16 = config_.Find("bf16") == nullptr ? "bfloat16" : "bf16";
-    std::vector<std::pair<const Value*, v1::DType>> open;
+    const Value* open = nullptr;
     for (const auto& [key, dtype] : {std::pair{std::string("fp16"), v1::F16}, {bf16, v1::BF16}}) {
       if (config_.Boolean(key + ".enabled").value_or(false))
         importer_.Learn(facts_.dtype, dtype, Where(key + ".enabled"));
-      if (const Value* value = Auto(key, "enabled")) open.emplace_back(value, dtype);
+      if (const Value* value = Auto(key, "enabled")) open = value;
     }
-    if (facts_.dtype || open.empty()) return;
+    if (facts_.dtype || open == nullptr) return;
     if (HasDeclaredLayers(importer_))
       return importer_.Assume(
           "the layers keep their dtypes, since the precision is \"auto\" (--dtype)");
-    const auto& [key, dtype] = open[0];
-    if (open.size() > 1 || facts_.saved_dtype.value != dtype) {
-      Refuse(key->where,
-             fmt::format("{} is \"auto\", so the training's arguments choose the precision",
-                         key->where.label),
-             "give it with --dtype bf16, f16 or f32");
-    }
-    importer_.Learn(facts_.dtype, dtype, key->where);
-    importer_.Assume(fmt::format(
-        "{} is on, since it is \"auto\" and `{}` has the weights in that dtype (--dtype)",
-        key->where.label, facts_.saved_dtype.where.file));
+    Refuse(open->where,
+           fmt::format("{} is \"auto\", so the training's arguments choose the precision",
+                       open->where.label),
+           "give it with --dtype bf16, f16 or f32");
   }
 
   void ReadPipeline() {

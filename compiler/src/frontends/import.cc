@@ -76,7 +76,7 @@ void ReadFiles(Importer& importer) {
   // The options that no file can contradict come last.
   estimate::Method& method = facts.method;
   method.expert_parallel = facts.expert.Or(1);
-  method.zero = request.zero.value_or(method.zero);
+  if (request.deepspeed.empty()) method.zero = request.zero.value_or(method.zero);
   method.sequence_parallel |= request.sequence_parallel;
   if (request.recompute) method.recompute = {.blocks = estimate::Recomputation::kAll};
 }

@@ -195,12 +195,11 @@ void InstructMegatron(const Problem& problem, const Candidate& candidate, FoundL
 void InstructDeepSpeed(const Candidate& candidate, FoundLayout& layout) {
   const auto& [model, method, sizes, length, dtype, device, tflops] = candidate.setting.training;
   const std::vector<int>& counts = candidate.staging.layer_counts;
-  const int stage = method.f32_gradients && !method.keeps_gradient_copy ? 0 : method.zero;
   std::vector<std::string> keys = {
       fmt::format(R"("train_batch_size": {})", sizes.global_batch()),
       fmt::format(R"("train_micro_batch_size_per_gpu": {})", sizes.micro),
       fmt::format(R"("gradient_accumulation_steps": {})", sizes.accumulation),
-      fmt::format(R"("zero_optimization": {{"stage": {}, "overlap_comm": {}}})", stage,
+      fmt::format(R"("zero_optimization": {{"stage": {}, "overlap_comm": {}}})", method.zero,
                   method.overlaps_gradients),
       R"("dataloader_drop_last": true)"};
   if (dtype != v1::F32)

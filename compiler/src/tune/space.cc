@@ -122,13 +122,12 @@ class SettingLister {
     estimate::Method& method = setting.training.method;
     const int64_t replicas = sizes.dp * (is_megatron_ ? sizes.cp : 1);
     const int most = is_megatron_ || (is_deepspeed_ && sizes.pp > 1) ? 1 : 3;
-    // DeepSpeed's optimizer for a bf16 pipeline shards at stage 0 too, but sums in f32 only at 1.
+    // A bf16 pipeline gets DeepSpeed's BF16_Optimizer, which sums in f32 only at stage 1.
     const int least = is_deepspeed_ && sizes.pp > 1 && problem_.dtype == v1::BF16 ? 1 : 0;
-    method.keeps_gradient_copy = least > 0 && problem_.zero != 0;
+    method.keeps_gradient_copy = least > 0;
     if (least > 0) method.buffer_elements = 0;
     for (int zero = least; zero <= most; ++zero) {
-      if (problem_.zero ? zero != std::max(least, *problem_.zero) : zero > least && replicas == 1)
-        continue;
+      if (problem_.zero ? zero != *problem_.zero : zero > least && replicas == 1) continue;
       // Megatron's distributed optimizer holds less, and sends no more.
       if (!problem_.zero && is_megatron_ && zero == 0 && replicas > 1) continue;
       method.zero = zero;

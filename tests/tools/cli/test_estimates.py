@@ -7,7 +7,8 @@ import pytest
 H, S, B, HEADS, LAYERS = 4096, 2048, 2, 32, 8
 GPT = (
     f"--num-layers {LAYERS} --hidden-size {H} --num-attention-heads {HEADS} --seq-length {S} "
-    f"--max-position-embeddings {S} --vocab-size 51200 --micro-batch-size {B} --global-batch-size 64"
+    f"--max-position-embeddings {S} --vocab-size 51200 --micro-batch-size {B} "
+    "--global-batch-size 64"
 )
 UNFUSED = "--bf16 --attention-backend unfused"
 TENSOR = "--tensor-model-parallel-size 4"

@@ -129,8 +129,8 @@ def test_declared_layers_lose_their_peak_to_a_key_of_memory(ppc):
 @pytest.mark.parametrize(
     "open_keys, saved, words, dtype",
     [
-        (["bf16"], "bfloat16", (), "BF16"),
-        (["bf16"], "float16", (), None),
+        (["bf16"], "bfloat16", (), None),
+        (["bf16"], "float16", ("--dtype", "bf16"), "BF16"),
         (["bf16"], None, (), None),
         (["bf16", "fp16"], "bfloat16", (), None),
         (["bf16", "fp16"], "bfloat16", ("--dtype", "f16"), "F16"),
