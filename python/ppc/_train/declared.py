@@ -107,6 +107,15 @@ class DeclaredFields:
         axes = ((fields[name], axis) for name, axis in self._row_axes.items() if name in fields)
         return max((each.size(axis) for each, axis in axes if axis < each.dim()), default=0)
 
+    def deal(self, parts: list[Fields], index: int, count: int) -> Fields:
+        """One of `count` even shares of the rows of a batch that was cut into these parts."""
+        share = dict(parts[0])
+        for name in share.keys() & self._row_axes.keys():
+            axis = self._row_axes[name]
+            whole = torch.cat([each[name] for each in parts], axis)
+            share[name] = whole.tensor_split(count, axis)[index]
+        return share
+
     def check_cut(self, batch: Fields, training: bool) -> None:
         rows, micro = self.rows_of(batch), self._micro(training)
         if self._ragged and rows > micro:

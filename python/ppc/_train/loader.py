@@ -156,6 +156,7 @@ class Loader:
         self._done = 0  # samples of this epoch, over all replicas
         self._pass: object | None = None  # the one that is under way
         self._requests = _Requests()
+        self._follow: Callable[[Iterator[Any], bool], Iterator[Any]] = lambda batches, _: batches
         self._batches = DataLoader(
             _Batches(dataset, collate_fn or default_collate),
             batch_size=None,
@@ -197,7 +198,7 @@ class Loader:
         self._pass = object()
         epoch, done = self._epoch, self._done
         self._requests.of_pass = lambda: self._plan_pass(epoch, done)
-        return self._count(iter(self._batches), self._pass)
+        return self._follow(self._count(iter(self._batches), self._pass), self._feed.training)
 
     def state_dict(self) -> dict[str, Any]:
         """It is the same on all ranks, and fits a job with other sizes too."""

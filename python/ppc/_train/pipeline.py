@@ -193,8 +193,8 @@ class Pipeline(Part):
         """
         loader = Loader(self.plan, self._executor, dataset, batch_size, **options)
         self._loaders.add(loader)
-        if self._sharing and options.get("training", True):
-            self._sharing.trains_on_shares = True
+        if self._sharing:
+            loader._follow = self._sharing.follow
         return loader
 
     def train_step(
@@ -222,7 +222,7 @@ class Pipeline(Part):
             is_listed = self._batcher.is_listed(x, y)
             self._loss.check_parts(len(microbatches) if is_listed else 1)
             if self._sharing:
-                microbatches = self._sharing.for_training(microbatches)
+                microbatches = self._sharing.for_training(microbatches, is_listed)
             total, counts = self._loss.begin_step(microbatches, is_listed, total_weight)
             with self._gradients(), self._step(training=True):
                 loss = self._executor.train_step(
@@ -263,8 +263,8 @@ class Pipeline(Part):
 
     def evaluate(self, batches: Iterable[Any]) -> Any:
         """What `loss_fn` gives over a whole pass. Replicas may differ in their batch counts."""
-        sharing = None if isinstance(batches, Loader) else self._sharing
-        return self._evaluate(map(self._as_pair, batches), sharing)
+        are_shares = isinstance(batches, Loader)
+        return self._evaluate(map(self._as_pair, batches), self._sharing, are_shares)
 
     def _as_pair(self, batch: Any) -> Any:
         return batch
@@ -276,14 +276,16 @@ class Pipeline(Part):
     def _is_listed(self, x: Any, y: Any) -> bool:
         return self._batcher.is_listed(x, y)
 
-    def _evaluate(self, batches: Iterable[tuple[Any, Any]], sharing: Sharing | None) -> Any:
+    def _evaluate(
+        self, batches: Iterable[tuple[Any, Any]], sharing: Sharing | None, are_shares: bool = False
+    ) -> Any:
         if self.plan.model and self.plan.model.eval_fault:
             raise Error([self.plan.model.eval_fault])
         size = self.plan.accumulation
         with self._stopping_all_on_error(), self._eval_mode():
             self._before_evaluation()
             prepared = map(self._for_evaluation, itertools.count(), batches)
-            shared = sharing.for_evaluation(prepared) if sharing else prepared
+            shared = sharing.for_evaluation(prepared, are_shares) if sharing else prepared
             for microbatches, is_listed in shared:
                 for start in range(0, max(1, len(microbatches)), size):
                     part = microbatches[start : start + size]
