@@ -57,9 +57,24 @@ std::tuple<int64_t, double, std::vector<int64_t>, Shares> SimulateStep(const Ver
           simulation.shares.Named()};
 }
 
-// What a search needs to know of a plan that nothing has proved.
-std::map<std::string, int64_t> SimulateJson(std::string json, const std::string& name) {
-  const PlanFile compiled = CompileOrThrow(ParseModel(std::move(json), name));
+// Neighbouring layers that are alike: their kind's index, a name, their number, and `recompute`.
+using Run = std::tuple<int, std::string, uint32_t, bool>;
+
+// What a search needs to know of a plan that nothing has proved. Parsing takes longer than all the
+// rest, so `kinds` has each kind of layer once, and serves many calls.
+std::map<std::string, int64_t> SimulateRuns(const ModelFile& kinds, const std::vector<Run>& runs,
+                                            const std::string& schedule) {
+  ModelFile file = kinds;
+  file.model.clear_layers();
+  for (const auto& [kind, name, count, recompute] : runs) {
+    v1::Layer& layer = *file.model.add_layers() = kinds.model.layers().at(kind);
+    layer.set_name(name);
+    layer.set_repeat(count);
+    layer.set_recompute(recompute);
+  }
+  if (v1::Schedule::Kind kind{}; v1::Schedule::Kind_Parse(schedule, &kind))
+    file.model.mutable_schedule()->set_kind(kind);
+  const PlanFile compiled = CompileOrThrow(file);
   const Simulation simulation = Simulate(*compiled.plan);
   int64_t mean_busy = 0;
   for (const Simulation::Rank& rank : simulation.ranks)
@@ -149,7 +164,11 @@ void BindPlans(py::module_& module) {
       .def(py::init([] { return std::make_unique<Prover>(VerifyOptions().solver_limit); }))
       .def("find", FindExample);
   module.def("compile", CompileJson, ReleaseGil());
-  module.def("simulate", SimulateJson, ReleaseGil());
+  py::class_<ModelFile>(module, "Kinds", py::module_local())
+      .def(py::init([](std::string json, const std::string& name) {
+        return ParseModel(std::move(json), name);
+      }))
+      .def("simulate", SimulateRuns, ReleaseGil());
   module.def(
       "load_plan", [](const std::string& path) { return Proved(Verify(ReadPlan(path))); },
       ReleaseGil());

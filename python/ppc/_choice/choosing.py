@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from ppc._base.errors import Error, bad_input
+from ppc._base.garbage import collecting_rarely
 from ppc._base.progress import tell
 from ppc._choice import reports
 from ppc._choice.layouts import Request
@@ -52,6 +53,7 @@ def device_limit(given: dict[str, Any], has_open_sizes: bool) -> dict[str, Any]:
     return {"memory_bytes": given["hardware"].usable_bytes, "estimates_peak": estimates}
 
 
+@collecting_rarely()
 def choose(
     model: Model, request: Request, make: Callable[[dict[str, Any]], Plan]
 ) -> tuple[Plan, dict[str, Any]]:

@@ -2,27 +2,25 @@
 
 import heapq
 import itertools
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-from ppc import _native
 from ppc._base.errors import Error
 from ppc._base.progress import progress
 from ppc._choice.bounds import Bounds
 from ppc._choice.layouts import Layout, Request
-from ppc._costs.costs import Cost
+from ppc._choice.simulator import Simulator
 from ppc._model.model import Model
 from ppc._model.settings import axes_of
 
 # The compiler's own search is too slow for every layout. These stand in for it, but for a few.
-_NAMED = ("one_f_one_b", "zb_h1", "zb_v", "interleaved_zb", "v_min")
+# Each has the least that it is taken to hold, as a share of the first one's activations.
+_NAMED = {"one_f_one_b": 1, "zb_h1": 0.9, "zb_v": 0.8, "interleaved_zb": 0.8, "v_min": 0.3}
 _SEARCHED = 3
 _LEANEST_TRIED = 8
-_KEPT_DOCUMENTS = 64
 _LIMITS = ("memory_bytes", "activation_limit_bytes")
 
 
@@ -57,9 +55,8 @@ class Search:
         self._queue: list[tuple[float, Layout, int, Candidate | Task]] = []
         self._numbers = itertools.count()
         self._too_large: list[Candidate] = []
-        self._uncut: set[tuple[int, int]] = set()  # tensor and expert sizes that the model refuses
-        self._costs: dict[tuple[int, int], list[Cost]] = {}
-        self._document = lru_cache(_KEPT_DOCUMENTS)(self._make_document)
+        self._uncut: list[Layout] = []  # for which the layers could not be captured
+        self._simulator = Simulator(model)
         self._searches_schedule = request.fixed.get("schedule") == "auto"
         may_recompute = "recompute" in request.open and min(self._limits) < math.inf
         # The counts go through the inner layers, and the last adds the two ends.
@@ -69,7 +66,7 @@ class Search:
         """Those that fit, fastest first."""
         for layout in self._layouts:
             if self._bounds.state_bytes(layout) <= self._limits[0]:
-                self._add(self._bounds.time(layout), layout, partial(self._begin, layout))
+                self._queue_layout(layout)
         has_searched, has_offered, seen = not self._searches_schedule, False, set()
         with progress("comparing layouts", len(self._queue)) as report:
             while self._queue:
@@ -113,13 +110,39 @@ class Search:
             return [None]
         if self._fixed.keys() & {"stages_per_rank", "placement", "layers_per_stage"}:
             return ["auto"]
-        return _NAMED if layout.pipeline > 1 else _NAMED[:1]
+        return list(_NAMED)[: None if layout.pipeline > 1 else 1]
 
-    def _begin(self, layout: Layout) -> None:
+    def _queue_layout(self, layout: Layout) -> None:
+        time = self._bounds.time(layout)
+        self._add(time, layout, partial(self._begin, layout, time))
+
+    def _begin(self, layout: Layout, queued_at: float) -> None:
+        # Other layouts may have raised its bound meanwhile, and that can save a capture.
+        if self._bounds.time(layout) > queued_at:
+            self._queue_layout(layout)
+            return
         first, *others = self._schedules(layout)
-        if plain := self._begin_schedule(layout, first):
-            for each in others:
-                self._add(plain.mean_busy, layout, partial(self._begin_schedule, layout, each))
+        if not (plain := self._begin_schedule(layout, first)):
+            return
+        recomputed = self._model._recomputed(plain.settings(self._request).get("recompute"))
+        if plain.mean_busy and not recomputed:
+            self._bounds.learn(layout, plain.mean_busy)
+        (peak, held), least = plain.needs, max(plain.mean_busy, queued_at)
+        for each in others:
+            spared = int(held * (1 - _NAMED[str(each)]))
+            more = self._time_to_fit(replace(plain, needs=(peak - spared, held - spared)), 0)
+            self._add(least + more, layout, partial(self._begin_schedule, layout, each))
+
+    def _time_to_fit(self, candidate: Candidate, count: int) -> float:
+        """What recomputation must add, about or more, to one that recomputes `count` layers."""
+        over = max(x - limit for x, limit in zip(candidate.needs, self._limits, strict=True))
+        layout, held = candidate.layout, candidate.needs[1]
+        if over <= 0 or not held or not self._most_recomputed:
+            return 0
+        # A layer frees its share of the activations. The fullest rank may get one early for each
+        # of its two stages.
+        layers = min(1, over / held) * (self._most_recomputed - 1 - count) - 2 * layout.pipeline
+        return self._bounds.recomputation(layout, layers)
 
     def _begin_schedule(self, layout: Layout, schedule: str | None) -> Candidate | None:
         plain = self._try(Candidate(layout, schedule, self._recomputed(0)))
@@ -145,7 +168,8 @@ class Search:
                 self._queue_halving(found, count, best)
 
         time = below.time if below.time < math.inf else self._bounds.time(below.layout)
-        self._add(time - (below.data_time if below.layout.zero >= 2 else 0), below.layout, halve)
+        time += self._time_to_fit(below, low) - (below.data_time if below.layout.zero >= 2 else 0)
+        self._add(time, below.layout, halve)
 
     def _search_schedules(self, candidates: Iterable[Candidate]) -> None:
         """For the first few, whose layouts differ."""
@@ -180,16 +204,12 @@ class Search:
     def _try(self, candidate: Candidate) -> Candidate | None:
         """Simulates it, and queues it if it fits. Gives None if it cannot run in any memory."""
         layout = candidate.layout
-        if (layout.tensor, layout.expert) in self._uncut:
+        if self._is_uncut(layout):
             return None
+        given = candidate.settings(self._request)
         try:
-            document = self._document(layout)
-            if candidate.recomputed is not None:
-                for layer in document["layers"]:
-                    layer["recompute"] = layer["name"] in candidate.recomputed
-            if candidate.schedule:
-                document["schedule"]["kind"] = candidate.schedule.upper()
-            found = _native.simulate(json.dumps(document), self._model.name)
+            self._spread(layout, given)
+            found = self._simulator.run(given)
         except Error as error:
             if error.code == "internal-error":
                 raise
@@ -206,14 +226,16 @@ class Search:
             self._too_large.append(candidate)
         return candidate
 
-    def _make_document(self, layout: Layout) -> dict[str, Any]:
+    def _spread(self, layout: Layout, given: dict[str, Any]) -> None:
         """The model is traced again only for a new pair of tensor and expert sizes."""
-        given = self._request.settings(layout)
         try:
-            spread = self._model._spread_over(axes_of(given))
+            self._model._spread_over(axes_of(given))
         except Error:
-            self._uncut.add((layout.tensor, layout.expert))
+            self._uncut.append(layout)
             raise
-        if (key := (id(spread), layout.micro)) not in self._costs:
-            self._costs[key] = spread._costs_for(given)
-        return spread._document(given, self._costs[key])
+
+    def _is_uncut(self, layout: Layout) -> bool:
+        if self._model._respreading and self._model._respreading.uses_groups:
+            return any((x.tensor, x.expert) == (layout.tensor, layout.expert) for x in self._uncut)
+        # What ppc cannot cut into some parts, it cannot cut into a multiple of them.
+        return any(layout.tensor % x.tensor == layout.expert % x.expert == 0 for x in self._uncut)

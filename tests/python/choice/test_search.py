@@ -4,10 +4,14 @@ import functools
 import itertools
 import json
 import types
+from dataclasses import replace
 
 import ppc
 import pytest
 import torch
+from ppc._choice.bounds import Bounds
+from ppc._choice.search import Search
+from ppc._choice.simulator import Simulator
 from ppc._costs import hardware
 from torch import nn
 
@@ -24,10 +28,11 @@ def layers(width=256, count=4, middle=nn.GELU):
 
 
 @functools.cache
-def captured(cut=False):
+def captured(cut=False, count=4):
     x = torch.zeros(2, 1024, 256)
     plan = {"*.0": "colwise", "*.2": "rowwise"} if cut else None
-    return ppc.capture(layers(), nn.functional.mse_loss, (x, x), device="cpu", tp_plan=plan)
+    given = layers(count=count)
+    return ppc.capture(given, nn.functional.mse_loss, (x, x), device="cpu", tp_plan=plan)
 
 
 def every_step(model, tensors=(1,), recomputes=(False,), **job):
@@ -69,6 +74,41 @@ def test_a_limit_changes_the_choice_and_no_layout_that_fits_is_faster():
         assert plan.simulate().step_seconds == min(steps)
     with pytest.raises(ppc.Error, match="no layout fits"):
         ppc.compile(model, **AUTO, recompute="auto", memory_bytes=least - 1, **JOB)
+
+
+def test_what_is_passed_over_for_its_recomputation_would_not_have_won(monkeypatch):
+    model, runs, run = captured(count=40), [], Simulator.run
+    monkeypatch.setattr(Simulator, "run", lambda *given: runs.append(1) or run(*given))
+
+    def choices():
+        runs.clear()
+        job = JOB | AUTO | {"recompute": "auto", "schedule": "auto", "internode_gbps": 10}
+        return [ppc.compile(model, memory_bytes=x << 20, **job).digest for x in (200, 350)]
+
+    pruned, few = choices(), len(runs)
+    monkeypatch.setattr(Search, "_time_to_fit", lambda *given: 0)
+    monkeypatch.setattr(Bounds, "learn", lambda *given: None)
+    assert choices() == pruned
+    assert few < len(runs)
+
+
+def test_a_tensor_size_is_not_captured_if_a_smaller_one_waits_too_long():
+    model = captured(cut=True)
+    model = replace(model, _respreading=replace(model._respreading, known={}))
+    links = {"world_size": 4, "global_batch": 8, "latency_us": 0, "bytes_per_second": 1e7}
+    assert ppc.compile(model, **AUTO, tensor="auto", **links).tensor == 1
+    assert [each.tensor for each in model._respreading.known] == [2]
+
+
+def test_layers_that_are_alike_are_simulated_as_the_plan_has_them():
+    given, x = layers(count=9), torch.zeros(2, 8, 256)
+    given[6][0].weight = given[2][0].weight
+    model = ppc.capture(given, nn.functional.mse_loss, (x, x), device="cpu")
+    job = JOB | {"pipeline": 2, "zero": 1, "micro": 2, "schedule": "zb_v", "recompute": [3, 4, 8]}
+    expected = ppc.compile(model, **job).simulate()
+    found = Simulator(model).run(model._last_settings)
+    assert found["time"] / 1e9 == expected.step_seconds
+    assert found["peak_bytes"] == max(expected.peak_bytes)
 
 
 def test_the_schedule_is_chosen_with_the_rest():
@@ -163,6 +203,18 @@ def test_a_plan_without_state_still_matches_its_model(tmp_path):
         del layer["cost"]["state"], layer["cost"]["optimizer_us"]
     (tmp_path / "plan.json").write_text(json.dumps(document))
     assert ppc.load_plan(tmp_path / "plan.json", captured()).micro == 2
+
+
+def test_a_plan_that_was_sharded_by_hand_lacks_the_padding_and_is_refused(tmp_path):
+    job = {"world_size": 2, "data": 2, "micro": 2, "memory_bytes": 1e12}
+    paths = [tmp_path / "whole.json", tmp_path / "sharded.json"]
+    for zero, path in enumerate(paths):
+        ppc.compile(captured(), zero=zero, **job).save(path)
+    whole, sharded = (json.loads(each.read_text()) for each in paths)
+    sharded["model"]["layers"] = whole["model"]["layers"]
+    paths[1].write_text(json.dumps(sharded))
+    with pytest.raises(ppc.Error, match=r"parameter_bytes is .*, but the plan has"):
+        ppc.load_plan(paths[1], captured())
 
 
 def test_given_links_win():

@@ -8,9 +8,13 @@ Each model gets a fresh process, whose imports count. It exits with 1 if one is 
 import argparse
 import os
 import sys
+import time
+import types
 from typing import Any
+from unittest import mock
 
 MOST_SECONDS, MOST_BYTES = 30, 2e9
+MOST_SECONDS_WITH_CHOICE, MOST_SEARCH_SECONDS = 60, 10
 TOKENS = 4096
 
 # The config, the parameters that it must give, and the job.
@@ -56,6 +60,37 @@ MODELS: dict[str, tuple[dict[str, Any], float, dict[str, Any]]] = {
         {"world_size": 64, "pipeline": 16, "accumulation": 32},
     ),
 }
+_OPEN = "pipeline", "tensor", "expert", "data", "zero", "micro", "accumulation", "recompute"
+AUTO = "llama-3-70b-auto"
+MODELS[AUTO] = (
+    *MODELS["llama-3-70b"][:2],
+    {"nodes": 8, "devices_per_node": 8, "global_batch": 256}
+    | dict.fromkeys((*_OPEN, "schedule"), "auto"),
+)
+
+
+def choose(captured: Any, job: dict[str, Any]) -> None:
+    """For H100s. The second choice has the first one's captures, and so is the search alone."""
+    import ppc
+    import torch
+    from ppc._costs import hardware
+
+    properties = types.SimpleNamespace(name="NVIDIA H100 80GB HBM3", total_memory=int(79.2 * 2**30))
+    with mock.patch.object(torch.cuda, "get_device_properties", return_value=properties):
+        h100 = hardware.of_device(torch.device("cuda"))
+    seconds = []
+    with mock.patch.object(hardware, "of_device", return_value=h100):
+        for _ in range(2):
+            start = time.process_time()
+            ppc.compile(captured, **job)
+            seconds.append(time.process_time() - start)
+    print(
+        f"{AUTO}: {seconds[1]:.1f} s to search and prove, and {seconds[0] - seconds[1]:.1f} s for "
+        f"{len(captured._respreading.known)} more captures",
+        flush=True,
+    )
+    if seconds[1] > MOST_SEARCH_SECONDS:
+        sys.exit(f"{AUTO}: MISSED {MOST_SEARCH_SECONDS} s for the search")
 
 
 def plan(name: str) -> None:
@@ -77,7 +112,10 @@ def plan(name: str) -> None:
     y = torch.randint(config["vocab_size"], (1, TOKENS))
     x = {"input_ids": y.roll(1, 1), "attention_mask": torch.ones_like(y)}
     captured = ppc.capture(ppc.split(model, example=x), loss_fn, (x, y))
-    print(f"{name}: {ppc.compile(captured, micro=1, **job)}", flush=True)
+    if name == AUTO:
+        choose(captured, job)
+    else:
+        print(f"{name}: {ppc.compile(captured, micro=1, **job)}", flush=True)
 
 
 def measure(name: str) -> bool:
@@ -85,8 +123,9 @@ def measure(name: str) -> bool:
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
     seconds, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
     line = f"{name}: {seconds:.1f} s of CPU, {peak / 1e9:.2f} GB at the peak"
-    met = seconds < MOST_SECONDS and peak < MOST_BYTES
-    missed = "" if met else f"  MISSED {MOST_SECONDS} s and {MOST_BYTES / 1e9:.0f} GB"
+    most = MOST_SECONDS_WITH_CHOICE if name == AUTO else MOST_SECONDS
+    met = seconds < most and peak < MOST_BYTES
+    missed = "" if met else f"  MISSED {most} s and {MOST_BYTES / 1e9:.0f} GB"
     print(line + ("  FAILED" if status else missed), flush=True)
     return met and not status
 
