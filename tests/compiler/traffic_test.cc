@@ -100,6 +100,9 @@ TEST_SUITE("traffic") {
     CHECK(plain.ranks[0].chores[1].end == 1016 * kMillisecond);
     const std::string sum = R"(collectives { tensor { dtype: F32 shape: "250000000" } })";
     CHECK(Step(Layers(kState) + Cluster(2, 1, "") + sum).issued_time == 1116 * kMillisecond);
+    const std::string rare =
+        R"(collectives { when: "step % 1000 == 0" tensor { dtype: F32 shape: "250000000" } })";
+    CHECK(Step(Layers(kState) + Cluster(2, 1, "") + rare).issued_time == 1016 * kMillisecond);
   }
 
   TEST_CASE("only the first gather and the last scatter have no compute to hide behind") {

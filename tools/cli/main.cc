@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <map>
 
 #include "cli/commands.h"
@@ -124,6 +125,15 @@ void AddExport(Subcommands& subcommands) {
   command.add_option("-o,--output", arguments->output, "The file to write")->required();
 }
 
+// CLI::Range alone lets "nan" through.
+CLI::Validator PositiveFigure() {
+  const auto is_number = [](const std::string& text) {
+    return std::isnan(std::strtod(text.c_str(), nullptr)) ? text + " is not a number"
+                                                          : std::string();
+  };
+  return (CLI::Range(1e-6, 1e6) & CLI::Validator(is_number, "")).description("");
+}
+
 void AddSize(CLI::App& command, const char* names, int64_t& value, const char* purpose,
              int64_t most = INT32_MAX) {
   command.add_option(names, value, purpose)->check(CLI::Range(int64_t{1}, most).description(""));
@@ -138,7 +148,7 @@ void AddJob(CLI::App& command, ImportRequest& request) {
   command.add_option("--device", request.device,
                      "One of " + CLI::detail::join(DeviceNames(), ", "));
   const auto figure = [&](const char* name, double& value, const char* purpose) {
-    command.add_option(name, value, purpose)->check(CLI::Range(1e-6, 1e6).description(""));
+    command.add_option(name, value, purpose)->check(PositiveFigure());
   };
   figure("--memory-gib", request.memory_gib, "The memory that tensors may take on a device");
   figure("--tflops", request.tflops, "The speed that a device sustains in matrix products");
@@ -238,7 +248,7 @@ void AddDryRun(Subcommands& subcommands, std::vector<std::string> after_dashes) 
   command.add_option("--device", arguments->device,
                      "The GPU, for its memory: one of " + CLI::detail::join(DeviceNames(), ", "));
   command.add_option("--memory-gib", arguments->memory_gib, "The memory of a device")
-      ->check(CLI::Range(1e-6, 1e6).description(""));
+      ->check(PositiveFigure());
   const auto count = [&](const char* name, int& value, const char* purpose) {
     command.add_option(name, value, purpose)->check(CLI::Range(1, INT32_MAX).description(""));
   };

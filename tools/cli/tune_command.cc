@@ -30,6 +30,7 @@ Json Describe(const FoundLayout& layout, const Simulation& step, int64_t sequenc
                 {"expert", layout.expert},
                 {"data", cluster.data()},
                 {"zero", layout.zero},
+                {"sequence_parallel", layout.sequence_parallel},
                 {"micro", batch.micro()},
                 {"accumulation", batch.accumulation()},
                 {"schedule", v1::Schedule::Kind_Name(layout.model.schedule().kind())},
@@ -44,6 +45,7 @@ Json Describe(const FoundLayout& layout, const Simulation& step, int64_t sequenc
                 {"peak_bytes", step.PeakBytes()},
                 {"time_us", SharesAsJson(step.shares)},
                 {"remarks", layout.remarks}};
+  if (!layout.call.empty()) entry["call"] = layout.call;
   if (!layout.flags.empty()) entry["flags"] = layout.flags;
   if (!layout.config.empty()) {
     entry["config"] = Json::parse(layout.config);
@@ -79,6 +81,9 @@ std::string Table(const Tuning& tuning, const Json& layouts) {
 
 std::string Instructions(const FoundLayout& best) {
   std::string text;
+  if (!best.call.empty())
+    text = fmt::format("\nTo train with the first (for another framework, give --for):\n{}\n",
+                       best.call);
   if (!best.flags.empty())
     text = fmt::format("\nMegatron's flags for the first:\n{}\n", best.flags);
   if (!best.config.empty()) {

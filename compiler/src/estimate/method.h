@@ -43,6 +43,9 @@ struct Method {
   bool fp8 = false;           // for the blocks' matrix products
   bool fp8_weights = false;   // Their weights are kept in no wider type.
   bool score_matrix = false;  // Attention is not fused, and so keeps its scores.
+  bool f32_scores = false;    // Its softmax then runs in f32.
+  bool dense_mask = false;    // Each forward gets a mask of all pairs of tokens.
+  bool unfused_gate = false;  // in Megatron, where it is otherwise fused
   Recomputation recompute;
 
   // Whether these collectives run beside the compute.

@@ -110,7 +110,7 @@ class Builder {
                   .backward_weight = all_.backward_weight,
                   .held = all_.held,
                   .held_for_weights = all_.held - unused_by_weights_,
-                  .forward_transient = forward_transient_ + around,
+                  .forward_transient = forward_transient_ + around + MaskBytes(),
                   .backward_transient = backward_transient_ + around,
                   .flops = 3 * all_.flops};
     AddTensorTraffic();
@@ -124,11 +124,17 @@ class Builder {
   }
 
  private:
+  double InputWidth() const { return method_.fp8 ? 1 : width_; }  // as a product keeps it
   double GradientWidth() const { return method_.f32_gradients ? 4 : width_; }
   double Moving(double bytes) const {
     return 1e6 * bytes / training_.device->MemoryBytesPerSecond();
   }
   double Multiplying(double flops) const { return 1e6 * flops / training_.SustainedFlops(); }
+
+  double MaskBytes() const {
+    const double length = Real(training_.sequence_length);
+    return method_.dense_mask ? Real(training_.sizes.micro) * length * length : 0;
+  }
 
   // A block's gradients, before they are added to their sums. Megatron keeps that room throughout.
   double WeightGradients() const {
@@ -175,13 +181,14 @@ class Builder {
     Add(Elementwise(3 * values, 1) +
         Part{.held = values * ((keeps_input ? width_ : 0) + (model_.hidden_dropout ? 1 : 0) +
                                (training_.IsFused() || model_.norm_bias ? 0 : 4))});
-    Add(Elementwise(2 * values, 1) + Part{.held = values * width_}, is_apart && recompute_.norms);
+    Add(Elementwise(2 * values, 1) + Part{.held = values * InputWidth()},
+        is_apart && recompute_.norms);
   }
 
   // By an average query.
   double KeysSeen(const Block& block) const {
     const double length = Real(training_.sequence_length);
-    if (method_.score_matrix) return length;
+    if (training_.KeepsScores()) return length;
     const double window =
         block.attention_window > 0 ? std::min(length, Real(block.attention_window)) : length;
     return model_.causal ? window - window * window / (2 * length) : window;
@@ -210,7 +217,7 @@ class Builder {
     const Part core = AttentionCore(tokens_ * heads * KeysSeen(block), key_size + value_size);
     Add(core, recompute_.attention);
     Add(Product(tokens_, heads * value_size, hidden_) +
-        Part{.held = tokens_ * heads * value_size * width_});
+        Part{.held = tokens_ * heads * value_size * (width_ + (method_.fp8 ? 1 : 0))});
     // Keys and values go round a ring while attention runs, and their gradients follow them.
     const double ring = Real(training_.sizes.cp) * tokens_ * keys_and_values * width_;
     const double beside = 1 - 1 / Real(training_.sizes.cp);
@@ -237,13 +244,14 @@ class Builder {
   // dropout a mask and the masked scores too.
   Part AttentionCore(double scores, double values_per_score) {
     const double flops = 2 * scores * values_per_score;
-    if (!method_.score_matrix) {
+    if (!training_.KeepsScores()) {
       const double time = Multiplying(flops) / kFusedAttentionShare + kKernelUs;
       return {.forward = time, .backward_input = 2.5 * time, .kernels = 1, .flops = flops};
     }
     const double time =
         Multiplying(flops) + Moving(kPassesOverScores * scores * width_) + kKernelUs;
-    const double held = scores * (model_.attention_dropout ? 2 * width_ + 1 : width_);
+    const double held = scores * ((model_.attention_dropout ? 2 * width_ + 1 : width_) +
+                                  (method_.f32_scores ? 4 : 0));
     forward_transient_ = std::max(forward_transient_, scores * width_);
     backward_transient_ = std::max(backward_transient_, scores * width_);
     unused_by_weights_ += recompute_.attention ? 0 : held;
@@ -252,13 +260,15 @@ class Builder {
 
   Part Mlp(double rows, double inner, double matrices, bool recomputes_activation) {
     const double up = (model_.gated ? 2 : 1) * inner;
-    const double activated = (model_.gated && !training_.IsFused() ? 2 : 1) * inner;
+    const double beside_gate = method_.unfused_gate ? 2 : training_.IsFused() ? 0 : 1;
+    const double activated = (1 + (model_.gated ? beside_gate : 0)) * inner;
     Part activation = Elementwise(rows * (up + inner), 1);
     if (recomputes_activation) activation.backward_input += activation.forward;
     backward_transient_ = std::max(backward_transient_, rows * up * width_);
     return Product(rows, hidden_, up, matrices) + activation +
            Product(rows, inner, hidden_, matrices) +
-           Part{.held = rows * (up + (recomputes_activation ? 0 : activated)) * width_};
+           Part{.held = rows * ((up + (recomputes_activation ? 0 : activated - inner)) * width_ +
+                                (recomputes_activation ? 0 : inner) * InputWidth())};
   }
 
   // Tokens are taken to be spread evenly over the experts.

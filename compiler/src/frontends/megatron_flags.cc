@@ -50,7 +50,8 @@ constexpr Group kGroups[] = {
      "decoder-last-pipeline-num-layers account-for-embedding-in-pipeline-split "
      "account-for-loss-in-pipeline-split no-overlap-p2p-communication "
      "microbatch-group-size-per-virtual-pipeline-stage deepspeed zero-stage no-pipeline-parallel "
-     "pp-partition-method"},
+     "pp-partition-method no-create-attention-mask-in-dataloader attention-softmax-in-fp32 "
+     "apply-query-key-layer-scaling no-masked-softmax-fusion no-bias-swiglu-fusion"},
     {{FlagKind::kUnpriced, "the estimated step leaves out the effect on speed"},
      "pipeline-model-parallel-comm-backend hierarchical-context-parallel-sizes cp-comm-type "
      "attention-cp-layout deterministic-mode batch-invariant-mode no-tp-comm-bulk-wgrad "
@@ -71,18 +72,20 @@ constexpr Group kGroups[] = {
      "moe-router-topk-limited-devices moe-enable-deepep moe-permute-fusion "
      "moe-permute-fusion-into-hybridep moe-router-fusion moe-dispatch-fwd-dtype "
      "moe-combine-bwd-dtype mla-down-proj-fusion no-clone-scatter-output-in-embedding "
-     "disable-clone-scatter-output-in-embedding symmetric-ar-type no-masked-softmax-fusion "
-     "no-bias-gelu-fusion no-bias-swiglu-fusion no-bias-dropout-fusion no-rope-fusion "
+     "disable-clone-scatter-output-in-embedding symmetric-ar-type "
+     "no-bias-gelu-fusion no-bias-dropout-fusion no-rope-fusion "
      "no-persist-layer-norm no-gradient-accumulation-fusion no-gradient-reduce-div-fusion "
      "disable-jit-fuser optimizer-cuda-graph overlap-cpu-optimizer-d2h-h2d "
      "overlap-param-gather-with-optimizer-step no-align-grad-reduce disable-align-grad-reduce "
-     "no-align-param-gather no-delay-grad-reduce delay-param-gather use-sharp use-nccl-ub "
+     "no-align-param-gather no-delay-grad-reduce delay-param-gather use-sharp "
      "nccl-communicator-config-path ddp-num-buckets ddp-bucket-size "
-     "ddp-reduce-scatter-with-fp32-accumulation fsdp-double-buffer "
+     "ddp-reduce-scatter-with-fp32-accumulation "
      "suggested-communication-unit-size megatron-fsdp-grad-comm-dtype "
      "overlap-outer-communication hfsdp-param-gather-overlap "
      "no-async-tensor-model-parallel-allreduce no-scatter-gather-tensors-in-pipeline "
      "deepspeed-activation-checkpointing synchronize-each-layer disable-mem-efficient-ln"},
+    {{FlagKind::kUnpriced, "its buffers must fit in the room that is left for CUDA and NCCL"},
+     "use-nccl-ub fsdp-double-buffer"},
     {{FlagKind::kUnpriced, "evaluation is not imported"},
      "eval-global-batch-size eval-micro-batch-size"},
     {{FlagKind::kRefused, "ppc does not know the layers of a hybrid model",

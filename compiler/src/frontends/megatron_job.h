@@ -31,6 +31,7 @@ class MegatronJob {
   const ScriptFlags& script() const { return flags_; }
   // Every flag that the job may have, in a branch or not.
   const std::set<std::string>& names() const { return names_; }
+  const std::set<std::string>& ignored() const { return ignored_; }
   bool is_log() const { return is_log_; }
   // Whether it has flags that only Megatron-DeepSpeed, or Megatron-LM before megatron-core, takes.
   bool IsLegacy() const;

@@ -123,7 +123,14 @@ void CheckMegatronLimits(const Sizes& sizes, Importer& importer) {
                        Count(sizes.dp * sizes.cp, "replica"), facts.optimizer_copies.value),
            "give a divisor of the data axis times the context axis", Code::kWorldSizeMismatch);
   }
-  if (facts.architecture) CheckLayers(sizes, facts);
+  if (!facts.architecture) return;
+  CheckLayers(sizes, facts);
+  if (sizes.cp > 1 && facts.method.score_matrix) {
+    importer.result.diagnostics
+        .Warning(Code::kBadInput, "Megatron runs a context axis only with fused attention")
+        .At(facts.architecture->where)
+        .Help("train in 16 bits, with Transformer Engine and its default --attention-backend");
+  }
 }
 
 }  // namespace ppc::importer

@@ -35,6 +35,9 @@ constexpr Alias kAliases[] = {
     {"pad-vocab-size", "no-pad-vocab-size", true},
     {"torch-fsdp2-reshard-after-forward", "torch-fsdp2-no-reshard-after-forward", true},
     {"bert-binary-head", "bert-no-binary-head", true},
+    {"bias-swiglu-fusion", "no-bias-swiglu-fusion", true},
+    {"create-attention-mask-in-dataloader", "no-create-attention-mask-in-dataloader", true},
+    {"masked-softmax-fusion", "no-masked-softmax-fusion", true},
     {"fp4", "fp4-format"},
     {"fp8", "fp8-format"},
     {"logit-dtype", "output-logit-dtype"},
@@ -50,11 +53,11 @@ constexpr Alias kAliases[] = {
 constexpr std::string_view kSkipped =
     "-is-global-batch-size-explicitly-specified align-grad-reduce align-param-gather "
     "apply-rope-fusion async-tensor-model-parallel-allreduce barrier-with-L1-time "
-    "batch-parallel-size bert-load bias-dropout-fusion bias-gelu-fusion bias-swiglu-fusion "
+    "batch-parallel-size bert-load bias-dropout-fusion bias-gelu-fusion "
     "check-for-nan-in-loss-and-grad check-optimizer-step-success "
     "ckpt-fully-parallel-save-deprecated ckpt-load-validate-sharding-integrity "
     "clone-scatter-output-in-embedding consumed-train-samples consumed-train-tokens "
-    "consumed-valid-samples create-attention-mask-in-dataloader cuda-graph-scope-deprecated "
+    "consumed-valid-samples cuda-graph-scope-deprecated "
     "data-parallel-size data-sharding delay-grad-reduce deprecated-use-mcore-models "
     "disable-msc-deprecated dist-ckpt-format-deprecated ds-pipeline-enabled "
     "dsa-indexer-kpool-always-select-tail dsa-indexer-qk-proj-use-quantization "
@@ -69,7 +72,7 @@ constexpr std::string_view kSkipped =
     "inference-dynamic-batching-enable-prefix-caching inference-max-batch-size iteration "
     "kv-cache-management-mode layernorm-zero-centered-gamma log-learning-rate-to-tensorboard "
     "log-loss-scale-to-tensorboard logits-load-loss-alpha logits-save-min-k manual-gc-eval "
-    "masked-softmax-fusion megatron-fsdp-padded-shards mem-efficient-ln metadata-path "
+    "megatron-fsdp-padded-shards mem-efficient-ln metadata-path "
     "mhc-learned-output-contract mmap-bin-files model-type moe-router-aux-loss-fusion "
     "moe-top2-2nd-expert-sampling muon-concurrent-groups muon-split-qkv num-residual-streams "
     "offset-sampling-seed-by-dp-rank params-dtype perform-initialization persistent-workers "

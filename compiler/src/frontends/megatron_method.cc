@@ -38,9 +38,10 @@ void ReadAttentionKernel(MegatronJob& job, Method& method) {
   const std::string backend =
       job.Choice("attention-backend", {"auto", "flash", "fused", "unfused", "local"});
   const bool is_local =
-      job.Has("transformer-impl")
-          ? job.Choice("transformer-impl", {"transformer_engine", "local"}) == "local"
-          : job.IsLegacy() || job.Has("spec");
+      (job.Has("transformer-impl")
+           ? job.Choice("transformer-impl", {"transformer_engine", "local"}) == "local"
+           : job.IsLegacy()) ||
+      job.Has("spec");
   const bool calls_flash =
       job.IsLegacy() && !job.FirstOf({"use-flash-attn", "use-flash-attn-v1", "use-flash-attn-v2",
                                       "use-flash-attn-triton", "use-flash-attn-builder"})
@@ -49,6 +50,23 @@ void ReadAttentionKernel(MegatronJob& job, Method& method) {
       job.facts.dtype.Or(v1::F32) == v1::F32 && job.importer.request.deepspeed.empty();
   method.score_matrix =
       backend == "unfused" || backend == "local" || is_f32 || (is_local && !calls_flash);
+  // The fused softmax takes up to this many keys.
+  const bool fuses_softmax =
+      !job.Has("no-masked-softmax-fusion") && job.facts.sequence_length.value <= 4096;
+  const bool widens =
+      !job.FirstOf({"attention-softmax-in-fp32", "apply-query-key-layer-scaling"}).empty();
+  method.f32_scores = widens && !fuses_softmax && !is_f32;
+  method.unfused_gate = job.Has("no-bias-swiglu-fusion");
+}
+
+// A shorter sequence's mask takes less than 256 MiB. Bare flags say nothing of the data loader.
+void ReadMask(MegatronJob& job, Method& method) {
+  constexpr char kFlag[] = "no-create-attention-mask-in-dataloader";
+  if (job.Has(kFlag) || job.facts.sequence_length.value < 16384) return;
+  method.dense_mask = job.is_log() || !job.script().Program().empty();
+  if (!method.dense_mask)
+    job.importer.Assume(
+        fmt::format("the data loader makes no attention mask, as under --{}", kFlag));
 }
 
 void ReadOptimizer(MegatronJob& job, Method& method) {
@@ -189,7 +207,8 @@ void ReadRecomputation(MegatronJob& job, Method& method) {
     if (!job.IsLegacy() && !job.is_log() && job.importer.request.deepspeed.empty())
       job.Reject(
           "checkpoint-activations", "only Megatron-DeepSpeed still takes --checkpoint-activations",
-          "write --recompute-granularity full --recompute-method uniform --recompute-num-layers 1");
+          "write --recompute-granularity full --recompute-method uniform --recompute-num-layers 1; "
+          "or, if the job is for a Megatron-LM of 2021, import its log");
     return ReadRecomputedBlocks(job, "", "checkpoint-num-layers");
   }
   if (job.Has("activations-checkpoint-method"))
@@ -249,7 +268,7 @@ void ReadOverlaps(MegatronJob& job, Method& method) {
 }  // namespace
 
 void ReadMegatronMethod(MegatronJob& job) {
-  for (const auto read : {ReadPrecision, ReadAttentionKernel, ReadOptimizer, ReadSharding,
+  for (const auto read : {ReadPrecision, ReadAttentionKernel, ReadMask, ReadOptimizer, ReadSharding,
                           ReadDeepSpeed, ReadRecomputation, ReadExperts, ReadOverlaps}) {
     read(job, job.facts.method);
   }

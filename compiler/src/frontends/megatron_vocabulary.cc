@@ -1,6 +1,7 @@
 // The rows of Megatron's embedding: its tokenizer's size, padded.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "frontends/megatron_job.h"
@@ -47,7 +48,11 @@ int64_t TokensOnFile(MegatronJob& job) {
 
 // pretrain_gpt.py takes GPT-2's tokenizer unless told otherwise.
 int64_t TokenizerSize(MegatronJob& job) {
+  const bool ignores_tokenizer = std::ranges::any_of(job.ignored(), [](const std::string& name) {
+    return name.find("tokenizer") != std::string::npos;
+  });
   const bool is_bpe =
+      !ignores_tokenizer &&
       Lowered(job.Text("tokenizer-type").value_or("GPT2BPETokenizer")) == "gpt2bpetokenizer" &&
       !job.names().contains("tokenizer-model") && !job.names().contains("tokenizer-name-or-path");
   if (const int64_t tokens = is_bpe ? TokensOnFile(job) : 0) return tokens;

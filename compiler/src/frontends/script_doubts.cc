@@ -140,6 +140,8 @@ void ScriptFlags::AskFor(const Location& where, const std::string& fault, int do
   if (why.variables.empty()) remedies.emplace_back("write the value in its place");
   others.insert(why.variables.begin(), why.variables.end());
   if (!others.empty()) remedies.push_back("give " + SetOptions(others));
+  if (others.size() > 1 && why.reason.find("argument") != std::string::npos)
+    remedies.emplace_back("or give all the script's arguments with --set @=\"...\"");
   if (!why.remedy.empty()) remedies.push_back("or " + why.remedy);
   Refuse(where, std::move(message), fmt::format("{}", fmt::join(remedies, "; ")));
 }

@@ -251,6 +251,10 @@ bool Parser::ReadRedirection(Command& command) {
   while (!is_document && SeesAny("<>&|")) command.redirected |= Next().c == '>' && of_output;
   SkipBlanks();
   const size_t target = at_;
+  if (!is_document && Sees("--"))
+    Refuse(script_.Place(Here()),
+           "the shell would take this flag for the file of a `<` or `>` before it",
+           "fill in the placeholder, such as <PATH>, that comes before the flag");
   ReadWord();
   if (!is_document) return true;
   command.input = pending_.emplace_back(std::make_shared<HereDocument>());

@@ -127,14 +127,25 @@ class LayerWriter {
         training, estimate::ChooseLayers(shape, Stages(), facts_.method.recompute.blocks), model_,
         fixed_rows ? std::to_string(sizes_.micro) : "b");
     importer_.result.parameters = estimate::CountParameters(shape);
-    ListAssumptions();
+    ListAssumptions(training);
+    WarnOfTypes(training);
   }
 
-  void ListAssumptions() {
+  void WarnOfTypes(const estimate::Training& training) {
+    const bool lacks_fp8 =
+        training.method.fp8 && (training.IsVolta() || device_.name.starts_with("a100"));
+    if (!lacks_fp8 && !(training.IsVolta() && training.dtype == v1::BF16)) return;
+    importer_.result.diagnostics
+        .Warning(Code::kBadInput, fmt::format("the job trains in {}, which the {} does not have",
+                                              lacks_fp8 ? "fp8" : "bf16", device_.name))
+        .Help("give the --device that the job runs on, or change its precision");
+  }
+
+  void ListAssumptions(const estimate::Training& training) {
     const estimate::Method& method = facts_.method;
     importer_.Assume(
         fmt::format("only the hidden states pass between stages, and attention keeps {}",
-                    method.score_matrix ? "its score matrix" : "no score matrix"));
+                    training.KeepsScores() ? "its score matrix" : "no score matrix"));
     if (model_.cluster().memory_bytes() == 0)
       importer_.Assume("there is no memory limit (--device, --memory-gib)");
     if (facts_.architecture->experts > 0)
@@ -220,6 +231,7 @@ class LayerWriter {
     if (model_.layers().empty())
       Refuse({}, "no input gives the model's layers",
              "add --hf-config, --megatron, or a --model that declares them");
+    CheckEstimatesHold();
     if (fixed_rows) FixInputs("b", sizes_.micro);
     if (HasFixedBuffers()) CheckSymbolsOnDeepSpeed();
     ListWhatLeavesBaseAlone();
@@ -264,6 +276,20 @@ class LayerWriter {
     ForgetPeaks();
     importer_.Assume(fmt::format("the base model's times and activations scale from {} to {}",
                                  Count(micro, "row"), sizes_.micro));
+  }
+
+  // They are for one rank's part of each layer, and another framework's for its shard of the state.
+  void CheckEstimatesHold() const {
+    const v1::Model& base = request_.base->model;
+    Diagnostics ignored;
+    const std::optional<Sizes> before = ResolveSizes(base, SourceMap(), ignored);
+    if (!base.has_estimate() || base.has_capture() || !before) return;
+    const bool has_state = base.layers(0).cost().has_state();
+    if (before->tp == sizes_.tp && before->cp == sizes_.cp && before->ep == sizes_.ep &&
+        (has_state || before->dp == sizes_.dp))
+      return;
+    Refuse({request_.base->source.file()}, "the base model's costs were estimated for other axes",
+           "import the job again from its own files, with the new sizes");
   }
 
   // The bytes of a shard count its padding, which depends on their number.

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <set>
 
+#include "frontends/facts.h"
+
 namespace ppc::tune {
 namespace {
 
@@ -136,7 +138,9 @@ void DescribeRecomputation(const Candidate& candidate, Flags& flags) {
   if (parts != estimate::Recomputation()) {
     flags.Set("recompute-granularity", "selective");
     flags.Set("recompute-modules",
-              fmt::format("layernorm{}{}", parts.latent_projection ? " mla_up_proj" : "",
+              fmt::format("{}{}{}{}{}", parts.attention ? "core_attn" : "",
+                          parts.attention && parts.norms ? " " : "", parts.norms ? "layernorm" : "",
+                          parts.latent_projection ? " mla_up_proj" : "",
                           parts.expert_activation ? " moe_act" : ""));
   } else if (candidate.recomputed > 0) {
     const bool all = candidate.recomputed >= candidate.MostBlocksInAStage();
@@ -153,11 +157,14 @@ void DescribeLayout(const Candidate& candidate, Flags& flags) {
   flags.Set("tensor-model-parallel-size", sizes.tp);
   flags.Set("pipeline-model-parallel-size", sizes.pp);
   flags.Set("context-parallel-size", sizes.cp, sizes.cp > 1);
+  // Not every version of Transformer Engine has a ring for windows.
+  flags.Set("cp-comm-type", "all_gather", sizes.cp > 1 && !WidthsOf(*model).windows.empty());
   flags.Add("sequence-parallel", method.sequence_parallel);
   if (model->experts > 0) {
     flags.Set("expert-model-parallel-size", method.expert_parallel);
     flags.Set("expert-tensor-parallel-size", training.ExpertTensor());
-    flags.Add("moe-token-dispatcher-type alltoall --moe-grouped-gemm");
+    flags.Set("moe-token-dispatcher-type", "alltoall");
+    flags.Add(training.IsVolta() ? "no-moe-grouped-gemm" : "moe-grouped-gemm");
   }
   if (counts == EvenSplit(model->layers(), static_cast<int>(counts.size()))) {
     flags.Set("num-virtual-stages-per-pipeline-rank", chunks, chunks > 1);
@@ -172,6 +179,7 @@ void DescribeLayout(const Candidate& candidate, Flags& flags) {
   flags.Add("overlap-grad-reduce", method.overlaps_gradients);
   flags.Add("overlap-param-gather", method.overlaps_weights);
   DescribeRecomputation(candidate, flags);
+  flags.Add("no-create-attention-mask-in-dataloader");
   flags.Set("attention-dropout", 0, !model->attention_dropout);
   flags.Set("hidden-dropout", 0, !model->hidden_dropout);
 }
@@ -183,12 +191,18 @@ void InstructMegatron(const Problem& problem, const Candidate& candidate, FoundL
   if (IsMegatronGpt(model)) {
     DescribeModel(model, problem.model.vocabulary, candidate.setting.training.sizes.tp, flags);
     layout.remarks.emplace_back(
-        "add the flags of your data, tokenizer and optimizer, and those of the model that change "
-        "no size, such as its rotary base");
+        "add the flags of your data, tokenizer and optimizer. The model's flags give only its "
+        "sizes: "
+        "check its activation, residuals and rotary base");
   } else {
+    flags.Set("padded-vocab-size", model.vocabulary, model.vocabulary != problem.model.vocabulary);
     layout.remarks.emplace_back(
         "Megatron's own GPT lacks some of this model's layers, so the flags give only the layout");
   }
+  const estimate::Training& training = candidate.setting.training;
+  if (training.sizes.tp * training.sizes.cp > 1 && training.device->name != "b200")
+    layout.remarks.emplace_back(
+        "start it with CUDA_DEVICE_MAX_CONNECTIONS=1, as Megatron requires");
   layout.flags = flags.text();
 }
 
@@ -223,12 +237,48 @@ void InstructDeepSpeed(const Candidate& candidate, FoundLayout& layout) {
     options.Add("recompute");
     layout.remarks.emplace_back("call the model's gradient_checkpointing_enable()");
   }
+  if (model->experts > 0) {
+    layout.remarks.emplace_back(
+        "DeepSpeed's config cannot spread experts over the devices, so another --for may be much "
+        "faster");
+    if (method.zero == 3)
+      layout.remarks.emplace_back(
+          "pass the class that holds the experts to set_z3_leaf_modules, or the job may hang");
+  }
   layout.config = fmt::format("{{{}}}", fmt::join(keys, ", "));
   layout.import_options = options.text();
 }
 
-void InstructPpc(const Candidate& candidate, FoundLayout& layout) {
+std::string PythonCall(const Problem& problem, const Candidate& candidate) {
   const auto& [model, method, sizes, length, dtype, device, tflops] = candidate.setting.training;
+  const Staging& staging = candidate.staging;
+  std::string text = fmt::format("ppc.parallelize(model, example=batch, pipeline={}", sizes.pp);
+  const auto add = [&](std::string_view name, const auto& value, bool holds = true) {
+    if (holds) text += fmt::format(", {}={}", name, value);
+  };
+  add("tensor", sizes.tp, sizes.tp > 1);
+  add("sequence_parallel", "True", method.sequence_parallel);
+  add("expert", method.expert_parallel, method.expert_parallel > 1);
+  add("zero", method.zero, method.zero > 0);
+  add("micro", sizes.micro);
+  add("accumulation", sizes.accumulation);
+  add("schedule", fmt::format("\"{}\"", importer::Lowered(staging.schedule->name)), sizes.pp > 1);
+  add("stages_per_rank", staging.chunks, staging.schedule->any_chunks);
+  add("recompute", "\"auto\"", candidate.recomputed > 0);
+  add("memory_bytes", problem.cluster.memory_bytes());
+  return text + ")";
+}
+
+void InstructPpc(const Problem& problem, const Candidate& candidate, FoundLayout& layout) {
+  const auto& [model, method, sizes, length, dtype, device, tflops] = candidate.setting.training;
+  if (sizes.cp == 1) layout.call = PythonCall(problem, candidate);
+  if (method.sequence_parallel)
+    layout.remarks.emplace_back("its memory is with sequence parallelism");
+  if (method.expert_parallel > 1) {
+    layout.remarks.emplace_back(
+        "its memory is for even routing; given memory_bytes, ppc.parallelize proves the peak for "
+        "the worst, which takes more");
+  }
   if (sizes.cp > 1) {
     layout.remarks.emplace_back(
         "the layers must pass keys and values round the context axis themselves; ppc.parallelize "
@@ -246,7 +296,7 @@ void InstructPpc(const Candidate& candidate, FoundLayout& layout) {
 void WriteInstructions(const Problem& problem, const Candidate& candidate, FoundLayout& layout) {
   if (problem.framework == Framework::kMegatron) InstructMegatron(problem, candidate, layout);
   if (problem.framework == Framework::kDeepSpeed) InstructDeepSpeed(candidate, layout);
-  if (problem.framework == Framework::kPpc) InstructPpc(candidate, layout);
+  if (problem.framework == Framework::kPpc) InstructPpc(problem, candidate, layout);
 }
 
 }  // namespace ppc::tune

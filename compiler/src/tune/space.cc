@@ -99,7 +99,8 @@ class SettingLister {
     estimate::Method& method = setting.training.method;
     method.sequence_parallel = sizes.tp > 1 && problem_.sequence_length / sizes.cp % sizes.tp == 0;
     method.score_matrix =
-        is_megatron_ && problem_.dtype == v1::F32;  // Its fused kernels need 16 bits.
+        is_megatron_ && problem_.dtype == v1::F32;               // Its fused kernels need 16 bits.
+    if (sizes.cp > 1 && setting.training.KeepsScores()) return;  // Only fused attention has a ring.
     const bool has_experts = model_.experts > 0;
     if (is_megatron_ && has_experts && sizes.tp > 1 && !method.sequence_parallel) return;
     const int64_t holders = is_megatron_ ? sizes.world() / sizes.pp : is_deepspeed_ ? 1 : sizes.dp;
@@ -137,12 +138,14 @@ class SettingLister {
       method.overlaps_gradients = is_megatron_ || (is_deepspeed_ && sizes.pp == 1 && zero > 0);
       method.overlaps_weights = is_megatron_ && zero == 1;
       settings_.push_back(setting);
-      if (!is_megatron_ || problem_.recomputes_all || (model_.experts == 0 && !model_.latent))
-        continue;
+      const bool has_scores = setting.training.KeepsScores();
+      const bool has_parts = model_.experts > 0 || model_.latent;
+      if (!is_megatron_ || problem_.recomputes_all || !(has_scores || has_parts)) continue;
       // The parts that hold much and cost little to work out again.
-      method.recompute = {.latent_projection = static_cast<bool>(model_.latent),
-                          .norms = true,
-                          .expert_activation = model_.experts > 0};
+      method.recompute = {.attention = has_scores,
+                          .latent_projection = static_cast<bool>(model_.latent),
+                          .norms = has_parts,
+                          .expert_activation = model_.experts > 0 && !setting.training.IsVolta()};
       settings_.push_back(setting);
     }
   }
@@ -154,7 +157,7 @@ class SettingLister {
   std::vector<Setting> settings_;
 };
 
-// The others are never faster from end to end than one of these that takes no more memory.
+// The others take more memory than one of these, and gain little or nothing from end to end.
 bool IsWorthTrying(const NamedSchedule& schedule) {
   return schedule.order != BreadthFirst && schedule.order != ZeroBubbleH2 &&
          schedule.order != DualPipeV;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "estimate/passes.h"
 #include "estimate/real.h"
@@ -30,8 +31,10 @@ const NamedSchedule* ChosenSchedule(std::string name) {
 }
 
 v1::DType ChooseDtype(const Device& device, importer::Importer& reader) {
+  const bool has_bf16 = !estimate::Training{.device = &device}.IsVolta();
+  if (reader.facts.dtype.value == v1::BF16 && !has_bf16)
+    Refuse({}, fmt::format("the {} has no bf16", device.name), "give --dtype f16, or leave it out");
   if (reader.facts.dtype) return static_cast<v1::DType>(reader.facts.dtype.value);
-  const bool has_bf16 = !device.name.starts_with("v100");
   reader.Assume(
       fmt::format("training is in {}, with Adam's moments and master weights in f32 (--dtype)",
                   has_bf16 ? "bf16" : "f16"));
@@ -75,8 +78,6 @@ Problem ReadProblem(const TuneRequest& request, importer::Importer& reader) {
   if (const auto misfit =
           estimate::FindMisfit({.model = &model, .sequence_length = job.sequence_length}))
     Refuse(model.where, misfit->message, misfit->help, misfit->code);
-  if (problem.framework != Framework::kMegatron || problem.dtype != v1::F32)
-    reader.Assume("attention is fused, and so keeps no score matrix");
   if (model.experts > 0) reader.Assume("tokens are spread evenly over the experts");
   return problem;
 }
@@ -95,6 +96,21 @@ std::string ChosenOptions(const Problem& problem) {
   return JoinWords(names, "and");
 }
 
+constexpr int kDoublings = 8;
+
+// The first that fits of a series with at most four steps to each doubling; 0 if none does.
+int64_t EnoughNodes(Problem problem) {
+  const int64_t most = std::min(int64_t{problem.cluster.nodes()} << kDoublings,
+                                limits::kWorldSize / problem.cluster.devices_per_node());
+  for (uint64_t nodes = problem.cluster.nodes();;) {
+    const uint64_t step = std::max<uint64_t>(1, std::bit_floor(nodes) / 4);
+    nodes += step - nodes % step;
+    if (std::cmp_greater(nodes, most)) return 0;
+    problem.cluster.set_nodes(nodes);
+    if (AnyFits(problem)) return static_cast<int64_t>(nodes);
+  }
+}
+
 // Each changes one thing, and has been tried.
 std::vector<std::string> FindRemedies(const Problem& problem) {
   std::vector<std::string> remedies;
@@ -104,17 +120,9 @@ std::vector<std::string> FindRemedies(const Problem& problem) {
                        problem.device,       problem.tflops};
     if (AnyFits(open)) remedies.push_back("without " + chosen);
   }
-  constexpr int kDoublings = 8;
-  Problem other = problem;
-  for (int i = 0; i < kDoublings; ++i) {
-    const int64_t nodes = int64_t{2} * other.cluster.nodes();
-    if (nodes * other.cluster.devices_per_node() > limits::kWorldSize) break;
-    other.cluster.set_nodes(nodes);
-    if (!AnyFits(other)) continue;
+  if (const int64_t nodes = EnoughNodes(problem); nodes != 0)
     remedies.push_back(fmt::format("with --nodes {}", nodes));
-    break;
-  }
-  other = problem;
+  Problem other = problem;
   for (int i = 0; i < kDoublings && other.sequence_length >= 1024; ++i) {
     other.sequence_length /= 2;
     if (!AnyFits(other)) continue;
@@ -141,7 +149,7 @@ void ExplainFailure(const Problem& problem, bool has_layouts, Diagnostics& out) 
   const int64_t world = int64_t{problem.cluster.nodes()} * problem.cluster.devices_per_node();
   if (!has_layouts) {
     const std::string chosen = ChosenOptions(problem);
-    out.Error(Code::kBatchMismatch,
+    out.Error(chosen.empty() ? Code::kBatchMismatch : Code::kWorldSizeMismatch,
               fmt::format("no layout{} divides this model and a batch of {} over {}",
                           chosen.empty() ? "" : " with the given " + chosen,
                           Grouped(problem.global_batch), Count(world, "device")))
@@ -156,7 +164,7 @@ void ExplainFailure(const Problem& problem, bool has_layouts, Diagnostics& out) 
                   "ONE_F_ONE_B with ZeRO stage 0 or 1"
                 : "")
         .Help(chosen.empty() ? fmt::format("make --global-batch a multiple of {}", world)
-                             : fmt::format("leave out {}, or change --global-batch", chosen));
+                             : fmt::format("change {}, or leave that to the search", chosen));
     return;
   }
   const std::vector<std::string> remedies = FindRemedies(problem);
@@ -168,6 +176,7 @@ void ExplainFailure(const Problem& problem, bool has_layouts, Diagnostics& out) 
           "{} with their gradients and Adam's state take at least {} on each",
           Count(parameters, "parameter"),
           ByteSize(estimate::Whole(16 * estimate::Real(parameters) / estimate::Real(world)))))
+      .Note("offloading to the host was not tried")
       .With({{"limit_bytes", limit}})
       .Help(remedies.empty()
                 ? "no single change was enough: give more nodes, and a larger --global-batch"
@@ -186,6 +195,7 @@ FoundLayout Describe(const Problem& problem, const Timed& timed, uint64_t device
   FoundLayout layout{.model = ModelOf(problem, timed.candidate),
                      .expert = training.method.expert_parallel,
                      .zero = training.method.zero,
+                     .sequence_parallel = training.method.sequence_parallel,
                      .recompute = DescribeRecomputation(timed.candidate),
                      .step_time = timed.time,
                      .ideal_time = 1e9 * estimate::StepFlops(training) / training.PeakFlops() /
@@ -210,6 +220,8 @@ LayoutSearch FindLayouts(const TuneRequest& request) {
     for (const tune::Timed& timed : outcome.best)
       search.layouts.push_back(
           tune::Describe(problem, timed, read.model.estimate().device_bytes()));
+    if (!outcome.best.empty() && !outcome.best[0].candidate.setting.training.KeepsScores())
+      reader.Assume("attention is fused, and so keeps no score matrix");
     search.parameters = estimate::CountParameters(problem.model);
     search.simulated = outcome.simulated;
   } catch (const Error& error) {

@@ -7,6 +7,7 @@
 
 #include "ppc/schemas/limits.h"
 #include "ppc/schemas/model_locations.h"
+#include "ppc/schemas/text.h"
 #include "ppc/v1/model.pb.h"
 
 namespace ppc {
@@ -48,7 +49,7 @@ Network ReadNetwork(const v1::Cluster& cluster, const Location& where, Diagnosti
           ReadLink(cluster.network().between_nodes(), where, out)};
 }
 
-bool CheckTraffic(const v1::Cost& cost, const Job& job, const Location& where, Diagnostics& out) {
+bool CheckTraffic(const v1::Cost& cost, const Location& where, Diagnostics& out) {
   const auto refuse = [&](std::string message, std::string help) {
     out.Error(Code::kBadInput, std::move(message)).At(where).Help(std::move(help));
   };
@@ -68,8 +69,9 @@ bool CheckTraffic(const v1::Cost& cost, const Job& job, const Location& where, D
              "write the value by name; docs/model-format.md lists them");
     }
     if (std::max(traffic.members(), traffic.stride()) > limits::kWorldSize) {
-      refuse(fmt::format("the layer's traffic is among {} ranks, {} apart, in a world of {}",
-                         traffic.members(), traffic.stride(), job.sizes.world()),
+      refuse(fmt::format(
+                 "the layer's traffic is among {} ranks, {} apart, which is past the limit of {}",
+                 traffic.members(), traffic.stride(), Grouped(limits::kWorldSize)),
              "correct `members` and `stride`, or leave them out");
     }
   }
@@ -149,7 +151,7 @@ void AnalyzeTraffic(const v1::Model& model, const SourceMap& source, Job& job, D
   for (int i = 0; i < model.layers_size(); ++i) {
     const v1::Cost& cost = model.layers(i).cost();
     LayerSpec& layer = job.layers[i];
-    if (!CheckTraffic(cost, job, LocateLayer(source, i, layer.name), out)) return;
+    if (!CheckTraffic(cost, LocateLayer(source, i, layer.name), out)) return;
     Overhead& overhead = layer.overhead;
     AddState(cost, job, overhead);
     for (const v1::Traffic& traffic : cost.traffic()) AddTraffic(traffic, job, overhead);
@@ -167,7 +169,9 @@ void AnalyzeTraffic(const v1::Model& model, const SourceMap& source, Job& job, D
     layer.work.backward_weight += overhead.WaitIn(Pass::kBackwardWeight);
   }
   for (const CollectiveSpec& call : job.collectives) {
-    if (has_links && call.phase == Phase::kTrain) job.trainer_time += Nanoseconds(Price(call, job));
+    // One that has a condition is taken to be rare.
+    if (has_links && call.phase == Phase::kTrain && call.when.SameAs(1))
+      job.trainer_time += Nanoseconds(Price(call, job));
   }
 }
 

@@ -38,6 +38,16 @@ def step(ppc, flags):
         (f"{UNFUSED} {TENSOR} --sequence-parallel", (34 + 5 * HEADS * S / H) / 4, 2 / 4),
         (f"{UNFUSED} {TENSOR} --recompute-granularity selective", 10 + 24 / 4, 2),
         ("--bf16", 34, 2),
+        ("--bf16 --fp8-format hybrid", 34 - 2 - 4 + 1, 2),
+        ("--bf16 --spec local --transformer-impl transformer_engine", 34 + 5 * HEADS * S / H, 2),
+        (f"{UNFUSED} --attention-softmax-in-fp32", 34 + 5 * HEADS * S / H, 2),
+        (
+            f"{UNFUSED} --attention-softmax-in-fp32 --no-masked-softmax-fusion",
+            34 + 9 * HEADS * S / H,
+            2,
+        ),
+        (f"--bf16 --swiglu --ffn-hidden-size {H}", 18 + 6, 2),
+        (f"--bf16 --swiglu --ffn-hidden-size {H} --no-bias-swiglu-fusion", 18 + 10, 2),
     ],
 )
 def test_activations(ppc, flags, units, input_units):
@@ -95,6 +105,7 @@ def test_the_room_beside_the_tensors_decides_a_verdict(ppc):
     assert 73 << 30 < error["witness"]["needed_bytes"] < 80 << 30
     assert "needs an estimated" in error["message"]
     assert any("7.36 GiB of the device for CUDA" in note for note in error["notes"])
+    assert "ppc tune" in error["help"] and "raise" not in error["help"]
     imported(ppc, flags, "--memory-gib", 80)
     ppc.json("compile", "m.json")
 
@@ -128,3 +139,39 @@ def test_a_peak_is_not_proved_for_shards_that_were_not_counted(ppc, more, is_pro
               cluster { nodes: 1 devices_per_node: 3 memory_bytes: 1000 } batch { micro: 1 }"""
     ppc.json("import", "--model", ppc.write("base.txtpb", base), *more, "-o", "m.pb")
     assert any("fits" in line for line in ppc.json("compile", "m.pb")["proved"]) == is_proved
+
+
+def test_a_scripts_data_loader_makes_a_mask_of_all_pairs(ppc):
+    def transient(more):
+        long = "--bf16 --seq-length 32768 --max-position-embeddings 32768"
+        script = ppc.write(
+            "job.sh", f"torchrun --nproc-per-node 8 pretrain_gpt.py {GPT} {long} {more}"
+        )
+        ppc.json("import", "--megatron", script, "-o", "m.json")
+        layer = json.loads((ppc.folder / "m.json").read_text())["layers"][1]
+        return int(layer["cost"]["memory"]["forward"]["bytes"])
+
+    assert transient("") - transient("--no-create-attention-mask-in-dataloader") == B * 32768**2
+
+
+def test_estimates_are_not_carried_over_to_other_axes(ppc):
+    imported(ppc, "--bf16 --use-distributed-optimizer")
+    ppc.json("import", "--model", "m.json", "--global-batch", 128, "-o", "other.json")
+    [error] = ppc.errors(
+        "import", "--model", "m.json", "--devices", 2, "-o", "other.json", status=2
+    )
+    assert "estimated for other axes" in error["message"]
+
+
+def test_a_precision_that_the_device_lacks(ppc):
+    job = ("--megatron", f"{GPT} --bf16 --fp8-format hybrid", "--nodes", 1, "--devices", 8)
+    for device, count in (("a100-80gb", 1), ("h100", 0)):
+        warnings = ppc.json("import", *job, "--device", device, "-o", "m.pb")["diagnostics"]
+        assert ["trains in fp8" in each["message"] for each in warnings] == [True] * count
+
+
+def test_an_ignored_tokenizer_leaves_the_vocabulary_unknown(ppc):
+    flags = GPT.replace("--vocab-size 51200", "--own-tokenizer llama")
+    job = ("--megatron", flags, "--nodes", 1, "--devices", 8, "--ignore-flag", "own-tokenizer")
+    [error] = ppc.errors("import", *job, "-o", "m.pb", status=2)
+    assert "--vocab-size" in error["help"]

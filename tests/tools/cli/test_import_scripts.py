@@ -236,3 +236,13 @@ def test_a_job_step_has_its_own_nodes(ppc):
 )
 def test_scripts_that_cannot_be_read(ppc, text, words):
     assert words in said(script(ppc, text, status=2))
+
+
+def test_a_placeholder_does_not_swallow_the_next_flag(ppc):
+    assert "placeholder" in said(script(ppc, f"{RUN} 2 --save <PATH TO IT> --fp16", status=2))
+
+
+def test_a_script_with_several_arguments_can_be_given_them_at_once(ppc):
+    text = f"M=$1; G=$2; {RUN} $M --global-batch-size $G"
+    assert '--set @="..."' in said(script(ppc, text, status=2))
+    assert micro(ppc, text, "--set", "@=2 8") == 2

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shlex
 
 import pytest
@@ -73,16 +74,16 @@ def test_megatrons_flags_give_the_job_back(ppc, name):
         for layout in tune(ppc, name, "--for", "megatron", "--top", 4, *memory)["layouts"]:
             flags = ("--megatron", layout["flags"])
             report = ppc.json("import", *flags, *CLUSTER, *memory, "-o", "m.txtpb")
-            assert report["not_modelled"] == []
+            assert len(report["not_modelled"]) == ("--cp-comm-type" in layout["flags"])
             assert_is_that_job(ppc, "m.txtpb", layout)
             kinds.add(layout["recompute"] == "none")
     assert kinds == {True, False}
 
 
 def test_a_model_that_megatron_lacks_gets_only_its_layout(ppc):
-    [layout] = tune(ppc, LLAMA | {"model_type": "gemma2"}, "--for", "megatron", "--top", 1)[
-        "layouts"
-    ]
+    [layout] = tune(
+        ppc, LLAMA | {"model_type": "gemma2", "vocab_size": 50257}, "--for", "megatron", "--top", 1
+    )["layouts"]
     assert "--hidden-size" not in layout["flags"] and "only the layout" in layout["remarks"][0]
     files = ("--megatron", layout["flags"], "--hf-config", "config.json")
     ppc.json("import", *files, *CLUSTER, "-o", "m.txtpb")
@@ -90,9 +91,12 @@ def test_a_model_that_megatron_lacks_gets_only_its_layout(ppc):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f16", "f32"])
-@pytest.mark.parametrize("more", [(), ("--memory-gib", 36), ("--zero", 0), ("--zero", 2)])
-def test_deepspeeds_config_gives_the_job_back(ppc, dtype, more):
-    limit = more if "--memory-gib" in more else ()
+@pytest.mark.parametrize(
+    "gib, zero", [(70, ()), (36, ()), (100, ("--zero", 0)), (70, ("--zero", 2))]
+)
+def test_deepspeeds_config_gives_the_job_back(ppc, dtype, gib, zero):
+    limit = ("--memory-gib", gib)
+    more = (*limit, *zero)
     for layout in tune(ppc, "qwen2", "--for", "deepspeed", "--dtype", dtype, *more)["layouts"]:
         assert layout["tensor"] == 1 and (layout["pipeline"] == 1 or layout["zero"] < 2)
         ppc.write("ds.json", json.dumps(layout["config"]))
@@ -100,6 +104,26 @@ def test_deepspeeds_config_gives_the_job_back(ppc, dtype, more):
         options = shlex.split(layout["import_options"])
         ppc.json("import", *files, *options, *CLUSTER, *limit, "-o", "m.txtpb")
         assert_is_that_job(ppc, "m.txtpb", layout)
+
+
+@pytest.mark.parametrize("device, dtype", [("v100-32gb", "f16"), ("h100", "f32")])
+def test_where_megatron_cannot_fuse_attention(ppc, device, dtype):
+    words = ("--for", "megatron", "--device", device, "--dtype", dtype, "--top", 8)
+    layouts = tune(ppc, "qwen3_moe", *words)["layouts"]
+    assert any("core_attn" in each["flags"] for each in layouts)
+    for layout in layouts:
+        assert layout["context"] == 1
+        assert ("--no-moe-grouped-gemm" in layout["flags"]) == (dtype == "f16")
+        flags = ("--megatron", layout["flags"] + " --attention-backend unfused")
+        ppc.json("import", *flags, *CLUSTER[:4], "--device", device, "-o", "m.txtpb")
+        assert_is_that_job(ppc, "m.txtpb", layout)
+
+
+def test_it_says_what_the_trainer_must_turn_on(ppc):
+    [layout] = tune(ppc, "llama", "--tensor", 2, "--context", 1, "--top", 1)["layouts"]
+    assert layout["sequence_parallel"] and "tensor=2, sequence_parallel=True" in layout["call"]
+    [layout] = tune(ppc, "llama", "--for", "megatron", "--tensor", 2, "--top", 1)["layouts"]
+    assert "CUDA_DEVICE_MAX_CONNECTIONS=1" in layout["remarks"][-1]
 
 
 def test_what_is_given_is_kept(ppc):
@@ -113,8 +137,11 @@ def test_if_nothing_fits_it_says_what_would(ppc):
     tight = ("--for", "megatron", "--memory-gib", 4)
     [error] = tune(ppc, "llama", *tight, "-o", "m.txtpb", status=1)["diagnostics"]
     assert error["code"] == "out-of-memory" and not (ppc.folder / "m.txtpb").exists()
-    assert "with --nodes 4" in error["help"] and "of --device v100-16gb" in error["help"]
-    assert tune(ppc, "llama", *tight, "--nodes", 4)["layouts"]
+    assert "of --device v100-16gb" in error["help"]
+    nodes = int(re.search(r"with --nodes (\d+)", error["help"])[1])
+    assert tune(ppc, "llama", *tight, "--nodes", nodes)["layouts"]
+    for fewer in range(3, nodes):
+        tune(ppc, "llama", *tight, "--nodes", fewer, status=1)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +151,8 @@ def test_if_nothing_fits_it_says_what_would(ppc):
         (("--for", "megatron", "--zero", 3), 1, "with the given --zero"),
         (("--tensor", 3), 1, "with the given --tensor"),
         (("--schedule", "fast"), 2, "--schedule cannot be"),
+        (("--memory-gib", "nan"), 2, "not a number"),
+        (("--device", "v100-32gb", "--dtype", "bf16"), 2, "has no bf16"),
         (("--device", "tpu"), 2, "does not know the device"),
         (("--nodes", 2**30), 2, "past the limit"),
         (("-o", "config.json"), 2, "config.json"),

@@ -55,6 +55,12 @@ TEST_CASE("each stage of ZeRO spares what it should, and counts what is whole fo
   CHECK(Peak("zero: 3 shard: 1") == Peak(""));
 }
 
+TEST_CASE("whole gradients count however the plan states its batch") {
+  PlanFile file = PlanOf(Sharded(fmt::format("zero: 1 memory_bytes: {}", Peak("zero: 1") - 1)));
+  file.plan->model.mutable_batch()->clear_accumulation();
+  CHECK(Codes(Verify(file).diagnostics) == "out-of-memory");
+}
+
 TEST_CASE("the compiler keeps whole what the limit has room for") {
   const auto moves = [](int64_t limit) {
     const PlanFile file = PlanOf(Sharded(fmt::format("zero: 3 memory_bytes: {}", limit)));

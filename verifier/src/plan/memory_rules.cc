@@ -137,10 +137,11 @@ class HeldResults {
 // The weights and gradients that are whole on one rank, under Cluster.zero.
 class Unsharded {
  public:
-  Unsharded(const Plan& plan, const RankProgram& list, const std::vector<StageBytes>& stages)
-      : plan_(plan), stages_(stages) {
+  Unsharded(const PlanProgram& program, const RankProgram& list,
+            const std::vector<StageBytes>& stages)
+      : plan_(program.plan), microbatches_(program.job.sizes.accumulation), stages_(stages) {
     for (const Op& op : list.ops) {
-      const Planned* call = op.kind == Op::kCollective ? plan.CollectiveOf(op) : nullptr;
+      const Planned* call = op.kind == Op::kCollective ? plan_.CollectiveOf(op) : nullptr;
       if (call != nullptr && call->purpose() == Planned::SCATTER) ++held_[call->index()].scatters;
     }
   }
@@ -154,7 +155,7 @@ class Unsharded {
     const ShardMemory& shards = stages_[op.stage].shards;
     Held& held = held_[op.stage];
     // A step of one microbatch scatters in its only backward pass, and so keeps nothing.
-    const bool keeps = held.scatters == 1 && plan_.model.batch().accumulation() > 1;
+    const bool keeps = held.scatters == 1 && microbatches_ > 1;
     const int64_t early = op.kind == Op::kBackwardInput ? shards.early_gradients : held.lasting;
     Set(held.lasting, keeps ? shards.kept_gradients : early);
     if (keeps || !op.ends_backward()) return bytes_;
@@ -187,6 +188,7 @@ class Unsharded {
   }
 
   const Plan& plan_;
+  int64_t microbatches_;
   const std::vector<StageBytes>& stages_;
   std::map<size_t, Held> held_;  // by stage
   WideInt bytes_ = 0;
@@ -194,7 +196,7 @@ class Unsharded {
 
 class Walk {
  public:
-  Walk(const Plan& plan, const RankProgram& list, const std::vector<StageBytes>& stages,
+  Walk(const PlanProgram& plan, const RankProgram& list, const std::vector<StageBytes>& stages,
        HeldResults& results)
       : stages_(stages), results_(results) {
     Unsharded unsharded(plan, list, stages);
@@ -314,6 +316,7 @@ void Report(const Excess& excess, std::string_view purpose, const std::string& f
             const PlanProgram& plan, const SourceMap& model_source, Diagnostics& out) {
   if (excess.ranks_over == 0) return;
   const bool in_eval = plan.phase() == Phase::kEval;
+  const bool is_imported = plan.plan.model.has_estimate() && !plan.plan.model.has_capture();
   const int64_t device_bytes = Saturate(plan.plan.model.estimate().device_bytes());
   const std::string remedy =
       excess.parameters_alone
@@ -344,7 +347,9 @@ void Report(const Excess& excess, std::string_view purpose, const std::string& f
                                                 excess.ranks_over, plan.rank_count())
                                   : "")
       .With({{"rank", excess.rank}, {"needed_bytes", excess.needed}, {"limit_bytes", excess.limit}})
-      .Help(fmt::format("{}, or raise {} to {}", remedy, field, excess.needed));
+      .Help(is_imported ? "shard, split or recompute more in the job's own files; `ppc tune` finds "
+                          "the layouts that fit"
+                        : fmt::format("{}, or raise {} to {}", remedy, field, excess.needed));
 }
 
 }  // namespace
@@ -356,7 +361,7 @@ MemoryPeak CheckMemory(const PlanProgram& plan, const SourceMap& model_source, D
   Excess activations{plan.job.activation_limit_bytes};
   Excess total{plan.job.memory_bytes};
   for (int rank = 0; rank < plan.rank_count(); ++rank) {
-    const RankPeaks peaks = Walk(plan.plan, plan.rank(rank), stages, results).peaks();
+    const RankPeaks peaks = Walk(plan, plan.rank(rank), stages, results).peaks();
     activations.Note(Saturate(peaks.of_activations.activations), rank, peaks.of_activations);
     const Standing& standing = ranks[rank];
     const WideInt bytes =

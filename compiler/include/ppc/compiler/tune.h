@@ -24,11 +24,13 @@ struct FoundLayout {
   v1::Model model;  // with all its sizes, its partition and its schedule
   int64_t expert = 1;
   int zero = 0;
+  bool sequence_parallel = false;
   std::string recompute;  // "none", "selective", "full", or such as "2 of 5" blocks in a stage
   int64_t step_time = 0;  // in nanoseconds
   double ideal_time = 0;  // what the model's FLOPs take at the devices' peak
 
-  // How the framework is told. Both are empty for ppc.
+  // How the framework is told. Only one is given.
+  std::string call;    // of ppc.parallelize, unless it cannot run the layout
   std::string flags;   // Megatron's
   std::string config;  // DeepSpeed's, as JSON
   // What `ppc import` needs beside those and the cluster, to give this job back.
