@@ -158,7 +158,16 @@ def test_estimates_are_not_carried_over_to_other_axes(ppc):
     imported(ppc, "--bf16 --use-distributed-optimizer")
     ppc.json("import", "--model", "m.json", "--global-batch", 128, "-o", "other.json")
     [error] = ppc.errors(
-        "import", "--model", "m.json", "--devices", 2, "-o", "other.json", status=2
+        "import",
+        "--model",
+        "m.json",
+        "--devices",
+        2,
+        "--global-batch",
+        16,
+        "-o",
+        "other.json",
+        status=2,
     )
     assert "estimated for other axes" in error["message"]
 

@@ -108,14 +108,15 @@ def test_deepspeeds_config_gives_the_job_back(ppc, dtype, gib, zero):
 
 @pytest.mark.parametrize("device, dtype", [("v100-32gb", "f16"), ("h100", "f32")])
 def test_where_megatron_cannot_fuse_attention(ppc, device, dtype):
-    words = ("--for", "megatron", "--device", device, "--dtype", dtype, "--top", 8)
+    limit = ("--device", device, "--memory-gib", 14)
+    words = ("--for", "megatron", *limit, "--dtype", dtype, "--top", 8)
     layouts = tune(ppc, "qwen3_moe", *words)["layouts"]
     assert any("core_attn" in each["flags"] for each in layouts)
     for layout in layouts:
         assert layout["context"] == 1
         assert ("--no-moe-grouped-gemm" in layout["flags"]) == (dtype == "f16")
         flags = ("--megatron", layout["flags"] + " --attention-backend unfused")
-        ppc.json("import", *flags, *CLUSTER[:4], "--device", device, "-o", "m.txtpb")
+        ppc.json("import", *flags, *CLUSTER[:4], *limit, "-o", "m.txtpb")
         assert_is_that_job(ppc, "m.txtpb", layout)
 
 
