@@ -134,7 +134,8 @@ def test_a_config_alone_trains_as_it_was_saved(ppc, samples, more, dtype):
 
 @pytest.mark.parametrize("more, is_proved", [((), True), (("--zero", 3), False)])
 def test_a_peak_is_not_proved_for_shards_that_were_not_counted(ppc, more, is_proved):
-    base = """layers { outputs { dtype: F32 requires_grad: true } cost { parameter_bytes: 16 memory {}
+    base = """layers { outputs { dtype: F32 requires_grad: true }
+                cost { parameter_bytes: 16 memory {}
                        state { weight_bytes: 4 gradient_bytes: 4 optimizer_bytes: 8 } } }
               cluster { nodes: 1 devices_per_node: 3 memory_bytes: 1000 } batch { micro: 1 }"""
     ppc.json("import", "--model", ppc.write("base.txtpb", base), *more, "-o", "m.pb")
