@@ -7,6 +7,8 @@
 
 namespace ppc::importer {
 
+// The value of --schedule, in either case and with `-` or `_`.
+v1::Schedule::Kind ParseSchedule(const std::string& name);
 // Reads the options, and then the files.
 void ReadInputs(Importer& importer);
 // Writes the cluster and all three batch sizes.

@@ -187,8 +187,7 @@ class OptimizerReader : DeepSpeedReader {
   }
 
   void ReadMoments() {
-    std::string type = config_.String("optimizer.type").value_or("");
-    std::ranges::transform(type, type.begin(), [](unsigned char c) { return std::tolower(c); });
+    const std::string type = Lowered(config_.String("optimizer.type").value_or(""));
     if (type.empty()) {
       if (importer_.request.megatron.empty() && !HasDeclaredLayers(importer_))
         importer_.Assume("the optimizer is Adam, since DeepSpeed's config names none");

@@ -98,14 +98,17 @@ void Run(Importer& importer) {
   const Sizes sizes = WriteSizes(importer);
   WriteLayers(sizes, WriteDevice(importer), importer);
   if (!request.megatron.empty()) CheckMegatronLimits(sizes, importer);
-  if (!request.schedule.empty()) {
-    model.mutable_schedule()->set_kind(static_cast<v1::Schedule::Kind>(
-        ParseEnum(*v1::Schedule::Kind_descriptor(), request.schedule, "--schedule")));
-  }
+  if (!request.schedule.empty())
+    model.mutable_schedule()->set_kind(ParseSchedule(request.schedule));
   CheckModel(importer);
 }
 
 }  // namespace
+
+v1::Schedule::Kind ParseSchedule(const std::string& name) {
+  return static_cast<v1::Schedule::Kind>(
+      ParseEnum(*v1::Schedule::Kind_descriptor(), name, "--schedule"));
+}
 
 void ReadInputs(Importer& importer) {
   ReadOptions(importer.request, importer.facts);

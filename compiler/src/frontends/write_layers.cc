@@ -231,12 +231,14 @@ class LayerWriter {
     if (model_.layers().empty())
       Refuse({}, "no input gives the model's layers",
              "add --hf-config, --megatron, or a --model that declares them");
-    CheckEstimatesHold();
+    Diagnostics ignored;
+    const std::optional<Sizes> before = ResolveSizes(request_.base->model, SourceMap(), ignored);
+    CheckEstimatesHold(before);
     if (fixed_rows) FixInputs("b", sizes_.micro);
     if (HasFixedBuffers()) CheckSymbolsOnDeepSpeed();
     ListWhatLeavesBaseAlone();
-    ScaleCosts();
-    if (ShardsAnew()) ForgetPeaks();
+    ScaleCosts(before);
+    if (ShardsAnew(before)) ForgetPeaks();
     if (facts_.dtype) Cast(static_cast<v1::DType>(facts_.dtype.value));
     if (request_.recompute) {
       for (v1::Layer& layer : *model_.mutable_layers()) layer.set_recompute(true);
@@ -248,11 +250,9 @@ class LayerWriter {
   }
 
   // A cost is for one microbatch of the base model's size.
-  void ScaleCosts() {
-    Diagnostics ignored;
+  void ScaleCosts(const std::optional<Sizes>& before) {
     const v1::Model& base = request_.base->model;
-    const std::optional<Sizes> resolved = ResolveSizes(base, SourceMap(), ignored);
-    const int64_t micro = resolved ? resolved->micro : static_cast<int64_t>(base.batch().micro());
+    const int64_t micro = before ? before->micro : static_cast<int64_t>(base.batch().micro());
     if (micro <= 0 || micro == sizes_.micro ||
         std::ranges::none_of(base.layers(), &v1::Layer::has_cost))
       return;
@@ -279,10 +279,8 @@ class LayerWriter {
   }
 
   // They are for one rank's part of each layer, and another framework's for its shard of the state.
-  void CheckEstimatesHold() const {
+  void CheckEstimatesHold(const std::optional<Sizes>& before) const {
     const v1::Model& base = request_.base->model;
-    Diagnostics ignored;
-    const std::optional<Sizes> before = ResolveSizes(base, SourceMap(), ignored);
     if (!base.has_estimate() || base.has_capture() || !before) return;
     const bool has_state = base.layers(0).cost().has_state();
     if (before->tp == sizes_.tp && before->cp == sizes_.cp && before->ep == sizes_.ep &&
@@ -293,9 +291,7 @@ class LayerWriter {
   }
 
   // The bytes of a shard count its padding, which depends on their number.
-  bool ShardsAnew() const {
-    Diagnostics ignored;
-    const std::optional<Sizes> before = ResolveSizes(request_.base->model, SourceMap(), ignored);
+  bool ShardsAnew(const std::optional<Sizes>& before) const {
     return before &&
            (before->ep != sizes_.ep || (sizes_.zero > 0 && before->shard != sizes_.shard));
   }

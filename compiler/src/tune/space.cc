@@ -163,14 +163,13 @@ bool IsWorthTrying(const NamedSchedule& schedule) {
          schedule.order != DualPipeV;
 }
 
-bool CanRun(const Problem& problem, const NamedSchedule& schedule, int chunks, const Sizes& sizes) {
+bool CanRun(const Problem& problem, const NamedSchedule& schedule, const Sizes& sizes) {
   if (problem.schedule != nullptr && &schedule != problem.schedule) return false;
   if (schedule.order == OneForwardOneBackward) return true;
   if (problem.framework == Framework::kDeepSpeed) return false;
   if (problem.framework == Framework::kMegatron)
     return schedule.order == Interleaved && sizes.pp > 1 && sizes.accumulation % sizes.pp == 0;
-  return problem.schedule != nullptr ||
-         (sizes.pp > 1 && IsWorthTrying(schedule) && (chunks > 1 || !schedule.any_chunks));
+  return problem.schedule != nullptr || (sizes.pp > 1 && IsWorthTrying(schedule));
 }
 
 // As DeepSpeed's partition method `uniform` has it.
@@ -212,7 +211,7 @@ std::vector<Staging> ListStagings(const Problem& problem, const Setting& setting
     std::vector<const NamedSchedule*> schedules;
     for (const NamedSchedule& each : NamedSchedules()) {
       const bool takes = each.any_chunks ? chunks > 1 : chunks == each.chunks;
-      if (takes && CanRun(problem, each, chunks, sizes)) schedules.push_back(&each);
+      if (takes && CanRun(problem, each, sizes)) schedules.push_back(&each);
     }
     if (schedules.empty()) continue;
     const std::vector<int> even = EvenSplit(setting.model->layers(), stages);

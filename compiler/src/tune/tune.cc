@@ -19,15 +19,10 @@ namespace {
 
 using importer::Refuse;
 
-const NamedSchedule* ChosenSchedule(std::string name) {
-  for (char& c : name)
-    c = c == '-' ? '_' : static_cast<char>(toupper(static_cast<unsigned char>(c)));
-  if (name.empty() || name == "AUTO") return nullptr;
-  if (const NamedSchedule* found = FindSchedule(name)) return found;
-  std::vector<std::string> names;
-  for (const NamedSchedule& each : NamedSchedules()) names.emplace_back(each.name);
-  Refuse({}, fmt::format("--schedule cannot be {}", Quoted(name)),
-         "give " + JoinWords(names, "or"));
+// Null for none, and for AUTO.
+const NamedSchedule* ChosenSchedule(const std::string& name) {
+  if (name.empty()) return nullptr;
+  return FindSchedule(v1::Schedule::Kind_Name(importer::ParseSchedule(name)));
 }
 
 v1::DType ChooseDtype(const Device& device, importer::Importer& reader) {

@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
 #include "model/analyze_collectives.h"
@@ -277,19 +276,12 @@ class Analyzer {
     }
   }
 
-  bool CheckTime(double microseconds, std::string_view field, const Location& where) {
-    if (microseconds >= 0 && microseconds <= limits::kMicroseconds) return true;
-    Refuse(where, fmt::format("{} is {}", field, microseconds),
-           fmt::format("give a time from 0 to {:.0e} microseconds", limits::kMicroseconds));
-    return false;
-  }
-
   Work ReadCost(const v1::Layer& layer, const Location& where) {
     constexpr int64_t kDefaultTime = 1'000'000;
     if (!layer.has_cost()) return {kDefaultTime, kDefaultTime, kDefaultTime};
     const v1::Cost& cost = layer.cost();
     const auto nanoseconds = [&](double microseconds, std::string_view field) -> int64_t {
-      return CheckTime(microseconds, field, where) ? std::llround(microseconds * 1000) : 0;
+      return CheckTime(microseconds, field, where, out_) ? Nanoseconds(microseconds) : 0;
     };
     if (!cost.has_memory() && cost.weight_grad_bytes() > cost.activation_bytes()) {
       Refuse(where, "weight_grad_bytes is larger than activation_bytes, of which it is a part",

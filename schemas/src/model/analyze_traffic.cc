@@ -13,21 +13,10 @@
 namespace ppc {
 namespace {
 
-bool IsTime(double microseconds) {
-  return microseconds >= 0 && microseconds <= limits::kMicroseconds;
-}
-
-void RefuseTime(std::string_view field, double microseconds, const Location& where,
-                Diagnostics& out) {
-  out.Error(Code::kBadInput, fmt::format("{} is {}", field, microseconds))
-      .At(where)
-      .Help(fmt::format("give a time from 0 to {:.0e} microseconds", limits::kMicroseconds));
-}
-
 // A Cluster or a Network.Link.
 template <typename Given>
 Network::Link ReadLink(const Given& given, const Location& where, Diagnostics& out) {
-  if (!IsTime(given.latency_us())) RefuseTime("latency_us", given.latency_us(), where, out);
+  CheckTime(given.latency_us(), "latency_us", where, out);
   if (std::isnan(given.bytes_per_second()) || given.bytes_per_second() < 0) {
     out.Error(Code::kBadInput, fmt::format("bytes_per_second is {}", given.bytes_per_second()))
         .At(where)
@@ -53,7 +42,7 @@ bool CheckTraffic(const v1::Cost& cost, const Location& where, Diagnostics& out)
   const auto refuse = [&](std::string message, std::string help) {
     out.Error(Code::kBadInput, std::move(message)).At(where).Help(std::move(help));
   };
-  if (!IsTime(cost.optimizer_us())) RefuseTime("optimizer_us", cost.optimizer_us(), where, out);
+  CheckTime(cost.optimizer_us(), "optimizer_us", where, out);
   if (cost.traffic_size() > limits::kLayerDeclarations) {
     refuse(fmt::format("{} entries of `traffic` are past the limit of {}", cost.traffic_size(),
                        limits::kLayerDeclarations),
@@ -61,7 +50,7 @@ bool CheckTraffic(const v1::Cost& cost, const Location& where, Diagnostics& out)
   }
   for (const v1::Traffic& traffic : cost.traffic()) {
     if (out.Has(Code::kBadInput)) break;
-    if (!IsTime(traffic.hidden_us())) RefuseTime("hidden_us", traffic.hidden_us(), where, out);
+    CheckTime(traffic.hidden_us(), "hidden_us", where, out);
     if (!v1::Collective::Kind_IsValid(traffic.kind()) ||
         !v1::Collective::Group_IsValid(traffic.group()) ||
         !v1::Traffic::When_IsValid(traffic.when())) {
@@ -143,6 +132,15 @@ void AddState(const v1::Cost& cost, const Job& job, Overhead& overhead) {
 }
 
 }  // namespace
+
+bool CheckTime(double microseconds, std::string_view field, const Location& where,
+               Diagnostics& out) {
+  if (microseconds >= 0 && microseconds <= limits::kMicroseconds) return true;
+  out.Error(Code::kBadInput, fmt::format("{} is {}", field, microseconds))
+      .At(where)
+      .Help(fmt::format("give a time from 0 to {:.0e} microseconds", limits::kMicroseconds));
+  return false;
+}
 
 void AnalyzeTraffic(const v1::Model& model, const SourceMap& source, Job& job, Diagnostics& out) {
   job.network = ReadNetwork(model.cluster(), source.Find("cluster", "cluster"), out);

@@ -12,6 +12,20 @@
 #include "ppc/v1/model.pb.h"
 
 namespace ppc {
+namespace {
+
+// Visits each layer that has any of these copies, with how many it has.
+template <typename Visit>
+void ForEachRun(const Job& job, int first_copy, int count, Visit visit) {
+  for (int copy = first_copy; copy < first_copy + count;) {
+    const LayerSpec& layer = job.LayerOf(copy);
+    const int copies = std::min(first_copy + count, layer.first_copy + layer.repeat) - copy;
+    visit(layer, copies);
+    copy += copies;
+  }
+}
+
+}  // namespace
 
 Axes AxesOf(Group group) {
   constexpr Axes kAxes[] = {kAllAxes,      kDataAxis,    kTensorAxis,
@@ -81,28 +95,21 @@ int Job::LayerIndexOf(int copy) const {
 
 Work Job::WorkOf(int first_copy, int count) const {
   Work total;
-  for (int copy = first_copy; copy < first_copy + count;) {
-    const LayerSpec& layer = LayerOf(copy);
-    const int copies = std::min(first_copy + count, layer.first_copy + layer.repeat) - copy;
+  ForEachRun(*this, first_copy, count, [&](const LayerSpec& layer, int copies) {
     for (const auto field :
          {&Work::forward, &Work::backward_input, &Work::backward_weight, &Work::activation_bytes,
           &Work::weight_grad_bytes, &Work::parameter_bytes}) {
       total.*field += layer.work.*field * copies;
     }
     total.transient_bytes = std::max(total.transient_bytes, layer.work.transient_bytes);
-    copy += copies;
-  }
+  });
   return total;
 }
 
 Overhead Job::OverheadOf(int first_copy, int count) const {
   Overhead total;
-  for (int copy = first_copy; copy < first_copy + count;) {
-    const LayerSpec& layer = LayerOf(copy);
-    const int copies = std::min(first_copy + count, layer.first_copy + layer.repeat) - copy;
-    total.Add(layer.overhead, copies);
-    copy += copies;
-  }
+  ForEachRun(*this, first_copy, count,
+             [&](const LayerSpec& layer, int copies) { total.Add(layer.overhead, copies); });
   return total;
 }
 
