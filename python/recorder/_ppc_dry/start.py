@@ -1,7 +1,9 @@
 """What each Python process of a dry run does before its program starts."""
 
 import importlib
+import io
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -36,8 +38,16 @@ def _claim_the_task() -> None:
     os.environ[_TASK_PID] = str(task_pid)
 
 
+def _write_whole_lines() -> None:
+    """The ranks share their streams, and unbuffered Python writes a line in several pieces."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # None if the stream is closed
+            stream.reconfigure(line_buffering=True, write_through=False)
+
+
 def main(customize: Callable[[], None]) -> None:
     """`customize` is the installation's own start-up, which must precede the script's imports."""
+    _write_whole_lines()
     for watched, module, function in _HOOKS:
         after_import(watched, _later(module, function))
     after_import("torch", lambda _: importlib.import_module("_ppc_dry.runtime").install())

@@ -275,6 +275,20 @@ def test_a_module_that_fails_runs_once_and_fails_in_the_script(ppc, python):
     assert text.count('library.py", line 3') == 4
 
 
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_the_lines_of_tasks_that_print_at_once_stay_whole(ppc, python, stream):
+    script = f"""
+        import time
+        task = os.environ["SLURM_PROCID"]
+        print("said", task, end=" ", file=sys.{stream})
+        open("begun", "a").write("x")
+        while os.path.getsize("begun") < 4:
+            time.sleep(0.01)
+        print("and ended", file=sys.{stream})
+    """
+    assert said(run_tasks(ppc, python, "", script)) == [f"{task} and ended" for task in range(4)]
+
+
 def test_a_task_ends_as_it_would_have(ppc, python):
     script = """
         import atexit, threading, library
