@@ -13,11 +13,6 @@
 namespace ppc::tools {
 namespace {
 
-std::string LowerCase(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
-
 int64_t MemoryLimit(const DryRunArguments& arguments) {
   double gibibytes = arguments.memory_gib;
   if (!arguments.device.empty()) {
@@ -34,7 +29,7 @@ int64_t MemoryLimit(const DryRunArguments& arguments) {
 
 Pass::Request FirstRequest(const DryRunArguments& arguments, int64_t limit) {
   return {.command = arguments.command,
-          .settings = {{"device", {{"name", LowerCase(arguments.device)}, {"memory_bytes", limit}}},
+          .settings = {{"device", {{"name", Lowered(arguments.device)}, {"memory_bytes", limit}}},
                        {"nodes", arguments.nodes},
                        {"devices_per_node", arguments.devices_per_node},
                        {"steps", arguments.steps},

@@ -9,6 +9,7 @@
 #include "common/paths.h"
 #include "export/layouts_page.h"
 #include "ppc/driver/driver.h"
+#include "ppc/schemas/arithmetic.h"
 #include "ppc/schemas/file_io.h"
 #include "ppc/schemas/text.h"
 
@@ -16,8 +17,6 @@ namespace ppc::tools {
 namespace {
 
 constexpr int kLayoutsOnAPage = 24;
-
-double Real(int64_t number) { return static_cast<double>(number); }
 
 Json Describe(const FoundLayout& layout, const Simulation& step, int64_t sequence_length) {
   const v1::Cluster& cluster = layout.model.cluster();

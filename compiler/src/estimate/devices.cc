@@ -1,24 +1,26 @@
 #include "ppc/compiler/devices.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include "estimate/real.h"
+#include "ppc/schemas/text.h"
 
 namespace ppc {
 namespace {
 
+using enum Device::Generation;
+
 // The shares of the peak are fitted for the A100, the H100 and the B200, and borrowed for the rest.
 constexpr Device kDevices[] = {
-    {"v100-16gb", 16, 125, 15.7, 900, 150, 50, 0.71},
-    {"v100-32gb", 32, 125, 15.7, 900, 150, 50, 0.71},
-    {"a100-40gb", 40, 312, 156, 1555, 300, 100, 0.71},
-    {"a100-80gb", 80, 312, 156, 2039, 300, 100, 0.71},
-    {"l40s", 45, 362, 183, 864, 32, 50, 0.59},
-    {"h100", 80, 989, 495, 3350, 450, 200, 0.59},
-    {"h200", 140, 989, 495, 4800, 450, 200, 0.59},
-    {"b200", 179, 2250, 1100, 7700, 900, 400, 0.465},
-    {"mi300x", 192, 1307, 654, 5300, 448, 400, 0.465},
+    {"v100-16gb", kF16, 16, 125, 15.7, 900, 150, 50, 0.71},
+    {"v100-32gb", kF16, 32, 125, 15.7, 900, 150, 50, 0.71},
+    {"a100-40gb", kBf16, 40, 312, 156, 1555, 300, 100, 0.71},
+    {"a100-80gb", kBf16, 80, 312, 156, 2039, 300, 100, 0.71},
+    {"l40s", kFp8, 45, 362, 183, 864, 32, 50, 0.59},
+    {"h100", kFp8, 80, 989, 495, 3350, 450, 200, 0.59},
+    {"h200", kFp8, 140, 989, 495, 4800, 450, 200, 0.59},
+    {"b200", kFp8, 179, 2250, 1100, 7700, 900, 400, 0.465},
+    {"mi300x", kFp8, 192, 1307, 654, 5300, 448, 400, 0.465},
 };
 
 constexpr double kShareOfMemorySpeed = 0.9;
@@ -42,8 +44,7 @@ double Device::MemoryBytesPerSecond() const {
 }
 
 v1::Network Device::Links(int64_t devices_per_node, double internode_gbps) const {
-  const double gbps =
-      internode_gbps > 0 ? internode_gbps : network_gbps * estimate::Real(devices_per_node);
+  const double gbps = internode_gbps > 0 ? internode_gbps : network_gbps * Real(devices_per_node);
   v1::Network links;
   links.mutable_within_node()->set_latency_us(kNodeLatencyUs);
   links.mutable_within_node()->set_bytes_per_second(
@@ -62,9 +63,7 @@ std::vector<std::string> DeviceNames() {
 }
 
 const Device* FindDevice(std::string_view name) {
-  const Device* device = std::ranges::find_if(kDevices, [&](const Device& each) {
-    return std::ranges::equal(name, each.name, {}, [](unsigned char c) { return std::tolower(c); });
-  });
+  const Device* device = std::ranges::find(kDevices, Lowered(name), &Device::name);
   return device == std::end(kDevices) ? nullptr : device;
 }
 

@@ -5,9 +5,10 @@
 #include <cmath>
 #include <cstdint>
 
+#include "ppc/schemas/arithmetic.h"
+
 namespace ppc::estimate {
 
-inline double Real(int64_t count) { return static_cast<double>(count); }
 inline int64_t Whole(double count) {
   return static_cast<int64_t>(std::ceil(std::clamp(count, 0.0, 4e18)));
 }

@@ -27,9 +27,9 @@ struct Training {
   int64_t ExpertTensor() const {
     return method.expert_tensor != 0 ? method.expert_tensor : sizes.tp;
   }
-  // Transformer Engine does not fuse attention on a V100.
-  bool KeepsScores() const { return method.score_matrix || (IsFused() && IsVolta()); }
-  bool IsVolta() const { return device->name.starts_with("v100"); }
+  bool KeepsScores() const {
+    return method.score_matrix || (IsFused() && !device->HasFusedKernels());
+  }
   // Megatron fuses norms, activations and the loss. Other trainers run them as PyTorch modules.
   bool IsFused() const { return method.framework == Framework::kMegatron; }
 };

@@ -74,12 +74,6 @@ std::optional<double> ParseReal(std::string_view text) {
   return number;
 }
 
-std::string Lowered(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return lower;
-}
-
 std::vector<std::string_view> Pieces(std::string_view text, std::string_view separators) {
   std::vector<std::string_view> pieces;
   for (size_t at = 0; (at = text.find_first_not_of(separators, at)) != std::string_view::npos;) {

@@ -72,7 +72,6 @@ std::optional<int64_t> ParseInteger(std::string_view text);
 // Likewise a finite number, which may have a point and an exponent.
 std::optional<double> ParseReal(std::string_view text);
 std::string_view Trimmed(std::string_view text);
-std::string Lowered(std::string_view text);
 // The parts of `text` between any of the separators, without the empty ones.
 std::vector<std::string_view> Pieces(std::string_view text, std::string_view separators);
 

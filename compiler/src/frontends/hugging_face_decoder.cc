@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 
 #include "frontends/hugging_face_families.h"
 #include "ppc/schemas/text.h"
@@ -15,10 +14,8 @@ using Kind = Value::Kind;
 
 // "gpt_neox" and "GPTNeoX" are one name.
 std::string Folded(std::string_view name) {
-  std::string folded;
-  for (const char c : name) {
-    if (c != '_') folded += static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  }
+  std::string folded = Lowered(name);
+  std::erase(folded, '_');
   return folded;
 }
 

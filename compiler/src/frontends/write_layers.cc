@@ -132,9 +132,8 @@ class LayerWriter {
   }
 
   void WarnOfTypes(const estimate::Training& training) {
-    const bool lacks_fp8 =
-        training.method.fp8 && (training.IsVolta() || device_.name.starts_with("a100"));
-    if (!lacks_fp8 && !(training.IsVolta() && training.dtype == v1::BF16)) return;
+    const bool lacks_fp8 = training.method.fp8 && !device_.HasFp8();
+    if (!lacks_fp8 && (training.dtype != v1::BF16 || device_.HasBf16())) return;
     importer_.result.diagnostics
         .Warning(Code::kBadInput, fmt::format("the job trains in {}, which the {} does not have",
                                               lacks_fp8 ? "fp8" : "bf16", device_.name))

@@ -12,8 +12,6 @@
 namespace ppc::tune {
 namespace {
 
-using estimate::Real;
-
 bool SplitsBackward(const NamedSchedule& schedule) {
   return schedule.order != OneForwardOneBackward && schedule.order != Interleaved &&
          schedule.order != BreadthFirst;
@@ -51,15 +49,8 @@ double TimeOf(const estimate::Passes& passes, const Problem& problem, const Size
   const Network network{link(problem.cluster.network().within_node()),
                         link(problem.cluster.network().between_nodes())};
   double time = passes.forward + passes.backward_input + passes.backward_weight;
-  for (const v1::Traffic& each : passes.traffic) {
-    const Peers along = PeersAlong(AxesOf(static_cast<Group>(each.group())), sizes);
-    const double one = network.CollectiveTime(static_cast<CollectiveKind>(each.kind()),
-                                              static_cast<double>(each.bytes()),
-                                              {each.members() != 0 ? each.members() : along.members,
-                                               each.stride() != 0 ? each.stride() : along.stride},
-                                              sizes);
-    time += std::max(0.0, one * each.calls() - each.hidden_us());
-  }
+  for (const v1::Traffic& each : passes.traffic)
+    time += std::max(0.0, network.TrafficTime(each, sizes) - each.hidden_us());
   return time;
 }
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <set>
 
-#include "frontends/facts.h"
+#include "ppc/schemas/text.h"
 
 namespace ppc::tune {
 namespace {
@@ -164,7 +164,7 @@ void DescribeLayout(const Candidate& candidate, Flags& flags) {
     flags.Set("expert-model-parallel-size", method.expert_parallel);
     flags.Set("expert-tensor-parallel-size", training.ExpertTensor());
     flags.Set("moe-token-dispatcher-type", "alltoall");
-    flags.Add(training.IsVolta() ? "no-moe-grouped-gemm" : "moe-grouped-gemm");
+    flags.Add(training.device->HasFusedKernels() ? "moe-grouped-gemm" : "no-moe-grouped-gemm");
   }
   if (counts == EvenSplit(model->layers(), static_cast<int>(counts.size()))) {
     flags.Set("num-virtual-stages-per-pipeline-rank", chunks, chunks > 1);
@@ -262,7 +262,7 @@ std::string PythonCall(const Problem& problem, const Candidate& candidate) {
   add("zero", method.zero, method.zero > 0);
   add("micro", sizes.micro);
   add("accumulation", sizes.accumulation);
-  add("schedule", fmt::format("\"{}\"", importer::Lowered(staging.schedule->name)), sizes.pp > 1);
+  add("schedule", fmt::format("\"{}\"", Lowered(staging.schedule->name)), sizes.pp > 1);
   add("stages_per_rank", staging.chunks, staging.schedule->any_chunks);
   add("recompute", "\"auto\"", candidate.recomputed > 0);
   add("memory_bytes", problem.cluster.memory_bytes());

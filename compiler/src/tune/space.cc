@@ -142,10 +142,11 @@ class SettingLister {
       const bool has_parts = model_.experts > 0 || model_.latent;
       if (!is_megatron_ || problem_.recomputes_all || !(has_scores || has_parts)) continue;
       // The parts that hold much and cost little to work out again.
-      method.recompute = {.attention = has_scores,
-                          .latent_projection = static_cast<bool>(model_.latent),
-                          .norms = has_parts,
-                          .expert_activation = model_.experts > 0 && !setting.training.IsVolta()};
+      method.recompute = {
+          .attention = has_scores,
+          .latent_projection = static_cast<bool>(model_.latent),
+          .norms = has_parts,
+          .expert_activation = model_.experts > 0 && setting.training.device->HasFusedKernels()};
       settings_.push_back(setting);
     }
   }

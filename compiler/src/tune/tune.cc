@@ -26,7 +26,7 @@ const NamedSchedule* ChosenSchedule(const std::string& name) {
 }
 
 v1::DType ChooseDtype(const Device& device, importer::Importer& reader) {
-  const bool has_bf16 = !estimate::Training{.device = &device}.IsVolta();
+  const bool has_bf16 = device.HasBf16();
   if (reader.facts.dtype.value == v1::BF16 && !has_bf16)
     Refuse({}, fmt::format("the {} has no bf16", device.name), "give --dtype f16, or leave it out");
   if (reader.facts.dtype) return static_cast<v1::DType>(reader.facts.dtype.value);
@@ -167,10 +167,9 @@ void ExplainFailure(const Problem& problem, bool has_layouts, Diagnostics& out) 
   const int64_t parameters = estimate::CountParameters(problem.model);
   out.Error(Code::kOutOfMemory, fmt::format("by the estimates, no layout fits in {} on each of {}",
                                             ByteSize(limit), Count(world, "device")))
-      .Note(fmt::format(
-          "{} with their gradients and Adam's state take at least {} on each",
-          Count(parameters, "parameter"),
-          ByteSize(estimate::Whole(16 * estimate::Real(parameters) / estimate::Real(world)))))
+      .Note(fmt::format("{} with their gradients and Adam's state take at least {} on each",
+                        Count(parameters, "parameter"),
+                        ByteSize(estimate::Whole(16 * Real(parameters) / Real(world)))))
       .Note("offloading to the host was not tried")
       .With({{"limit_bytes", limit}})
       .Help(remedies.empty()
@@ -194,7 +193,7 @@ FoundLayout Describe(const Problem& problem, const Timed& timed, uint64_t device
                      .recompute = DescribeRecomputation(timed.candidate),
                      .step_time = timed.time,
                      .ideal_time = 1e9 * estimate::StepFlops(training) / training.PeakFlops() /
-                                   estimate::Real(training.sizes.world())};
+                                   Real(training.sizes.world())};
   layout.model.mutable_estimate()->set_device_bytes(device_bytes);
   WriteInstructions(problem, timed.candidate, layout);
   return layout;

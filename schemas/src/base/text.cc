@@ -74,6 +74,12 @@ std::string JoinWords(std::span<const std::string> words, std::string_view conju
   return text;
 }
 
+std::string Lowered(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return lower;
+}
+
 std::string Quoted(std::string_view text) {
   constexpr size_t kLongest = 80;
   if (text.size() <= kLongest) return fmt::format("`{}`", text);

@@ -314,8 +314,7 @@ PlanFile ReadPlan(const std::filesystem::path& path) {
 }
 
 Encoding EncodingFor(const std::filesystem::path& path) {
-  std::string extension = path.extension().string();
-  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const std::string extension = Lowered(path.extension().string());
   if (extension == ".pb") return Encoding::kBinary;
   if (extension == ".txtpb") return Encoding::kText;
   if (extension == ".json") return Encoding::kJson;

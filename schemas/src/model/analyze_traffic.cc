@@ -82,13 +82,7 @@ double Price(const CollectiveSpec& call, const Job& job) {
 }
 
 void AddTraffic(const v1::Traffic& traffic, const Job& job, Overhead& overhead) {
-  const Peers along = PeersAlong(AxesOf(static_cast<Group>(traffic.group())), job.sizes);
-  const Peers peers{traffic.members() != 0 ? traffic.members() : along.members,
-                    traffic.stride() != 0 ? traffic.stride() : along.stride};
-  const int64_t time = Nanoseconds(
-      std::max(1U, traffic.calls()) *
-      job.network.CollectiveTime(static_cast<CollectiveKind>(traffic.kind()),
-                                 static_cast<double>(traffic.bytes()), peers, job.sizes));
+  const int64_t time = Nanoseconds(job.network.TrafficTime(traffic, job.sizes));
   const int64_t cover = Nanoseconds(traffic.hidden_us());
   if (traffic.when() == v1::Traffic::STAGE_END) {
     overhead.reduction += time;

@@ -4,10 +4,12 @@
 #include <bit>
 #include <numeric>
 
+#include "ppc/schemas/arithmetic.h"
+#include "ppc/schemas/job.h"
+#include "ppc/v1/model.pb.h"
+
 namespace ppc {
 namespace {
-
-double Real(int64_t count) { return static_cast<double>(count); }
 
 // For a device that has this share of the link.
 double Passage(double bytes, const Network::Link& link, double share = 1) {
@@ -71,6 +73,15 @@ double Network::CollectiveTime(CollectiveKind kind, double bytes, Peers peers,
   const double inside = local > 1 ? Passage(carried, within_node) : 0;
   const double across = nodes > 1 ? Passage(carried, between_nodes, Real(local) * device_share) : 0;
   return (kind == CollectiveKind::kAllReduce ? 2 : 1) * (latency + std::max(inside, across));
+}
+
+double Network::TrafficTime(const v1::Traffic& traffic, const Sizes& sizes) const {
+  const Peers along = PeersAlong(AxesOf(static_cast<Group>(traffic.group())), sizes);
+  const Peers peers{traffic.members() != 0 ? traffic.members() : along.members,
+                    traffic.stride() != 0 ? traffic.stride() : along.stride};
+  return std::max(1U, traffic.calls()) * CollectiveTime(static_cast<CollectiveKind>(traffic.kind()),
+                                                        static_cast<double>(traffic.bytes()), peers,
+                                                        sizes);
 }
 
 }  // namespace ppc

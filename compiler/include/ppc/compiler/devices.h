@@ -12,7 +12,11 @@
 namespace ppc {
 
 struct Device {
+  // Named for the precision that it added to those of the one before.
+  enum class Generation { kF16, kBf16, kFp8 };
+
   std::string_view name;
+  Generation generation;
   double memory_gib;
   // The maker's peaks. Links count one direction.
   double half_tflops;    // for dense 16-bit matrices
@@ -21,6 +25,11 @@ struct Device {
   double node_gigabytes_per_second;  // to the other devices of its node
   double network_gbps;               // its share of the node's network, if nobody says
   double share_of_peak;              // what large matrix products reach in training
+
+  bool HasBf16() const { return generation >= Generation::kBf16; }
+  bool HasFp8() const { return generation >= Generation::kFp8; }
+  // Transformer Engine's fused attention, and grouped matrix products.
+  bool HasFusedKernels() const { return generation >= Generation::kBf16; }
 
   // What is left for tensors, beside the CUDA context, NCCL's buffers and fragmentation.
   int64_t UsableBytes() const;

@@ -18,6 +18,8 @@ constexpr int64_t Saturate(WideInt value) {
 constexpr int64_t SaturatingAdd(int64_t x, int64_t y) { return Saturate(WideInt{x} + y); }
 constexpr int64_t SaturatingMultiply(int64_t x, int64_t y) { return Saturate(WideInt{x} * y); }
 
+constexpr double Real(int64_t count) { return static_cast<double>(count); }
+
 constexpr WideInt FloorDivide(WideInt x, WideInt y) {
   return x / y - (x % y != 0 && (x < 0) != (y < 0) ? 1 : 0);
 }

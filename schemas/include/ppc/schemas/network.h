@@ -7,6 +7,10 @@
 
 namespace ppc {
 
+namespace v1 {
+class Traffic;
+}
+
 // Numbered as in model.proto.
 enum class CollectiveKind {
   kAllReduce,
@@ -37,6 +41,8 @@ struct Network {
   double MessageTime(double bytes, int from, int to, const Sizes& sizes) const;
   // `bytes` is the whole tensor, or what one member sends in an all-to-all.
   double CollectiveTime(CollectiveKind kind, double bytes, Peers peers, const Sizes& sizes) const;
+  // Of all its calls, whether or not compute hides them.
+  double TrafficTime(const v1::Traffic& traffic, const Sizes& sizes) const;
 };
 
 }  // namespace ppc

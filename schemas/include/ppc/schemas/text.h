@@ -23,6 +23,9 @@ std::string TimeSpan(int64_t nanoseconds);
 // "a", "a or b", "a, b or c".
 std::string JoinWords(std::span<const std::string> words, std::string_view conjunction);
 
+// Only ASCII letters change.
+std::string Lowered(std::string_view text);
+
 // A user's text in backquotes, shortened if it is long.
 std::string Quoted(std::string_view text);
 
