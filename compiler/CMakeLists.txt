@@ -8,6 +8,7 @@ ppc_library(compiler
   src/frontends/deepspeed.cc
   src/frontends/deepspeed_keys.cc
   src/frontends/deepspeed_optimizer.cc
+  src/frontends/deepspeed_written.cc
   src/frontends/facts.cc
   src/frontends/file_kind.cc
   src/frontends/hjson.cc
@@ -38,6 +39,8 @@ ppc_library(compiler
   src/frontends/shell_builtins.cc
   src/frontends/shell_conditions.cc
   src/frontends/shell_doubts.cc
+  src/frontends/shell_environment.cc
+  src/frontends/shell_files.cc
   src/frontends/shell_launchers.cc
   src/frontends/shell_parser.cc
   src/frontends/shell_parser_words.cc

@@ -38,6 +38,7 @@ struct Method {
   bool optimizer_offloaded = false;
   double optimizer_bytes = 0;  // on the device for each parameter; 0: what the above imply
   bool weights_offloaded = false;
+  bool under_deepspeed = false;  // also in a job of Megatron-DeepSpeed
   double buffer_elements = 5e8;  // in which DeepSpeed's ZeRO gathers gradients and weights
 
   bool fp8 = false;           // for the blocks' matrix products

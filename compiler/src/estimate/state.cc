@@ -147,9 +147,11 @@ void WriteState(const Training& training, const Parameters& parameters, bool is_
                         count / (dense + experts));
     }
   }
-  if (method.framework == Framework::kDeepSpeed && method.zero > 0) {
+  if ((method.framework == Framework::kDeepSpeed || method.under_deepspeed) && method.zero > 0) {
     const double all = Real(training.model->layers()) * dense / Real(sizes.pp);
-    writer.AddTransient(std::min(method.buffer_elements, all) * training.Width());
+    // One bucket fills while the other is reduced.
+    const double buckets = method.overlaps_gradients && method.zero < 3 ? 2 : 1;
+    writer.AddTransient(buckets * std::min(method.buffer_elements, all) * training.Width());
   }
 }
 

@@ -38,6 +38,8 @@ class SizeReader : DeepSpeedReader {
       Learn(facts_.global_batch, "train_batch_size");
       Learn(facts_.micro_batch, "train_micro_batch_size_per_gpu");
       Learn(facts_.accumulation, "gradient_accumulation_steps");
+      if (const Value* open = Auto("", "gradient_accumulation_steps"))
+        facts_.open_accumulation = open->where;
     } else if (facts_.micro_batch && (facts_.global_batch || facts_.accumulation)) {
       importer_.NotModelled(Where("elasticity"), "the proof is for one cluster and one batch size");
     } else {
@@ -75,10 +77,22 @@ class SizeReader : DeepSpeedReader {
   void ReadPrecision() {
     const std::string bf16 = config_.Find("bf16") == nullptr ? "bfloat16" : "bf16";
     const Value* open = nullptr;
+    bool is_enabled = false;
     for (const auto& [key, dtype] : {std::pair{std::string("fp16"), v1::F16}, {bf16, v1::BF16}}) {
-      if (config_.Boolean(key + ".enabled").value_or(false))
+      if (config_.Boolean(key + ".enabled").value_or(false)) {
+        is_enabled = true;
         importer_.Learn(facts_.dtype, dtype, Where(key + ".enabled"));
+      }
       if (const Value* value = Auto(key, "enabled")) open = value;
+    }
+    // DeepSpeed would then keep no master weights, and no moments in f32.
+    if (facts_.dtype.Or(v1::F32) != v1::F32 && !facts_.dtype.from_option && !is_enabled &&
+        open == nullptr) {
+      Refuse(facts_.dtype.where,
+             fmt::format("{} gives weights in 16 bits, but DeepSpeed's config enables neither "
+                         "`fp16` nor `bf16`",
+                         facts_.dtype.where.label),
+             "make the two agree, or choose with --dtype");
     }
     if (facts_.dtype || open == nullptr) return;
     if (HasDeclaredLayers(importer_))
@@ -140,8 +154,9 @@ class SizeReader : DeepSpeedReader {
 
 }  // namespace
 
-void ReadDeepSpeedConfig(const std::string& path, Importer& importer) {
-  const Value config = RequireDeepSpeedConfig(path);
+void ReadDeepSpeedConfig(Importer& importer) {
+  const std::optional<Value>& written = importer.facts.written_config;
+  const Value config = written ? *written : RequireDeepSpeedConfig(importer.request.deepspeed);
   CheckDeepSpeedKeys(config, importer);
   SizeReader(config, importer).Read();
   ReadDeepSpeedOptimizer(config, importer);

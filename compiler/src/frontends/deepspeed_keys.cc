@@ -24,7 +24,7 @@ constexpr Section kSections[] = {
      "zero_optimization pipeline tensor_parallel sequence_parallel_size data_parallel_size "
      "use_data_before_expert_parallelism activation_checkpointing "
      // harmless
-     "aio autotuning checkpoint comet comms_logger csv_monitor datastates_ckpt disable_allgather "
+     "aio checkpoint comet comms_logger csv_monitor datastates_ckpt disable_allgather "
      "dump_state flops_profiler gradient_allreduce_op gradient_clipping gradient_predivide_factor "
      "graph_harvesting log_level memory_breakdown nebula prescale_gradients scheduler "
      "steps_per_print tensorboard timers vocabulary_size wall_clock_breakdown wandb "
@@ -37,6 +37,9 @@ constexpr Section kSections[] = {
      "enabled immediate_grad_update check_grad_overflow auto_cast loss_scale initial_scale_power "
      "loss_scale_window hysteresis consecutive_hysteresis min_loss_scale"},
     {"data_types", false, "grad_accum_dtype param_dtype buffer_dtype"},
+    {"tensor_parallel", true,
+     "autotp_size dtype injection_policy_tuple keep_module_on_host kernel_inject partition_config "
+     "preset_model replace_with_kernel_inject tensor_parallel tp tp_overlap_comm"},
     {"pipeline", false,
      "stages partition seed_layers activation_checkpoint_interval pipe_partitioned "
      "grad_partitioned use_reentrant"},
@@ -87,6 +90,7 @@ constexpr Feature kFeatures[] = {
     {"compression_training", Changes::kJob, "it changes layers or dtypes during training",
      "enabled"},
     {"quantize_training", Changes::kJob, "it changes dtypes during training", "enabled"},
+    {"autotuning", Changes::kJob, "it tries other batch sizes and ZeRO stages", "enabled"},
     {"eigenvalue", Changes::kJob, "it runs backward passes of its own", "enabled"},
     {"hybrid_engine", Changes::kJob, "it also generates text, in groups of its own", "enabled"},
     {"expert_parallel", Changes::kJob, "it replaces the model's layers of experts", "enabled"},

@@ -22,6 +22,7 @@ class OptimizerReader : DeepSpeedReader {
     ReadOffload();
     ReadBuffers();
     ChooseOptimizer();
+    ReadReductionDtype();
     ReadMoments();
   }
 
@@ -72,11 +73,8 @@ class OptimizerReader : DeepSpeedReader {
              "check the job itself with `ppc dry-run`");
     }
     if (!has_pipeline_) return;
-    importer_.result.diagnostics
-        .Warning(Code::kBadInput,
-                 fmt::format("DeepSpeed refuses ZeRO stage {} with a pipeline", stage_))
-        .At(where)
-        .Help("use stage 0 or 1, or no pipeline");
+    Refuse(where, fmt::format("DeepSpeed refuses ZeRO stage {} with a pipeline", stage_),
+           "use stage 0 or 1, or no pipeline");
   }
 
   bool IsOffloaded(const std::string& key, const std::string& old_key) const {
@@ -105,6 +103,7 @@ class OptimizerReader : DeepSpeedReader {
   }
 
   void ReadBuffers() {
+    method_.under_deepspeed = true;
     method_.buffer_elements = ZeroNumber("reduce_bucket_size").value_or(method_.buffer_elements);
     if (stage_ < 3) return;
     // The estimates have room for the weights that the defaults keep gathered.
@@ -184,6 +183,17 @@ class OptimizerReader : DeepSpeedReader {
     method_.f32_gradients = true;
     method_.overlaps_gradients = false;
     method_.buffer_elements = 0;
+  }
+
+  // A reduction in f32 works on a copy of the bucket, which takes two buckets of 16 bits.
+  void ReadReductionDtype() {
+    if (method_.buffer_elements == 0 || facts_.dtype.Or(v1::F32) == v1::F32 ||
+        DtypeAt("communication_data_type") != v1::F32)
+      return;
+    const bool has_two_buckets = method_.overlaps_gradients && stage_ < 3;
+    method_.buffer_elements +=
+        ZeroNumber("reduce_bucket_size").value_or(estimate::Method().buffer_elements) *
+        (has_two_buckets ? 1 : 2);
   }
 
   void ReadMoments() {

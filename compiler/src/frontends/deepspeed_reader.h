@@ -30,7 +30,7 @@ class DeepSpeedReader {
 
   // The value of a key that Accelerate or Hugging Face's Trainer would fill in, if it is "auto".
   const Value* Auto(std::string_view section, std::string_view key) const {
-    const Value* object = config_.Find(section);
+    const Value* object = section.empty() ? &config_ : config_.Find(section);
     if (object == nullptr) return nullptr;
     const auto found = std::ranges::find(object->members, key, &Value::key);
     return found != object->members.end() && found->text == "auto" ? &*found : nullptr;

@@ -7,6 +7,7 @@
 
 #include "estimate/architecture.h"
 #include "estimate/method.h"
+#include "frontends/hjson.h"
 #include "ppc/compiler/import.h"
 
 namespace ppc::importer {
@@ -44,6 +45,9 @@ struct Facts {
   Fact ramp_start;
   int64_t ramp_increment = 0;
   bool rounds_batch_down = false;  // to a whole number of microbatches
+
+  std::optional<Value> written_config;        // DeepSpeed's, if the launch script writes it
+  std::optional<Location> open_accumulation;  // where DeepSpeed's config has "auto" for it
 };
 
 // One import in progress. The readers throw ppc::Error at the first fault.
@@ -56,6 +60,7 @@ struct Importer {
   void Learn(Fact& fact, int64_t value, const Location& where);
   void NotModelled(const Location& where, const std::string& consequence);
   void Assume(std::string assumption) { result.assumed.push_back(std::move(assumption)); }
+  bool HasDeepSpeedConfig() const { return !request.deepspeed.empty() || facts.written_config; }
 };
 
 // No size that an importer reads may be larger.
@@ -76,7 +81,7 @@ std::string_view Trimmed(std::string_view text);
 std::vector<std::string_view> Pieces(std::string_view text, std::string_view separators);
 
 void ReadHuggingFaceConfig(const std::string& path, Importer& importer);
-void ReadDeepSpeedConfig(const std::string& path, Importer& importer);
+void ReadDeepSpeedConfig(Importer& importer);
 void ReadHostfile(const std::string& path, Importer& importer);
 void ReadMegatronFlags(const std::string& file_or_flags, Importer& importer);
 

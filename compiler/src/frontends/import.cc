@@ -72,11 +72,11 @@ void ReadFiles(Importer& importer) {
   if (!request.megatron.empty()) ReadMegatronFlags(request.megatron, importer);
   if (!facts.pipeline) facts.pipeline.value = importer.result.model.cluster().pipeline();
   if (!facts.tensor) facts.tensor.value = importer.result.model.cluster().tensor();
-  if (!request.deepspeed.empty()) ReadDeepSpeedConfig(request.deepspeed, importer);
+  if (importer.HasDeepSpeedConfig()) ReadDeepSpeedConfig(importer);
   // The options that no file can contradict come last.
   estimate::Method& method = facts.method;
   method.expert_parallel = facts.expert.Or(1);
-  if (request.deepspeed.empty()) method.zero = request.zero.value_or(method.zero);
+  if (!importer.HasDeepSpeedConfig()) method.zero = request.zero.value_or(method.zero);
   method.sequence_parallel |= request.sequence_parallel;
   if (request.recompute) method.recompute = {.blocks = estimate::Recomputation::kAll};
 }

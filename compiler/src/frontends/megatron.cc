@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "frontends/deepspeed_written.h"
 #include "frontends/megatron_flags.h"
 #include "frontends/megatron_job.h"
 #include "frontends/megatron_log.h"
@@ -107,6 +108,8 @@ void ReadMegatronFlags(const std::string& file_or_flags, Importer& importer) {
   ReadMegatronCluster(job);
   ReadMegatronBatch(job);
   ReadMegatronModel(job);
+  if (job.names().contains("deepspeed-config") && job.Has("deepspeed"))
+    job.facts.written_config = ReadWrittenConfig(job.script().shell(), importer);
   ReadMegatronMethod(job);
   ReadMegatronStages(job);
   job.script().ListDoubts(importer);

@@ -46,8 +46,7 @@ void ReadAttentionKernel(MegatronJob& job, Method& method) {
       job.IsLegacy() && !job.FirstOf({"use-flash-attn", "use-flash-attn-v1", "use-flash-attn-v2",
                                       "use-flash-attn-triton", "use-flash-attn-builder"})
                              .empty();
-  const bool is_f32 =
-      job.facts.dtype.Or(v1::F32) == v1::F32 && job.importer.request.deepspeed.empty();
+  const bool is_f32 = job.facts.dtype.Or(v1::F32) == v1::F32 && !job.importer.HasDeepSpeedConfig();
   method.score_matrix =
       backend == "unfused" || backend == "local" || is_f32 || (is_local && !calls_flash);
   // The fused softmax takes up to this many keys.
@@ -78,7 +77,7 @@ void ReadOptimizer(MegatronJob& job, Method& method) {
     job.Reject("optimizer-offload-fraction", "--optimizer-offload-fraction must be from 0 to 1",
                "correct the value");
   method.optimizer_offloaded = offloaded == 1;
-  if (job.Has("cpu-optimizer") && job.importer.request.deepspeed.empty())
+  if (job.Has("cpu-optimizer") && !job.importer.HasDeepSpeedConfig())
     job.CannotModel("cpu-optimizer", "DeepSpeed's config says what is offloaded",
                     "give the config with --deepspeed");
   const bool is_narrow = job.Has("use-precision-aware-optimizer");
@@ -136,18 +135,19 @@ void ReadSharding(MegatronJob& job, Method& method) {
 // ZeRO is set in DeepSpeed's config. By custom --zero-stage repeats its stage.
 void ReadDeepSpeed(MegatronJob& job, Method& method) {
   const ImportRequest& request = job.importer.request;
-  if (request.deepspeed.empty() && job.names().contains("deepspeed-config")) {
-    if (!job.HasDeclaredLayers() && !request.zero && !job.Has("zero-stage")) {
+  if (!job.importer.HasDeepSpeedConfig() && job.names().contains("deepspeed-config")) {
+    if (!job.HasDeclaredLayers() || job.Has("deepspeed")) {
       Refuse(job.Where("deepspeed-config"),
-             "the job's ZeRO stage is in DeepSpeed's config, which ppc was not given",
-             "give the config with --deepspeed, or its stage with --zero");
+             "the job's ZeRO stage and offloads are in DeepSpeed's config, which ppc was not given",
+             "give it with --deepspeed; or, if it adds nothing to the flags but the stage, give "
+             "--zero and --ignore-flag deepspeed-config");
     }
     job.importer.NotModelled(
         job.Where("deepspeed-config"),
         "the file is not read, so nothing is offloaded here; give it with --deepspeed");
   }
   if (!job.Has("deepspeed")) return;
-  if (request.deepspeed.empty() && !request.zero) {
+  if (!job.importer.HasDeepSpeedConfig() && !request.zero) {
     const int64_t stage = job.Integer("zero-stage", 0).value_or(0);
     if (stage > (job.PipelineAxis() > 1 ? 1 : 3))
       job.Reject("zero-stage",
@@ -156,6 +156,8 @@ void ReadDeepSpeed(MegatronJob& job, Method& method) {
                  "use stage 0 or 1, or up to 3 with no pipeline");
     method.zero = static_cast<int>(stage);
   }
+  // The optimizer of its pipeline in bf16 has no bucket at stage 0.
+  method.under_deepspeed = request.zero.value_or(method.zero) > 0;
   // In bf16, the optimizer of DeepSpeed's pipeline shards its state by itself.
   if (job.facts.dtype.value == v1::BF16 && !job.Has("no-pipeline-parallel"))
     method.zero = std::max(method.zero, 1);
@@ -204,7 +206,7 @@ void ReadRecomputedBlocks(MegatronJob& job, const std::string& how, const std::s
 
 void ReadRecomputation(MegatronJob& job, Method& method) {
   if (job.Has("checkpoint-activations")) {
-    if (!job.IsLegacy() && !job.is_log() && job.importer.request.deepspeed.empty())
+    if (!job.IsLegacy() && !job.is_log() && !job.importer.HasDeepSpeedConfig())
       job.Reject(
           "checkpoint-activations", "only Megatron-DeepSpeed still takes --checkpoint-activations",
           "write --recompute-granularity full --recompute-method uniform --recompute-num-layers 1; "

@@ -19,7 +19,8 @@ bool TakesValue(std::string_view flag) {
               "project",  "rank",   "samples",  "save",    "seed",     "size",      "split",
               "std",      "tokens", "type",     "workers", "config",   "hostfile",  "checkpoint",
               "gpus",     "layers", "heads",    "decay",   "restarts", "embeddings"}) &&
-         !flag.starts_with("no-") && !flag.starts_with("use-") && !flag.ends_with("async-save");
+         !flag.starts_with("no-") && !flag.starts_with("use-") && !flag.ends_with("async-save") &&
+         !flag.starts_with("ckpt-fully-parallel-") && flag != "exit-on-missing-checkpoint";
 }
 
 std::vector<std::string> WithDollars(const std::set<std::string>& variables) {

@@ -110,6 +110,12 @@ void ScriptFlags::FindCommands(const std::string& text) {
     Refuse(script_.Place(*script_.exit), "the script exits here, before it starts a training",
            "give the variables or the arguments that it checks with --set");
   }
+  if (script_.unread_script) {
+    Refuse(*script_.unread_script,
+           fmt::format("{} may start the training, and ppc cannot read it",
+                       script_.unread_script->label),
+           "put it beside the script, or give all the flags in a file of their own");
+  }
   // A file that only sets variables, for another to use.
   const bool is_complete = text.find(".py") == std::string::npos ||
                            std::ranges::any_of(script_.unused, [](const ShellWords& words) {

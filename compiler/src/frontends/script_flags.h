@@ -35,6 +35,7 @@ class ScriptFlags {
   std::vector<std::string> Values(const std::string& name);
   // The training script's file name, such as pretrain_gpt.py, or "".
   const std::string& Program() const { return program_; }
+  const ShellScript& shell() const { return script_; }
   // The flag's place, or the file's if it is absent.
   Location Where(const std::string& name) const;
 

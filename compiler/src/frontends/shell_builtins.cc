@@ -24,7 +24,11 @@ std::optional<int64_t> CountIn(std::span<const ShellText> operands, int64_t othe
 }  // namespace
 
 Truth Reader::RunSimple(const Command& command) {
+  const std::optional<ShellText> input = InputOf(command);
   ShellWords words = expander_.Fields(command.words);
+  const bool skips_functions = words.size() > 1 && !Spell(words[1]).starts_with('-') &&
+                               IsAmong(Spell(words[0]), {"builtin", "command"});
+  if (skips_functions) words.erase(words.begin());
   if (words.empty()) {
     bool runs_nothing = command.words.empty();
     for (const Assignment& assignment : command.assignments) {
@@ -33,7 +37,7 @@ Truth Reader::RunSimple(const Command& command) {
         runs_nothing &= std::ranges::count(element.value, Part::Kind::kOutput, &Part::kind) == 0;
     }
     if (command.words.empty() && command.assignments.empty())  // as in $(<FILE)
-      PrintOutputOf(command, {Written("<", command.at)});
+      PrintOutputOf({Written("<", command.at)}, input);
     return runs_nothing ? Truth{true} : doubts_.Undecided();
   }
   // Assignments before a command are for its environment alone.
@@ -46,11 +50,12 @@ Truth Reader::RunSimple(const Command& command) {
   }
   const std::string name = DoubtOf(words[0]) == 0 ? Spell(words[0]) : "";
   const std::span<const ShellText> operands = std::span(words).subspan(1);
-  std::optional<Truth> status =
-      scope_.functions.contains(name) ? Call(name, operands) : RunBuiltin(name, operands);
+  std::optional<Truth> status = scope_.functions.contains(name) && !skips_functions
+                                    ? Call(name, operands)
+                                    : RunBuiltin(name, operands, input);
   if (!status) {
-    PrintOutputOf(command, words);
-    status = Launch(words);
+    PrintOutputOf(words, input);
+    status = Launch(words, input);
   }
   Restore(saved);
   for (const std::string& each : exported) scope_.exported.erase(each);
@@ -58,9 +63,17 @@ Truth Reader::RunSimple(const Command& command) {
 }
 
 std::optional<Truth> Reader::RunBuiltin(const std::string& name,
-                                        std::span<const ShellText> operands) {
+                                        std::span<const ShellText> operands,
+                                        const std::optional<ShellText>& input) {
   if (IsAmong(name, {":", "true", "false"})) return Truth{name != "false"};
-  if (IsAmong(name, {"cd", "trap", "wait", "ulimit", "shopt"})) return doubts_.Undecided();
+  if (IsAmong(name, {"cd", "pushd", "popd"})) ChangeFolder(operands);
+  if (name == "shopt" && Spell(JoinWithSpaces(operands)).starts_with("-s") &&
+      Spell(JoinWithSpaces(operands)).find("nocasematch") != std::string::npos) {
+    Refuse(script_.Place(variables_.at), "ppc does not follow `shopt -s nocasematch`",
+           "compare `${NAME,,}` instead, or put the flags in a file of their own");
+  }
+  if (IsAmong(name, {"cd", "pushd", "popd", "trap", "wait", "ulimit", "shopt"}))
+    return doubts_.Undecided();
   if (name == "source" || name == ".") return Source(operands);
   if (name == "eval") return Evaluate(JoinWithSpaces(operands));
   if (name == "shift") return Shift(operands);
@@ -73,15 +86,12 @@ std::optional<Truth> Reader::RunBuiltin(const std::string& name,
   if (IsAmong(name, {"exit", "return", "break", "continue"})) {
     Jump(name, operands);
   } else if (name == "exec" && !operands.empty()) {
-    Launch({operands.begin(), operands.end()});
+    Launch({operands.begin(), operands.end()}, input);
     Jump("exit", {});
   } else if (name == "set") {
     Set(operands);
   } else if (name == "echo") {
-    const std::string option = operands.empty() ? "" : Spell(operands[0]);
-    ShellText line = JoinWithSpaces(operands.subspan(IsAmong(option, {"-n", "-e"}) ? 1 : 0));
-    if (option != "-n") line.push_back({.c = '\n'});
-    Print(std::move(line));
+    Echo(operands);
   } else if (name == "let") {
     for (const ShellText& formula : operands) {
       const ShellText value = Calculate(formula, variables_, doubts_);
@@ -92,6 +102,7 @@ std::optional<Truth> Reader::RunBuiltin(const std::string& name,
       const std::string text = Spell(operand);
       if (text == "-f") break;
       if (IsName(text)) variables_.Assign(text, Variable{.is_array = true});
+      if (condition_ == 0) scope_.exported.erase(text);
       if (text.ends_with(']'))
         variables_.Distrust(
             text.substr(0, text.find('[')),
@@ -107,26 +118,41 @@ void Reader::Assign(const Assignment& assignment) {
   const std::string& name = assignment.name;
   if (scope_.exports_all) scope_.exported.insert(name);
   std::set<std::string> outer = std::exchange(expander_.read, {});
-  if (assignment.is_array || !assignment.elements[0].index.empty()) {
+  const Variable* old = variables_.Find(name);
+  if (scope_.constants.contains(name)) {
+    // Bash keeps the value, and may skip the commands after this one.
+    variables_.Distrust(name, {.kind = Doubt::Kind::kAnything,
+                               .reason = fmt::format("${} is read-only, but line {} assigns it",
+                                                     name, variables_.at.line)});
+  } else if (assignment.is_array || !assignment.elements[0].index.empty()) {
     AssignItems(assignment);
+  } else if (old != nullptr && old->items.size() > 1 && old->order == 0) {
+    Assignment first = assignment;  // An array's name alone stands for its first item.
+    first.elements[0].index = {{.text = Written("0", variables_.at)}};
+    AssignItems(first);
   } else {
-    ShellText value = expander_.Joined(assignment.elements[0].value);
-    const bool is_integer = scope_.integers.contains(name);
-    if (assignment.appends) {
-      ShellText whole = variables_.Value(name);
-      if (is_integer || IsPlaceholder(whole)) whole.push_back({.c = is_integer ? '+' : ' '});
-      value.insert(value.begin(), whole.begin(), whole.end());
-    }
-    if (is_integer) value = Calculate(value, variables_, doubts_);
-    // A given variable that the script only adds flags to keeps those flags.
-    if (!assignment.appends && !expander_.read.contains(name)) replaced_.insert(name);
-    if (variables_.IsGiven(name) && !replaced_.contains(name) && HoldsFlags(value))
-      variables_.Put(name, {{value}});
-    variables_.Assign(name, std::move(value));
+    AssignScalar(assignment);
   }
   copied_.merge(expander_.read);
   copied_.erase(name);
   expander_.read = std::move(outer);
+}
+
+void Reader::AssignScalar(const Assignment& assignment) {
+  const std::string& name = assignment.name;
+  ShellText value = expander_.Joined(assignment.elements[0].value);
+  const bool is_integer = scope_.integers.contains(name);
+  if (assignment.appends) {
+    ShellText whole = variables_.Value(name);
+    if (is_integer || IsPlaceholder(whole)) whole.push_back({.c = is_integer ? '+' : ' '});
+    value.insert(value.begin(), whole.begin(), whole.end());
+  }
+  if (is_integer) value = Calculate(value, variables_, doubts_);
+  // A given variable that the script only adds flags to keeps those flags.
+  if (!assignment.appends && !expander_.read.contains(name)) replaced_.insert(name);
+  if (variables_.IsGiven(name) && !replaced_.contains(name) && HoldsFlags(value))
+    variables_.Put(name, {{value}});
+  variables_.Assign(name, std::move(value));
 }
 
 void Reader::AssignItems(const Assignment& assignment) {
@@ -147,7 +173,7 @@ void Reader::AssignItems(const Assignment& assignment) {
       const ShellWords fields = expander_.Fields({&element.value, 1});
       array.items.insert(array.items.end(), fields.begin(), fields.end());
       if (DoubtOfCount(fields) != 0 ||
-          PlainText(element.value).find_first_of("{*") != std::string::npos)
+          BareText(element.value).find_first_of("{*?") != std::string::npos)
         lose_order(DoubtOfCount(fields));
       if (array.has_keys) array.keys.resize(array.items.size());
       continue;
@@ -198,16 +224,22 @@ void Reader::Declare(const Command& command) {
   };
   if (has("fFp")) return;
   assignments.insert(assignments.end(), command.assignments.begin(), command.assignments.end());
-  const bool is_local = !IsAmong(builtin, {"export", "readonly"}) && !has("g") &&
-                        !scope_.frames.empty() && scope_.frames.back().locals.contains("@");
+  const auto function = std::find_if(scope_.frames.rbegin(), scope_.frames.rend(),
+                                     [](const Frame& frame) { return frame.is_function; });
+  const size_t frame = scope_.frames.rend() - function;
+  const bool is_local = !IsAmong(builtin, {"export", "readonly"}) && !has("g") && frame > 0;
+  // Bash expands all the values before it assigns any, so in `export A=1 B=$A` B gets the old A.
+  Saved assigned;
   for (const Assignment& assignment : assignments) {
     const std::string& name = assignment.name;
     const bool is_bare = !assignment.is_array && assignment.elements.empty();
-    if (is_local) Save(name, scope_.frames.back().locals);
+    if (is_local) Save(name, scope_.frames[frame - 1].locals);
+    Saved old;
+    Save(name, old);
     if (builtin == "export" && has("n")) {
       scope_.exported.erase(name);
     } else if (builtin == "export" || has("x")) {
-      scope_.exported.insert(name);
+      Export(name, is_bare);
     } else if (has("nlu")) {
       Refuse(script_.Place(command.at),
              fmt::format("ppc does not follow `{} {}`", builtin, options),
@@ -217,7 +249,21 @@ void Reader::Declare(const Command& command) {
     if (has("A") || (is_bare && (is_local || (has("a") && variables_.Find(name) == nullptr))))
       variables_.Assign(name, Variable{.is_array = true, .has_keys = has("A")});
     if (!is_bare) Assign(assignment);
+    if (!is_local && condition_ == 0 && (builtin == "readonly" || has("r")))
+      scope_.constants.insert(name);
+    if (is_bare && assigned.contains(name)) continue;
+    assigned.erase(name);
+    Save(name, assigned);
+    Restore(old);
   }
+  Restore(assigned);
+}
+
+// With a value, the merge of the branches already puts the variable in doubt.
+void Reader::Export(const std::string& name, bool is_bare) {
+  const bool is_new = scope_.exported.insert(name).second;
+  if (condition_ == 0) scope_.maybe_exported.erase(name);
+  if (condition_ != 0 && is_new && is_bare) scope_.maybe_exported.insert(name);
 }
 
 void Reader::Save(const std::string& name, Saved& saved) {
@@ -283,6 +329,7 @@ Truth Reader::ReadInto(const std::string& builtin, std::span<const ShellText> op
     if (!assigns)
       Print(variables_.Placeholder(
           "$(printf)", {.kind = Doubt::Kind::kAnything, .reason = "it is the output of `printf`"}));
+    if (assigns && DoubtOf(operands[1]) != 0) NoteUnread("`printf -v`", false, {});
     names = {assigns ? names[1] : ""};
   } else {
     names.emplace_back(builtin == "read" ? "REPLY" : "MAPFILE");
@@ -319,8 +366,9 @@ void Reader::Jump(const std::string& builtin, std::span<const ShellText> operand
 void Reader::Print(ShellText text) {
   if (output_ == nullptr) return;
   // After a jump, the rest may not be reached.
-  const int condition =
-      jumps_ > 0 ? doubts_.Union(condition_, doubts_.Undecided().doubt) : condition_;
+  const int condition = output_ == sure_output_ ? 0
+                        : jumps_ > 0 ? doubts_.Union(condition_, doubts_.Undecided().doubt)
+                                     : condition_;
   Doubt why = doubts_[condition];
   why.kind = Doubt::Kind::kBranch;
   if (why.reason.empty()) why.reason = "it is printed under a condition";
@@ -331,14 +379,38 @@ void Reader::Print(ShellText text) {
   output_->insert(output_->end(), text.begin(), text.end());
 }
 
-void Reader::PrintOutputOf(const Command& command, const ShellWords& words) {
+void Reader::Echo(std::span<const ShellText> operands) {
+  std::string options;
+  for (; !operands.empty() && IsAmong(Spell(operands[0]), {"-n", "-e", "-ne", "-en"});
+       operands = operands.subspan(1))
+    options += Spell(operands[0]);
+  const bool has_escapes = options.find('e') != std::string::npos;
+  ShellText line;
+  for (const ShellChar& each : JoinWithSpaces(operands)) {
+    if (has_escapes && !line.empty() && line.back().c == '\\' && (each.c == 'n' || each.c == 't')) {
+      line.back().c = each.c == 'n' ? '\n' : '\t';
+    } else {
+      line.push_back(each);
+    }
+  }
+  if (options.find('n') == std::string::npos) line.push_back({.c = '\n'});
+  Print(std::move(line));
+}
+
+std::optional<ShellText> Reader::InputOf(const Command& command) {
+  std::optional<ShellText> piped = std::exchange(piped_, std::nullopt);
+  if (!command.input_line.empty()) return expander_.Joined(command.input_line);
+  // `: <<END` is a comment, and may hold anything.
+  if (command.input == nullptr || command.words.empty() || PlainText(command.words[0]) == ":")
+    return piped;
+  const HereDocument& input = *command.input;
+  return input.expands ? expander_.Joined(ParseHereDocument(input.text, script_)) : input.text;
+}
+
+void Reader::PrintOutputOf(const ShellWords& words, const std::optional<ShellText>& input) {
   if (output_ == nullptr) return;
   const std::string program(BaseName(Spell(words[0])));
-  if (program == "cat" && words.size() == 1 && command.input != nullptr) {
-    const HereDocument& input = *command.input;
-    return Print(input.expands ? expander_.Joined(ParseHereDocument(input.text, script_))
-                               : input.text);
-  }
+  if (program == "cat" && words.size() == 1 && input) return Print(*input);
   const std::span<const ShellText> operands = std::span(words).subspan(1);
   if (program == "expr" && std::ranges::all_of(operands, [](const ShellText& word) {
         return DoubtOf(word) != 0 || ParseInteger(Spell(word)) ||

@@ -103,7 +103,8 @@ class Tester {
     if (first == "-z") return IsEmpty(operand, doubts_);
     if (first == "-n") return !IsEmpty(operand, doubts_);
     if (first != "-v" || !IsName(Spell(operand))) return doubts_.Undecided();
-    return {true, doubts_.Union(variables_.Value(Spell(operand)))};
+    const std::string name = Spell(operand);
+    return {variables_.IsSet(name), doubts_.Union(variables_.Value(name))};
   }
 
   Truth Compare(const ShellText& left, const std::string& operation, const ShellText& right) {

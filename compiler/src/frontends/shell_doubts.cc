@@ -5,12 +5,6 @@
 namespace ppc::importer {
 namespace {
 
-bool Same(const ShellText& first, const ShellText& second) {
-  return std::ranges::equal(first, second, [](ShellChar one, ShellChar other) {
-    return one.c == other.c && one.doubt == other.doubt;
-  });
-}
-
 // Each flag with its values. The first group has the words before any flag.
 struct FlagGroups {
   explicit FlagGroups(std::span<const ShellText> words) {

@@ -1,8 +1,6 @@
 // Commands that start other code: `source`, `eval`, `bash -c`, `srun` and other scripts.
 #include <fmt/format.h>
 
-#include <filesystem>
-
 #include "frontends/shell_reader.h"
 #include "ppc/schemas/text.h"
 
@@ -22,21 +20,45 @@ bool MentionsTraining(const ShellText& text) {
 namespace shell {
 namespace {
 
-namespace fs = std::filesystem;
-
 // These files put programs on the path, and know nothing of a job.
 bool SetsUpTools(const std::string& path) {
+  // A job's own files often have these two names as well.
+  const std::string folder = Lowered(path.substr(0, path.size() - BaseName(path).size()));
+  if (BaseName(path) == "set_env.sh") return folder.find("ascend") != std::string::npos;
+  if (BaseName(path) == "setup-env.sh") return folder.find("spack") != std::string::npos;
   return path.starts_with("/etc/") || path.ends_with("/init/bash") ||
          IsAmong(BaseName(path), {"activate", "conda.sh", "mamba.sh", ".bashrc", ".bash_profile",
-                                  ".profile", "setvars.sh", "set_env.sh", "setup-env.sh"});
+                                  ".profile", "setvars.sh"});
 }
 
 bool IsShell(const ShellText& word) {
   return IsAmong(BaseName(Spell(word)), {"bash", "sh", "zsh", "dash"});
 }
 
-bool IsScript(const std::string& path) {
-  return path.ends_with(".sh") || path.ends_with(".slurm") || path.ends_with(".sbatch");
+// Whether the word is a script that the command starts, as against one that it copies or lists.
+bool IsStarted(std::span<const ShellText> words, size_t at, bool in_shell) {
+  const std::string text = Spell(words[at]);
+  if (text.starts_with('-') || text.find('=') != std::string::npos) return false;
+  if (at > 0 && IsShell(words[at - 1])) return !text.empty();
+  if (!IsScript(text) || (at > 0 && Spell(words[at - 1]).starts_with("--venv"))) return false;
+  return at == 0 || in_shell || MentionsTraining(JoinWithSpaces(words.subspan(at))) ||
+         IsAmong(BaseName(Spell(words[0])),
+                 {"apptainer", "docker", "env", "mpiexec", "mpirun", "nohup", "pdsh", "sbatch",
+                  "setsid", "singularity", "srun", "ssh", "sudo", "timeout"});
+}
+
+// The options of #SBATCH lines that say how many devices a job gets.
+std::string DevicesOf(const std::vector<ShellWords>& directives) {
+  std::string text;
+  for (const ShellWords& directive : directives) {
+    size_t at = 0;
+    for (const SlurmOption& option : ReadSlurmOptions(directive, at)) {
+      if (option.name == "nodes" || option.name == "gres" || option.name.starts_with("ntasks") ||
+          option.name.starts_with("gpus"))
+        text += fmt::format("{}={} ", option.name, Spell(option.value));
+    }
+  }
+  return text;
 }
 
 }  // namespace
@@ -60,30 +82,6 @@ const Commands& Reader::Keep(const ShellText& code) {
   return trees_.emplace_back(Parse(code, script_));
 }
 
-// The working folder is not known, and often neither is the start of the path. So the file is
-// looked for from the folder of the script: by all that is known of its path, and then by its name.
-std::optional<std::string> Reader::FindFile(const ShellText& path) {
-  const auto known = std::ranges::find_if(path.rbegin(), path.rend(), &ShellChar::doubt).base();
-  std::string rest = Spell({known, path.end()});
-  if (known != path.begin() && !rest.starts_with('/')) return std::nullopt;
-  if (known != path.begin()) rest.erase(0, rest.find_first_not_of('/'));
-  for (const std::string& relative : {rest, std::string(BaseName(rest))}) {
-    for (const std::string& script : {open_files_.back(), open_files_.front()}) {
-      std::string file = (fs::path(script).parent_path() / relative).lexically_normal();
-      std::error_code absent;
-      if (!fs::is_regular_file(file, absent) ||
-          std::ranges::any_of(open_files_, [&](const std::string& open) {
-            return fs::equivalent(file, open, absent);
-          }))
-        continue;
-      if (fs::path(Spell(path)).lexically_normal() != file)
-        script_.assumed.insert(fmt::format("{} is the file `{}`", Quoted(Spell(path)), file));
-      return file;
-    }
-  }
-  return std::nullopt;
-}
-
 void Reader::NoteUnread(const std::string& label, bool sets_up_tools, Doubt why) {
   if (sets_up_tools) {
     script_.assumed.insert(label + " sets none of the job's variables");
@@ -99,18 +97,20 @@ void Reader::NoteUnread(const std::string& label, bool sets_up_tools, Doubt why)
 Truth Reader::Source(std::span<const ShellText> operands) {
   if (operands.empty()) return {false};
   const std::string path = Spell(operands[0]);
-  const std::optional<std::string> file = SetsUpTools(path) ? std::nullopt : FindFile(operands[0]);
-  if (!file) {
+  const std::optional<Code> code = SetsUpTools(path) ? std::nullopt : FindCode(operands[0]);
+  if (!code) {
+    // The start of the path does not help to find the file.
+    const auto rest = std::ranges::find(operands[0], 0, &ShellChar::doubt);
     const std::span<const ShellChar> name = std::span(operands[0]).last(BaseName(path).size());
+    const int doubt = doubts_.Union(doubts_.Union(name), doubts_.Union({rest, operands[0].end()}));
     NoteUnread(Quoted("source " + path), SetsUpTools(path),
-               {.variables = doubts_[doubts_.Union(name)].variables,
-                .remedy = fmt::format("put {} beside the script", Quoted(Spell(name)))});
+               {.variables = doubts_[doubt].variables, .remedy = HowToSupply(operands[0])});
     return doubts_.Undecided();
   }
-  const Commands& commands = Keep(TextOf(ReadText(*file), *file));
-  open_files_.push_back(*file);
-  const Truth status =
-      InFrame(commands, operands.size() > 1 ? std::optional(operands.subspan(1)) : std::nullopt);
+  const Commands& commands = Keep(code->text);
+  open_files_.push_back(code->file);
+  const Truth status = InFrame(
+      commands, operands.size() > 1 ? std::optional(operands.subspan(1)) : std::nullopt, false);
   open_files_.pop_back();
   return status;
 }
@@ -127,11 +127,27 @@ Truth Reader::Evaluate(const ShellText& code) {
   return doubts_.Undecided();
 }
 
-Truth Reader::Launch(const ShellWords& words) {
+bool Reader::RunScript(std::span<const ShellText> words, size_t at) {
+  const std::string name = Quoted(Spell(words[at]));
+  if (const std::optional<Code> code = FindCode(words[at])) {
+    open_files_.push_back(code->file);
+    RunChild(words.first(at), code->text, words.subspan(at + 1), Spell(words[0]) == "sbatch");
+    open_files_.pop_back();
+    return true;
+  }
+  script_.unread_script = script_.Place(variables_.at, name);
+  if (!MentionsTraining(JoinWithSpaces(words))) return false;
+  Refuse(script_.Place(words[at].back()),
+         fmt::format("{} may add flags of its own, and ppc cannot read it", name),
+         HowToSupply(words[at]) + ", or give all the flags in a file of their own");
+}
+
+Truth Reader::Launch(const ShellWords& words, const std::optional<ShellText>& input) {
   const std::span<const ShellText> all = words;
   const bool has_program = std::ranges::any_of(
       words, [](const ShellText& word) { return Spell(word).ends_with(".py"); });
   bool in_shell = false;
+  bool names_script = false;
   for (size_t i = 0; i < words.size(); ++i) {
     const std::string text = Spell(words[i]);
     const bool has_spaces = std::ranges::any_of(words[i], IsSpace);
@@ -147,22 +163,21 @@ Truth Reader::Launch(const ShellWords& words) {
     if (has_spaces && !Trimmed(text).starts_with("--") && !IsFlag(words[0]) &&
         HoldsFlags(words[i]) && MentionsTraining(JoinWithSpaces(all.subspan(i))))
       return RunChild(all.first(i), JoinWithSpaces(all.subspan(i)), {}, false);
-    const bool is_submitted = Spell(words[0]) == "sbatch";
-    if (!IsScript(text) || has_program || !(i == 0 || in_shell || IsSlurmCommand(words[0])))
-      continue;
-    if (const std::optional<std::string> file = FindFile(words[i])) {
-      const ShellText code = TextOf(ReadText(*file), *file);
-      open_files_.push_back(*file);
-      RunChild(all.first(i), code, all.subspan(i + 1), is_submitted);
-      open_files_.pop_back();
-      return doubts_.Undecided();
-    }
-    if (MentionsTraining(JoinWithSpaces(words))) {
-      Refuse(script_.Place(words[i].back()),
-             fmt::format("{} may add flags of its own, and ppc cannot read it", Quoted(text)),
-             "put it beside the script, or give all the flags in a file of their own");
-    }
+    if (!IsStarted(all, i, in_shell)) continue;
+    if (RunScript(all, i)) return doubts_.Undecided();
+    names_script = true;
   }
+  // Without a script, these read their commands from the input.
+  const bool is_submitted = Spell(words[0]) == "sbatch";
+  if (input && !names_script && !has_program &&
+      (in_shell || is_submitted || Spell(words[0]) == "ssh") &&
+      (HoldsFlags(*input) || std::ranges::any_of(SplitAtSpaces(*input), [](const ShellText& word) {
+         return IsScript(Spell(word)) || Spell(word).ends_with(".py");
+       })))
+    return RunChild(all, *input, {}, is_submitted);
+  NoteDeepSpeedConfig(words);
+  if (!names_script && !IsFlag(words[0]) && !MentionsTraining(JoinWithSpaces(words)))
+    NoteChangedFiles(words, input);
   // A command whose name is in doubt may be one of the script's functions.
   if (DoubtOf(words[0]) != 0 && !has_program && !IsFlag(words[0]) && !calls_by_doubt_) {
     calls_by_doubt_ = true;
@@ -188,52 +203,37 @@ Truth Reader::Launch(const ShellWords& words) {
 
 Truth Reader::RunChild(std::span<const ShellText> launcher, const ShellText& code,
                        std::span<const ShellText> arguments, bool is_submitted) {
+  std::vector<ShellWords> directives = script_.directives;
   if (is_submitted) script_.directives = ReadSlurmDirectives(code);
+  const size_t first_command = script_.commands.size();
   const bool in_slurm = variables_.in_slurm;
   InSubshell([&] {
-    HideUnexported();
+    PassEnvironment(launcher);
     scope_.loops.clear();
     scope_.frames.clear();
     scope_.launcher.insert(scope_.launcher.end(), launcher.begin(), launcher.end());
     if (std::ranges::any_of(launcher, IsSlurmCommand)) SetSlurmVariables();
-    for (const ShellText& word : launcher) {  // as in `env TP=2` or `--export=ALL,TP=2`
-      const bool is_list = Spell(word).starts_with("--export=");
-      for (auto start = word.begin() + (is_list ? 9 : 0); start < word.end();) {
-        const auto end =
-            is_list ? std::ranges::find(start, word.end(), ',', &ShellChar::c) : word.end();
-        const auto equals = std::ranges::find(start, end, '=', &ShellChar::c);
-        if (const std::string name = Spell({start, equals}); equals != end && IsName(name)) {
-          variables_.Assign(name, ShellText(equals + 1, end));
-          scope_.exported.insert(name);
-        }
-        start = end == word.end() ? end : end + 1;
-      }
-    }
     SetArguments(arguments);
     return Run(Keep(code));
   });
   variables_.in_slurm = in_slurm;
+  if (is_submitted)
+    KeepDirectives(std::exchange(script_.directives, std::move(directives)), first_command);
   return doubts_.Undecided();
 }
 
-void Reader::HideUnexported() {
-  for (const auto& [name, variable] : State(variables_.state).variables) {
-    if (scope_.exported.contains(name) || variables_.IsGiven(name) || name.starts_with("SLURM_"))
-      continue;
-    // Without these flags no job starts, so the variable can only have been exported outside.
-    const std::string text = Spell(JoinWithSpaces(variable->items));
-    if (!variable->is_array && (text.find("--micro-batch-size ") != std::string::npos ||
-                                text.find("--num-layers ") != std::string::npos))
-      continue;
-    variables_.Put(
-        name, {{variables_.Placeholder(
-                  "$" + name, {Doubt::Kind::kUnset,
-                               {name},
-                               fmt::format("${} is not exported to the shell that line {} starts",
-                                           name, variables_.at.line),
-                               "export it"})}});
+// A script may submit other jobs too, such as one that converts the checkpoint.
+void Reader::KeepDirectives(std::vector<ShellWords> directives, size_t first_command) {
+  if (std::ranges::none_of(
+          std::span(script_.commands).subspan(first_command),
+          [](const ShellCommand& each) { return MentionsTraining(JoinWithSpaces(each.words)); }))
+    return;
+  if (submitted_ && DevicesOf(*submitted_) != DevicesOf(directives)) {
+    Refuse(script_.Place(variables_.at),
+           "the script submits trainings whose #SBATCH lines ask for different devices",
+           "keep only the one to check, or choose it with --set");
   }
-  variables_.state.variables.erase("IFS");
+  submitted_ = std::move(directives);
 }
 
 // The options of a job step, or of sbatch's command line, win over the #SBATCH lines.

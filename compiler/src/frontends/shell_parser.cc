@@ -51,9 +51,13 @@ Commands Parser::ReadList() {
                         : Command::Link::kNone;
     if (link != Command::Link::kNone || ends()) continue;
     if (Take("&")) {
-      const Command::Link before = std::exchange(list.back().link, Command::Link::kNone);
-      list.back() = Wrapped(Kind::kSubshell, std::move(list.back()));
-      list.back().link = before;
+      // All that `&&` and `||` join goes to the background.
+      auto first = list.end() - 1;
+      while (first->link != Command::Link::kNone) --first;
+      Command job{.kind = Kind::kSubshell, .at = first->at};
+      job.body.assign(std::make_move_iterator(first), std::make_move_iterator(list.end()));
+      list.erase(first, list.end());
+      list.push_back(std::move(job));
     } else if (!Take(";") && Peek() != '\n') {
       FailUnexpected();
     }
@@ -247,17 +251,28 @@ bool Parser::ReadRedirection(Command& command) {
     at_ = start;
     return false;
   }
-  const bool is_document = !Take("<<<") && (Take("<<-") || Take("<<"));
-  while (!is_document && SeesAny("<>&|")) command.redirected |= Next().c == '>' && of_output;
+  std::string sign;
+  const bool is_line = Take("<<<");
+  const bool drops_tabs = !is_line && Take("<<-");
+  const bool is_document = drops_tabs || (!is_line && Take("<<"));
+  while (!is_document && SeesAny("<>&|")) sign += Next().c;
   SkipBlanks();
   const size_t target = at_;
   if (!is_document && Sees("--"))
     Refuse(script_.Place(Here()),
            "the shell would take this flag for the file of a `<` or `>` before it",
            "fill in the placeholder, such as <PATH>, that comes before the flag");
-  ReadWord();
+  Word word = ReadWord();
+  if (is_line) {
+    command.input_line = std::move(word);
+  } else if (of_output && sign.find('>') != std::string::npos) {
+    command.redirected = true;
+    command.appends = sign.ends_with(">>");
+    command.file = sign.ends_with('&') ? Word() : std::move(word);
+  }
   if (!is_document) return true;
   command.input = pending_.emplace_back(std::make_shared<HereDocument>());
+  command.input->drops_tabs = drops_tabs;
   command.input->end = plain_.substr(target, at_ - target);
   command.input->expands = std::erase_if(command.input->end, [](char c) {
                              return c == '"' || c == '\'' || c == '\\';
@@ -268,6 +283,7 @@ bool Parser::ReadRedirection(Command& command) {
 void Parser::ReadHereDocuments() {
   for (const auto& document : std::exchange(pending_, {})) {
     while (!AtEnd()) {
+      while (document->drops_tabs && Take("\t")) continue;
       const size_t start = at_;
       while (!AtEnd() && Next().c != '\n') continue;
       if (Trimmed(std::string_view(plain_).substr(start, at_ - start)) == document->end) break;

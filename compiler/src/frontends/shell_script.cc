@@ -31,8 +31,9 @@ void Reader::Read(const std::string& text, const std::string& file) {
   script_.directives = ReadSlurmDirectives(code);
   SetSlurmVariables();
   Run(Keep(code));
+  if (submitted_) script_.directives = *submitted_;
   for (const auto& [name, variable] : variables_.state.variables) {
-    if (!copied_.contains(name))
+    if (!copied_.contains(name) && !IsNote(name))
       script_.unused.push_back(SplitAtSpaces(JoinWithSpaces(variable->items)));
   }
 }
@@ -66,11 +67,33 @@ Truth Reader::Run(const Command& command) {
            fmt::format("the script's calls are nested more than {} deep", kDeepest),
            "put the flags in a file of their own");
   }
-  ShellText* const output = std::exchange(output_, command.redirected ? nullptr : output_);
-  const Truth status = command.kind == Kind::kSimple ? RunSimple(command) : RunCompound(command);
-  output_ = output;
+  Truth status;
+  if (command.file.empty()) {
+    ShellText* const output = std::exchange(output_, command.redirected ? nullptr : output_);
+    status = command.kind == Kind::kSimple ? RunSimple(command) : RunCompound(command);
+    output_ = output;
+  } else {
+    const ShellText path = expander_.Joined(command.file);
+    ShellText text;
+    status = RunInto(command, text);
+    Write(path, std::move(text), command.appends);
+  }
   --depth_;
   return command.negated ? !status : status;
+}
+
+// For a file or a pipe.
+Truth Reader::RunInto(const Command& command, ShellText& output) {
+  const bool only_prints = command.kind == Kind::kSimple && !command.words.empty() &&
+                           IsAmong(PlainText(command.words[0]), {"cat", "echo"});
+  ShellText* const outer = std::exchange(output_, &output);
+  const ShellText* const sure = std::exchange(sure_output_, only_prints ? &output : nullptr);
+  const size_t jumps = std::exchange(jumps_, 0);
+  const Truth status = command.kind == Kind::kSimple ? RunSimple(command) : RunCompound(command);
+  jumps_ += jumps;
+  sure_output_ = sure;
+  output_ = outer;
+  return status;
 }
 
 Truth Reader::RunCompound(const Command& command) {
@@ -277,9 +300,14 @@ void Reader::RunFor(const Command& command) {
 
 Truth Reader::RunPipeline(const Command& command) {
   ShellText printed;
-  ShellText* const output = std::exchange(output_, &printed);
-  for (const Command& stage : command.body) InSubshell([&] { return Run(stage); });
-  output_ = output;
+  for (const Command& stage : command.body) {
+    ShellText text;
+    variables_.at = stage.at;
+    InSubshell([&] { return stage.redirected ? Run(stage) : RunInto(stage, text); });
+    printed.insert(printed.end(), text.begin(), text.end());
+    piped_ = std::move(text);
+  }
+  piped_.reset();
   // What filters a number or a host's name, or counts something, prints no flags.
   const bool is_value = std::ranges::any_of(printed, [&](ShellChar each) {
     return each.opaque && each.c == '(' && doubts_.KindOf(each.doubt) == Doubt::Kind::kValue;
@@ -299,13 +327,17 @@ Truth Reader::InSubshell(const std::function<Truth()>& body) {
   scope_.is_top = false;
   const size_t jumps = jumps_;
   const Truth status = body();
+  for (const auto& [name, variable] : variables_.state.variables) {
+    if (IsNote(name) && name != kFolder) state.variables[name] = variable;  // Files stay.
+  }
   variables_.state = std::move(state);
   scope_ = std::move(scope);
   return std::exchange(jumps_, jumps) == jumps ? status : doubts_.Undecided();
 }
 
-Truth Reader::InFrame(const Commands& body, std::optional<std::span<const ShellText>> arguments) {
-  scope_.frames.emplace_back();
+Truth Reader::InFrame(const Commands& body, std::optional<std::span<const ShellText>> arguments,
+                      bool is_function) {
+  scope_.frames.push_back({.is_function = is_function});
   if (arguments) {
     Save("@", scope_.frames.back().locals);
     SetArguments(*arguments);

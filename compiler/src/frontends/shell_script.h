@@ -31,6 +31,9 @@ struct ShellScript {
   std::set<std::string> defaulted;         // the variables that took the script's default
   std::set<std::string> assumed;           // what else was taken for granted
   std::map<std::string, Location> unread;  // by label, the code that could not be followed
+  std::optional<Location> unread_script;   // one that it starts, and that was not found
+  // What the script has written into the file of --deepspeed_config when the training starts.
+  std::optional<ShellText> deepspeed_config;
 };
 
 // Follows a script as bash would, but runs nothing and ignores the environment. `given` variables

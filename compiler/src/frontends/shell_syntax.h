@@ -55,6 +55,7 @@ struct Clause {
 struct HereDocument {
   std::string end;
   bool expands = true;
+  bool drops_tabs = false;
   ShellText text;
 };
 
@@ -78,7 +79,9 @@ struct Command {
   Kind kind = Kind::kSimple;
   Link link = Link::kNone;  // to the command before
   bool negated = false;
-  bool redirected = false;  // Its output goes to a file.
+  bool redirected = false;  // Its output goes elsewhere: to `file`, if that is named.
+  bool appends = false;
+  Word file;
   ShellChar at;
   std::string name;
   std::vector<Assignment> assignments;
@@ -87,6 +90,7 @@ struct Command {
   Commands body;
   Commands step;  // of `for ((...))`, which is a kWhile
   std::shared_ptr<HereDocument> input;
+  Word input_line;  // after <<<
 };
 
 // These throw ppc::Error. Of `script` they need only the names of its files.

@@ -58,6 +58,12 @@ inline int DoubtOf(std::span<const ShellChar> text) {
   return doubted == text.end() ? 0 : doubted->doubt;
 }
 
+inline bool Same(const ShellText& first, const ShellText& second) {
+  return std::ranges::equal(first, second, [](ShellChar one, ShellChar other) {
+    return one.c == other.c && one.doubt == other.doubt;
+  });
+}
+
 inline bool IsPlaceholder(const ShellText& text) {
   return !text.empty() && std::ranges::all_of(text, [](ShellChar each) { return each.opaque; });
 }

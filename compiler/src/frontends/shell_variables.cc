@@ -61,7 +61,12 @@ const Variable* Variables::Find(const std::string& name) const {
   return found == state.variables.end() ? nullptr : found->second.get();
 }
 
+bool Variables::IsSet(const std::string& name) const {
+  return Find(name) != nullptr && !Find(name)->items.empty();
+}
+
 Variable Variables::Unset(const std::string& name, int unread) {
+  if (name == "IFS") return {{Written(" \t\n", at)}};
   Doubt doubt{Doubt::Kind::kUnset, {name}, fmt::format("${} is not set in the script", name)};
   if (IsArgument(name)) {
     doubt.reason = fmt::format("${} comes from the script's arguments", name);
@@ -153,7 +158,8 @@ void Variables::Distrust(const std::string& name, Doubt why) {
 void Variables::DistrustAll(const Doubt& why) {
   state.unread = script_.doubts.Add(why);
   for (const auto& [name, variable] : State(state).variables) {
-    if (name != "@" && name != "IFS" && !name.starts_with("SLURM_")) Distrust(name, why);
+    if (name != "@" && name != "IFS" && !IsNote(name) && !name.starts_with("SLURM_"))
+      Distrust(name, why);
   }
 }
 
@@ -164,6 +170,14 @@ Variable Variables::Merge(const Variable& first, const Variable& second, const s
     for (const ShellText& item : each->items) Spend(item.size() + 1);
   }
   if (!first.is_array && !second.is_array) {
+    if (std::ranges::equal(first.items, second.items, Same)) return first;
+    if (IsNote(name)) {
+      Doubt why = doubts[condition];
+      why.kind = Doubt::Kind::kAnything;
+      why.reason = fmt::format("it is written under a condition{}{}",
+                               why.reason.empty() ? "" : ", and ", why.reason);
+      return {{Placeholder("$(...)", std::move(why))}};
+    }
     const ShellText text = JoinWithSpaces(doubts.Merge(
         SplitAtSpaces(first.items[0]), SplitAtSpaces(second.items[0]), name, condition));
     // The alternatives of a path or a name can double with each branch, and nothing needs them.

@@ -18,6 +18,11 @@ struct Variable {
   int order = 0;  // a doubt of which item stands where
 };
 
+// The working folder, and each file that the script writes, differ by path as variables do. So they
+// are noted among them. A file's note is ">NAME", with its path and its text.
+inline constexpr char kFolder[] = ".";
+inline bool IsNote(std::string_view name) { return name == kFolder || name.starts_with('>'); }
+
 // The variables on one path. A copy is cheap.
 struct State {
   std::map<std::string, std::shared_ptr<const Variable>> variables;  // The arguments are "@".
@@ -41,6 +46,7 @@ class Variables {
   Variable Get(const std::string& name);
   // Of a scalar, or of an argument by its number.
   ShellText Value(const std::string& name);
+  bool IsSet(const std::string& name) const;
   bool IsGiven(const std::string& name) const { return given_.contains(name); }
   // These leave a given variable as it is.
   void Assign(const std::string& name, Variable variable);

@@ -23,7 +23,21 @@ void Append(ShellText& text, std::span<const ShellChar> more) {
   text.insert(text.end(), more.begin(), more.end());
 }
 
+// As in node{1..4} or {a,b}.
+bool HasBraceList(const Word& word) {
+  const std::string text = BareText(word);
+  const size_t open = text.find('{');
+  const size_t list = std::min(text.find(',', open), text.find("..", open));
+  return text.find('}', list) != std::string::npos;
+}
+
 }  // namespace
+
+std::string BareText(const Word& word) {
+  std::string text;
+  for (const Part& part : word) text += part.quoted ? "" : Spell(part.text);
+  return text;
+}
 
 int DoubtOfCount(const ShellWords& fields) {
   for (const ShellText& field : fields) {
@@ -40,7 +54,14 @@ ShellWords Expander::Fields(std::span<const Word> words) {
   ShellWords fields;
   for (const Word& word : words) {
     bool in_word = false;
-    for (const ShellChar& each : Expand(word)) {
+    ShellText text = Expand(word);
+    if (HasBraceList(word)) {
+      text = variables_.Placeholder(
+          "${...}",
+          {.kind = HoldsFlags(text) ? Doubt::Kind::kAnything : Doubt::Kind::kValue,
+           .reason = fmt::format("ppc does not expand the braces on line {}", variables_.at.line)});
+    }
+    for (const ShellChar& each : text) {
       if (!each.splits && !in_word) fields.emplace_back();
       in_word = !each.splits;
       if (in_word && each.c != '\0') fields.back().push_back(each);
@@ -56,10 +77,14 @@ ShellText Expander::Joined(const Word& word) {
   return text;
 }
 
+ShellText Expander::Separators() {
+  return variables_.IsSet("IFS") ? variables_.Find("IFS")->items[0] : Written(" \t\n", {});
+}
+
 ShellText Expander::Expand(const Word& word) {
-  const Variable* separators = variables_.Find("IFS");
-  const std::string splitting =
-      separators == nullptr ? " \t\n" : Spell(JoinWithSpaces(separators->items));
+  const ShellText separators = Separators();
+  const int separators_doubt = DoubtOf(separators);
+  const std::string splitting = Spell(separators);
   ShellText text;
   for (const Part& part : word) {
     ShellText value = part.kind == Part::Kind::kText       ? part.text
@@ -72,11 +97,20 @@ ShellText Expander::Expand(const Word& word) {
       each.quoted = part.quoted || (part.kind != Part::Kind::kText && each.quoted);
       if (each.line == 0) std::tie(each.file, each.line) = std::pair(part.at.file, part.at.line);
       if (part.kind == Part::Kind::kText) continue;
-      each.splits |= !each.quoted && !each.opaque && splitting.find(each.c) != std::string::npos;
+      if (!each.quoted && !each.opaque) {
+        const bool separates = splitting.find(each.c) != std::string::npos;
+        each.splits |= separators_doubt == 0 ? separates : IsSpace(each);
+        if (separates && !each.splits && each.doubt == 0) each.doubt = separators_doubt;
+      }
       if (each.doubt == 0) each.doubt = part.at.doubt;  // in text for `eval` that may not be there
     }
     if (part.quoted && (!IsList(part) || part.prefix == '#')) text.push_back(kKeepsWord);
-    Append(text, value);
+    for (const ShellChar& each : value) {
+      // Unlike spaces, two other separators have an empty word between them.
+      if (each.splits && !IsSpace(each) && (text.empty() || !IsSpace(text.back())))
+        text.push_back(kKeepsWord);
+      text.push_back(each);
+    }
   }
   return text;
 }
@@ -172,8 +206,10 @@ ShellText Expander::ExpandList(const Part& part, const std::string& name) {
   const bool is_one_word = part.quoted && (part.name == "*" || PlainText(part.index) == "*");
   ShellText text;
   if (is_one_word) text.push_back(kKeepsWord);
+  ShellText joint = is_one_word ? Separators() : ShellText{{.c = ' ', .splits = true}};
+  joint.resize(std::min<size_t>(joint.size(), 1));
   for (const ShellText& item : items) {
-    if (&item != items.data()) text.push_back({.c = ' ', .splits = !is_one_word});
+    if (&item != items.data()) Append(text, joint);
     if (part.quoted) text.push_back(kKeepsWord);
     Append(text, Unquoted(item));
   }
@@ -219,7 +255,7 @@ ShellText Expander::Default(const Part& part, const std::string& name, ShellText
   std::erase_if(plain, [](ShellChar each) { return each.c == '\0'; });
   Truth absent = IsEmpty(plain, doubts);
   const bool is_set = IsName(name)
-                          ? variables_.Find(name) != nullptr
+                          ? variables_.IsSet(name)
                           : ParseInteger(name).value_or(1) <= std::ssize(variables_.Get("@").items);
   if (absent.tests_absence) {
     // After an undecided branch, the variable to give is that of its condition.

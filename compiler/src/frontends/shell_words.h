@@ -30,6 +30,7 @@ class Expander {
  private:
   // With `splits` between words, and a null character in each that stays even if it is empty.
   ShellText Expand(const Word& word);
+  ShellText Separators();
   ShellText ExpandVariable(const Part& part);
   ShellText ExpandList(const Part& part, const std::string& name);
   ShellText Scalar(const Part& part, const std::string& name);
@@ -45,6 +46,8 @@ class Expander {
   std::function<ShellText(const Commands&)> output_of_;
 };
 
+// The characters of a word that are neither quoted nor expanded.
+std::string BareText(const Word& word);
 // The doubt of how many words these are, or 0.
 int DoubtOfCount(const ShellWords& fields);
 

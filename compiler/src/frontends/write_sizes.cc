@@ -63,6 +63,11 @@ void WriteCluster(Importer& importer) {
 void WriteLoneSize(Importer& importer, v1::Batch& batch) {
   const Facts& facts = importer.facts;
   const ImportRequest& request = importer.request;
+  if (facts.open_accumulation) {
+    Refuse(*facts.open_accumulation,
+           "`gradient_accumulation_steps` is \"auto\", so the training's arguments choose it",
+           "give it with --accumulation");
+  }
   const bool is_micro = static_cast<bool>(facts.micro_batch);
   const uint64_t other = is_micro ? batch.global() : batch.micro();
   const uint64_t accumulation = batch.accumulation();

@@ -52,7 +52,7 @@ def said(report):
         ((64, "auto", 2), (64, 8, 2)),
         ((None, 4, 3), (48, 4, 3)),
         ((64, None, None), (64, 16, 1)),
-        (("auto", 4, "auto"), (16, 4, 1)),
+        (("auto", 4, None), (16, 4, 1)),
     ],
 )
 def test_batch_sizes_are_resolved(ppc, given, resolved):
@@ -65,6 +65,8 @@ def test_batch_sizes_are_resolved(ppc, given, resolved):
     "given, status, named",
     [
         (("auto", "auto", "auto"), 2, KEYS[1]),
+        (("auto", 4, "auto"), 2, "--accumulation"),
+        ((64, "auto", "auto"), 2, "--accumulation"),
         ((None, None, 2), 2, KEYS[1]),
         ((100, 8, None), 2, KEYS[2]),
         ((64, 4, 2), 1, KEYS[0]),
@@ -127,14 +129,11 @@ def test_bad_configs(ppc, text, words, line):
     assert report["diagnostics"][0]["locations"][0]["line"] == line
 
 
-@pytest.mark.parametrize(
-    "stage, stages, warns", [(1, 2, False), (2, 2, True), (3, 2, True), (3, 1, False)]
-)
-def test_zero_with_a_pipeline(ppc, stage, stages, warns):
+@pytest.mark.parametrize("stage, stages, status", [(1, 2, 0), (2, 2, 2), (3, 2, 2), (3, 1, 0)])
+def test_zero_with_a_pipeline(ppc, stage, stages, status):
     config = {KEYS[1]: 1, "zero_optimization": {"stage": stage}}
-    assert (
-        "refuses ZeRO" in said(run(ppc, "--stages", stages, model=LAYERS, deepspeed=config))
-    ) == warns
+    report = run(ppc, "--stages", stages, model=LAYERS, deepspeed=config, status=status)
+    assert ("refuses ZeRO" in said(report)) == (status == 2)
 
 
 def test_what_is_not_modelled_is_listed(ppc):

@@ -114,6 +114,30 @@ def by_ppc(ppc, text, *words):
     return report["batch"]["micro"] if report["ok"] else report["diagnostics"][0]["help"]
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "A=4; export A=2 M=$A",
+        "A=4; f() { local A=2 B=$A; M=$B; }; f",
+        "O=$IFS; IFS=,; IFS=$O; S=SMALL; [ $S = SMALL ] && M=4",
+        "IFS=,; unset IFS; L='a b c d'; A=($L); M=${#A[@]}",
+        "IFS=:; L=a::4:2; set -- $L; M=$3",
+        'IFS=,; A=(1 2); [ "${A[*]}" = 1,2 ] && M=4',
+        "A=(1 4); A=3; M=${A[1]}",
+        "A=(--seed=1 --micro-batch-size 4); A+=' --lr 1'; F=${A[@]}",
+        "X=1; unset X; M=${X-4}",
+        "X=1; unset X; [[ -v X ]] || M=4",
+        'F=$(echo -e "--seed 1\\n--micro-batch-size 4")',
+        "M=4; M=2 && true & wait",
+        "echo 'declare M=4' > m.sh; source ./m.sh big",
+        "echo M=3 > m.sh; echo 'M=$((M + 1))' >> m.sh; builtin source ./m.sh",
+    ],
+)
+def test_idioms_are_followed_as_bash_does(ppc, start):
+    text = f"M=2; F=\n{start}\nlaunch --micro-batch-size $M $F\n"
+    assert by_ppc(ppc, text) == by_bash(ppc, text) == 4
+
+
 def test_known_conditions_are_decided_as_bash_does(ppc):
     for seed in range(120):
         text = Writer(seed).script(6)

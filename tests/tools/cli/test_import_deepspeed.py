@@ -59,16 +59,35 @@ def test_when_the_reduction_overlaps(ppc, config, stages, overlaps):
     assert any(each.get("when") == "STAGE_END" for each in traffic) == overlaps
 
 
-def test_the_bucket_takes_memory(ppc):
+def backward_bytes(report):
+    return int(block(report)["memory"]["backward"]["bytes"])
+
+
+@pytest.mark.parametrize(
+    "stage, overlaps, dtype, words, size",
+    [
+        (2, False, None, (), 2),
+        (2, True, None, (), 2 + 2),
+        (3, True, None, (), 2),
+        (2, False, "fp32", (), 2 + 4),
+        (2, True, "fp32", (), 2 + 2 + 4),
+        (2, False, None, ("--megatron", "--deepspeed --no-pipeline-parallel --bf16"), 2),
+    ],
+)
+def test_the_bucket_takes_memory(ppc, stage, overlaps, dtype, words, size):
+    config = BF16 | {"communication_data_type": dtype}
     small, large = (
-        int(
-            block(imported(ppc, BF16 | zero(2, reduce_bucket_size=n)))["memory"]["backward"][
-                "bytes"
-            ]
+        backward_bytes(
+            imported(ppc, config | zero(stage, reduce_bucket_size=n, overlap_comm=overlaps), *words)
         )
         for n in (1e3, 1e6)
     )
-    assert large - small == 2 * (1e6 - 1e3)
+    assert large - small == size * (1e6 - 1e3)
+
+
+def test_the_precision_of_megatron_must_be_enabled(ppc):
+    flags = ("--megatron", "--deepspeed --bf16")
+    assert "enables neither" in said(imported(ppc, {"bf16": {"enabled": False}}, *flags, status=2))
 
 
 @pytest.mark.parametrize(
@@ -85,6 +104,8 @@ def test_the_bucket_takes_memory(ppc):
         (zero(3, offload_optimizer={"device": "cpu", "ratio": 0.3}), "part of"),
         ({"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}, "16 bits"),
         ({"tensor_parallel": {"autotp_size": 2}}, "AutoTP"),
+        ({"tensor_parallel": {"tp_size": 2}}, "DeepSpeed refuses it too"),
+        ({"autotuning": {"enabled": True}}, "other batch sizes"),
         ({"expert_parallel": {"enabled": True}}, "experts"),
         ({"curriculum_learning": {"enabled": True}}, "sequence length"),
         ({"compression_training": {"a": {"shared_parameters": {"enabled": True}}}}, "dtypes"),

@@ -52,6 +52,8 @@ def asked(ppc, text, *words):
         "set -- 8 2; shift; M=$1",
         'M=2; source ~/venv/bin/activate; eval "$(conda shell.bash hook)"',
         "source /nowhere/site.sh; M=2",
+        "unset PWD; cd; M=2",
+        "M=2; source /opt/Ascend/toolkit/set_env.sh; . $SPACK_ROOT/share/spack/setup-env.sh",
         "M=2; D=x; " + "[ -d $D ] && D=$D/$D; " * 30,
     ],
 )
@@ -78,6 +80,10 @@ def test_what_is_known_is_followed(ppc, start):
         ("source site.sh; M=${N:-2}", {"N"}),
         ("M=2; export $(cat .env)", {"M"}),
         ('M=2; eval "$(settings)"', {"M"}),
+        ("M=2; source set_env.sh", {"M"}),
+        ('M=2; while read k v; do printf -v "$k" %s $v; done < file', {"M"}),
+        ("P=node; H=(${P}{1..4}); M=${#H[@]}", {"M"}),
+        ("D=hosts; H=($D/*); M=${#H[@]}", {"M"}),
     ],
 )
 def test_what_is_not_known_is_asked_for(ppc, start, variables):
@@ -115,6 +121,7 @@ def test_an_unset_variable_among_the_flags_is_assumed_empty(ppc, word):
     [
         f"{RUN} 2 $(cat more)",
         f"{RUN} 2 --use-flash-attn `cat more`",
+        f"{RUN} 2 --ckpt-fully-parallel-load $(cat more)",
         f"MORE=$(python more.py); {RUN} 2 $MORE",
         f"source site.sh; {RUN} 2 $MORE",
         f'MORE="--lr 1"; source site.sh; {RUN} 2 $MORE',
@@ -123,6 +130,9 @@ def test_an_unset_variable_among_the_flags_is_assumed_empty(ppc, word):
         f"P=seed; [ -f x ] && P=bf16; {RUN} 2 --$P",
         f"mapfile -t MORE < more; {RUN} 2 ${{MORE[@]}}",
         "bash elsewhere.sh --micro-batch-size 2",
+        "bash elsewhere.sh x.py --micro-batch-size 2",
+        "nohup ./elsewhere.sh --micro-batch-size 2",
+        "export A='--micro-batch-size 2'; bash elsewhere.sh",
         "torchrun pretrain_gpt.py $ALL",
     ],
 )
@@ -149,6 +159,10 @@ def test_flags_that_are_added_to_a_given_variable_stay(ppc):
         ('echo $JOB\nsrun -N1 bash -lc "$START --node_rank \\$SLURM_PROCID $JOB" | tee log', 2),
         ('ssh node "cd x; $START $JOB"', 2),
         ("eval $START $JOB", 2),
+        ("bash <<E\n$START $JOB --micro-batch-size 4\nE", 4),
+        ("ssh node <<E\n$START $JOB --micro-batch-size 4\nE", 4),
+        ('bash <<< "$START $JOB --micro-batch-size 4"', 4),
+        ('[ -f x ] && exit; echo "$START $JOB --micro-batch-size 4" | bash', 4),
         ('ssh node "$START x.py --micro-batch-size 4" --lr 1', 4),
         ('$START $JOB "${NONE}--micro-batch-size" 4', 4),
         ("MORE='--micro-batch-size=4'; bash -c '$START $JOB $MORE'", 2),
@@ -223,6 +237,8 @@ def test_a_job_step_has_its_own_nodes(ppc):
         (f"{RUN} 2\nfi", "would not expect `fi`"),
         (f"S=; [ -z $S ] && exit 1\n{RUN} 2", "exits here"),
         ("A='--micro-batch-size 2'; false && run x.py $A --bf16", "no flags"),
+        (f"shopt -s nocasematch; {RUN} 2", "nocasematch"),
+        (f"readonly M=4\nM=2\n{RUN} $M", "read-only"),
         (f"f() {{ f; }}; f; {RUN} 2", "nested"),
         ("while :; do " * 20 + "ls" + "; done" * 20, "expand"),
         ("import os\nos.system('run --micro-batch-size 2')", "is Python"),
@@ -232,7 +248,7 @@ def test_a_job_step_has_its_own_nodes(ppc):
         ('{"train_batch_size": 2}', "--deepspeed"),
         ('{"hidden_size": 2, "model_type": "llama"}', "--hf-config"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_scripts_that_cannot_be_read(ppc, text, words):
     assert words in said(script(ppc, text, status=2))
