@@ -123,11 +123,24 @@ class OptimizerReader : DeepSpeedReader {
         !config_.Boolean("zero_optimization.memory_efficient_linear").value_or(true))
       Unestimated("zero_optimization.memory_efficient_linear",
                   "gathered weights stay until the backward pass");
+    if (HasOwnLeafModules())
+      Unestimated("zero_optimization.leaf_module", "it gathers all of a module's weights at once");
     if (ZeroNumber("mics_shard_size", &path).value_or(0) <= 0) return;
     method_.shard = *config_.Integer(path);
     if (Replicas() % method_.shard != 0)
       Reject(path, fmt::format("`mics_shard_size` does not divide the {} replicas", Replicas()),
              "give a divisor");
+  }
+
+  // DeepSpeed's own are the experts of one block, which the estimates gather together anyway.
+  bool HasOwnLeafModules() const {
+    const Value* leaves = has_zero_keys_ ? config_.Find("zero_optimization.leaf_module") : nullptr;
+    const auto is_own = [](const Value& name) {
+      return !name.text.empty() && !name.text.ends_with("SparseMoeBlock");
+    };
+    return leaves != nullptr && std::ranges::any_of(leaves->members, [&](const Value& names) {
+             return is_own(names) || std::ranges::any_of(names.members, is_own);
+           });
   }
 
   double SmallestMatrix() const {

@@ -31,10 +31,11 @@ struct Doubt {
 struct Truth {
   bool value = false;
   int doubt = 0;
-  bool tests_absence = false;  // It holds if the doubt's variable is not set.
+  bool tests_absence = false;   // It holds if the doubt's variable is not set.
+  bool tests_presence = false;  // It holds if that variable is set.
 
   bool Is(bool wanted) const { return doubt == 0 && value == wanted; }
-  Truth operator!() const { return {!value, doubt}; }
+  Truth operator!() const { return {!value, doubt, tests_presence, tests_absence}; }
 };
 
 // Doubts are numbered from 1. Equal ones have the same number.

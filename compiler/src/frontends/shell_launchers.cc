@@ -1,6 +1,8 @@
 // Commands that start other code: `source`, `eval`, `bash -c`, `srun` and other scripts.
 #include <fmt/format.h>
 
+#include <fstream>
+
 #include "frontends/shell_reader.h"
 #include "ppc/schemas/text.h"
 
@@ -33,6 +35,24 @@ bool SetsUpTools(const std::string& path) {
 
 bool IsShell(const ShellText& word) {
   return IsAmong(BaseName(Spell(word)), {"bash", "sh", "zsh", "dash"});
+}
+
+// No job has a function or a script of its own by these names.
+bool IsCommonProgram(std::string_view name) {
+  return name.starts_with("python") ||
+         IsAmong(name, {"accelerate", "apptainer",   "aprun",  "awk",      "basename", "bash",
+                        "cat",        "chmod",       "conda",  "cp",       "curl",     "cut",
+                        "date",       "deepspeed",   "df",     "dirname",  "docker",   "env",
+                        "find",       "free",        "git",    "grep",     "head",     "horovodrun",
+                        "hostname",   "ibrun",       "jsrun",  "kill",     "ln",       "ls",
+                        "mamba",      "micromamba",  "mkdir",  "ml",       "module",   "mpiexec",
+                        "mpirun",     "mv",          "nohup",  "nsys",     "numactl",  "pdsh",
+                        "pip",        "pip3",        "pkill",  "printenv", "pwd",      "realpath",
+                        "rm",         "rsync",       "sbatch", "scontrol", "scp",      "sed",
+                        "sh",         "singularity", "sleep",  "sort",     "spack",    "srun",
+                        "ssh",        "sudo",        "tail",   "tar",      "tee",      "time",
+                        "timeout",    "torchrun",    "touch",  "tr",       "umask",    "uv",
+                        "wandb",      "wc",          "wget",   "which"});
 }
 
 // Whether the word is a script that the command starts, as against one that it copies or lists.
@@ -105,6 +125,7 @@ Truth Reader::Source(std::span<const ShellText> operands) {
     const int doubt = doubts_.Union(doubts_.Union(name), doubts_.Union({rest, operands[0].end()}));
     NoteUnread(Quoted("source " + path), SetsUpTools(path),
                {.variables = doubts_[doubt].variables, .remedy = HowToSupply(operands[0])});
+    if (!SetsUpTools(path)) scope_.unread_code = variables_.state.unread;
     return doubts_.Undecided();
   }
   const Commands& commands = Keep(code->text);
@@ -120,11 +141,42 @@ Truth Reader::Evaluate(const ShellText& code) {
   const bool is_unknown = !words.empty() && !HoldsFlags(code) && words[0][0].opaque &&
                           (words.size() == 1 || Spell(words[0]).find('=') != std::string::npos);
   if (!is_unknown) return Run(Keep(code));
-  NoteUnread(
-      Quoted("eval " + Spell(code)),
-      IsAmong(Spell(code), {"$(conda)", "$(mamba)", "$(micromamba)", "$(pyenv)", "$(spack)"}),
-      doubts_[doubts_.Union(code)]);
+  const bool sets_up_tools =
+      IsAmong(Spell(code), {"$(conda)", "$(mamba)", "$(micromamba)", "$(pyenv)", "$(spack)"});
+  NoteUnread(Quoted("eval " + Spell(code)), sets_up_tools, doubts_[doubts_.Union(code)]);
+  if (!sets_up_tools) scope_.unread_code = variables_.state.unread;
   return doubts_.Undecided();
+}
+
+// As `./launch` may be. After a launcher, a path that is not found is more likely a folder.
+bool Reader::IsScriptWithoutExtension(std::span<const ShellText> words, size_t at) {
+  const std::string path = Spell(words[at]);
+  const std::string_view name = BaseName(path);
+  if (name.size() == path.size() || name.find('.') != std::string::npos || IsCommonProgram(name) ||
+      path.find_first_of("= ") != std::string::npos ||
+      (at > 0 && !MentionsTraining(JoinWithSpaces(words.subspan(at)))))
+    return false;
+  const std::optional<std::string> file = FindFile(words[at]);
+  if (!file) return at == 0;
+  std::array<char, 128> start{};
+  std::ifstream(*file).getline(start.data(), start.size());
+  const std::string line = start.data();
+  if (!line.starts_with("#!")) return at == 0 && !line.starts_with("\177ELF");
+  return std::ranges::any_of(SplitAtSpaces(Written(line, {})), IsShell);
+}
+
+// Code that ppc could not read may have defined the command.
+void Reader::DoubtUnreadFunction(const ShellWords& words) {
+  const std::string name = Spell(words[0]);
+  if (scope_.unread_code == 0 || !IsName(name) || IsCommonProgram(name)) return;
+  const Doubt why = doubts_[scope_.unread_code];
+  if (MentionsTraining(JoinWithSpaces(words))) {
+    Refuse(script_.Place(words[0][0]),
+           fmt::format("{} may be a function that adds flags of its own: {}", Quoted(name),
+                       why.reason),
+           why.remedy.empty() ? "give all the flags in a file of their own" : why.remedy);
+  }
+  variables_.DistrustAll(why);
 }
 
 bool Reader::RunScript(std::span<const ShellText> words, size_t at) {
@@ -163,7 +215,7 @@ Truth Reader::Launch(const ShellWords& words, const std::optional<ShellText>& in
     if (has_spaces && !Trimmed(text).starts_with("--") && !IsFlag(words[0]) &&
         HoldsFlags(words[i]) && MentionsTraining(JoinWithSpaces(all.subspan(i))))
       return RunChild(all.first(i), JoinWithSpaces(all.subspan(i)), {}, false);
-    if (!IsStarted(all, i, in_shell)) continue;
+    if (!IsStarted(all, i, in_shell) && !IsScriptWithoutExtension(all, i)) continue;
     if (RunScript(all, i)) return doubts_.Undecided();
     names_script = true;
   }
@@ -175,6 +227,7 @@ Truth Reader::Launch(const ShellWords& words, const std::optional<ShellText>& in
          return IsScript(Spell(word)) || Spell(word).ends_with(".py");
        })))
     return RunChild(all, *input, {}, is_submitted);
+  DoubtUnreadFunction(words);
   NoteDeepSpeedConfig(words);
   if (!names_script && !IsFlag(words[0]) && !MentionsTraining(JoinWithSpaces(words)))
     NoteChangedFiles(words, input);

@@ -39,6 +39,7 @@ class Reader {
   struct Scope {
     // Each definition that may hold, with its condition.
     std::map<std::string, std::vector<std::pair<const Command*, int>>> functions;
+    int unread_code = 0;  // the doubt from code that may have defined any function
     std::set<std::string> exported;
     std::set<std::string> maybe_exported;  // those of them that only an undecided branch exports
     std::set<std::string> integers;
@@ -92,6 +93,8 @@ class Reader {
   std::optional<ShellText> InputOf(const Command& command);
 
   Truth Launch(const ShellWords& words, const std::optional<ShellText>& input);
+  bool IsScriptWithoutExtension(std::span<const ShellText> words, size_t at);
+  void DoubtUnreadFunction(const ShellWords& words);
   bool RunScript(std::span<const ShellText> words, size_t at);
   void KeepDirectives(std::vector<ShellWords> directives, size_t first_command);
   Truth RunChild(std::span<const ShellText> launcher, const ShellText& code,

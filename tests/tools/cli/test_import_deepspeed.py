@@ -101,6 +101,7 @@ def test_the_precision_of_megatron_must_be_enabled(ppc):
         (zero(2, offload_optimizer={"device": "auto"}), "the launcher chooses"),
         (zero(3, zero_hpz_partition_size=4), "second copy"),
         (zero(3, stage3_param_persistence_threshold=1e9), "whole"),
+        (zero(3, leaf_module={"names": ["model"]}), "at once"),
         (zero(3, offload_optimizer={"device": "cpu", "ratio": 0.3}), "part of"),
         ({"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}, "16 bits"),
         ({"tensor_parallel": {"autotp_size": 2}}, "AutoTP"),
@@ -129,6 +130,8 @@ def test_features_that_are_off_change_nothing(ppc):
         **zero(3, zero_hpz_partition_size=1, mics_shard_size=-1, reduce_bucket_size="auto"),
     }
     assert imported(ppc, off)["written"] == imported(ppc, zero(3))["written"]
+    usual = zero(3, leaf_module={"classes": ["MixtralSparseMoeBlock"], "names": []})
+    assert imported(ppc, usual)["written"] == imported(ppc, zero(3))["written"]
 
 
 def test_ulysses_is_a_context_axis(ppc):

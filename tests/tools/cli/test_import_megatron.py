@@ -214,7 +214,7 @@ def test_the_cluster_of_a_launcher(ppc, directive, launcher, nodes, devices):
     ],
 )
 def test_what_is_not_followed_is_listed(ppc, start, flags, listed):
-    (line,) = script(ppc, f"{start}\nrun --micro-batch-size 1 {flags}")["not_modelled"]
+    (line,) = script(ppc, f"{start}\npython x.py --micro-batch-size 1 {flags}")["not_modelled"]
     assert listed in line
 
 

@@ -65,6 +65,35 @@ def test_a_wrapper_adds_its_flags(ppc, start):
 
 
 @pytest.mark.parametrize(
+    "start, first_line, rows",
+    [
+        ("./launch", "", 4),
+        ("./launch", "#!/usr/bin/env bash", 4),
+        ("srun ./launch", "#!/bin/sh -e", 4),
+        ("./launch", "#!/usr/bin/env python3", 2),
+        ("venv/bin/python x.py", "", 2),
+        ("torchrun --log-dir ./logs x.py", "", 2),
+    ],
+)
+def test_a_wrapper_without_an_extension(ppc, start, first_line, rows):
+    ppc.write("launch", f'{first_line}\nrun "$@" --micro-batch-size 4')
+    assert micro(ppc, f"{start} --micro-batch-size 2") == rows
+
+
+@pytest.mark.parametrize(
+    "start, remedy", [("./launch", "put `launch` beside"), ("source f.sh; go", "put `f.sh` beside")]
+)
+def test_a_wrapper_that_is_not_found_is_refused(ppc, start, remedy):
+    assert remedy in said(script(ppc, f"{start} x.py --micro-batch-size 2", status=2))
+
+
+def test_a_function_of_a_missing_file_may_set_any_variable(ppc):
+    text = "source f.sh; M=2; {}; python x.py --micro-batch-size $M"
+    assert asked(ppc, text.format("choose_sizes")) == {"M"}
+    assert micro(ppc, text.format("mkdir out; nvidia-smi; (choose_sizes)")) == 2
+
+
+@pytest.mark.parametrize(
     "start, rows",
     [
         ("export M=4; srun", 4),

@@ -5,7 +5,7 @@ import re
 import pytest
 from test_import import LAYERS, batch_of, run, said
 
-RUN = "run --micro-batch-size"
+RUN = "python train.py --micro-batch-size"
 
 
 def script(ppc, text, *words, status=0):
@@ -32,6 +32,8 @@ def asked(ppc, text, *words):
         "M=2; if [ -f x ]; then M=8; exit 1; fi",
         "if [ -f x ]; then M=2; else M=2; fi",
         'if [ -z "$M" ]; then M=2; fi',
+        '[ -n "$M" ] || M=2',
+        "if ! [[ $M ]]; then M=2; fi",
         "small() { M=2; }\nbig() { M=8; }\nsmall",
         "f() { local M=8; return; }\nfunction g {\n M=$1\n}\ng 2; f",
         "half() { echo $(($1 / 2)); }; M=$(half 4)",
