@@ -56,12 +56,12 @@ bool IsCommonProgram(std::string_view name) {
 }
 
 // Whether the word is a script that the command starts, as against one that it copies or lists.
-bool IsStarted(std::span<const ShellText> words, size_t at, bool in_shell) {
+bool IsStarted(std::span<const ShellText> words, size_t at, bool in_shell, bool gets_training) {
   const std::string text = Spell(words[at]);
   if (text.starts_with('-') || text.find('=') != std::string::npos) return false;
   if (at > 0 && IsShell(words[at - 1])) return !text.empty();
   if (!IsScript(text) || (at > 0 && Spell(words[at - 1]).starts_with("--venv"))) return false;
-  return at == 0 || in_shell || MentionsTraining(JoinWithSpaces(words.subspan(at))) ||
+  return at == 0 || in_shell || gets_training ||
          IsAmong(BaseName(Spell(words[0])),
                  {"apptainer", "docker", "env", "mpiexec", "mpirun", "nohup", "pdsh", "sbatch",
                   "setsid", "singularity", "srun", "ssh", "sudo", "timeout"});
@@ -149,29 +149,28 @@ Truth Reader::Evaluate(const ShellText& code) {
 }
 
 // As `./launch` may be. After a launcher, a path that is not found is more likely a folder.
-bool Reader::IsScriptWithoutExtension(std::span<const ShellText> words, size_t at) {
-  const std::string path = Spell(words[at]);
+bool Reader::IsScriptWithoutExtension(const ShellText& word, bool is_first) {
+  const std::string path = Spell(word);
   const std::string_view name = BaseName(path);
   if (name.size() == path.size() || name.find('.') != std::string::npos || IsCommonProgram(name) ||
-      path.find_first_of("= ") != std::string::npos ||
-      (at > 0 && !MentionsTraining(JoinWithSpaces(words.subspan(at)))))
+      path.find_first_of("= ") != std::string::npos)
     return false;
-  const std::optional<std::string> file = FindFile(words[at]);
-  if (!file) return at == 0;
+  const std::optional<std::string> file = FindFile(word);
+  if (!file) return is_first;
   std::array<char, 128> start{};
   std::ifstream(*file).getline(start.data(), start.size());
   const std::string line = start.data();
-  if (!line.starts_with("#!")) return at == 0 && !line.starts_with("\177ELF");
+  if (!line.starts_with("#!")) return is_first && !line.starts_with("\177ELF");
   return std::ranges::any_of(SplitAtSpaces(Written(line, {})), IsShell);
 }
 
 // Code that ppc could not read may have defined the command.
-void Reader::DoubtUnreadFunction(const ShellWords& words) {
-  const std::string name = Spell(words[0]);
+void Reader::DoubtUnreadFunction(const ShellText& command, bool gets_training) {
+  const std::string name = Spell(command);
   if (scope_.unread_code == 0 || !IsName(name) || IsCommonProgram(name)) return;
   const Doubt why = doubts_[scope_.unread_code];
-  if (MentionsTraining(JoinWithSpaces(words))) {
-    Refuse(script_.Place(words[0][0]),
+  if (gets_training) {
+    Refuse(script_.Place(command[0]),
            fmt::format("{} may be a function that adds flags of its own: {}", Quoted(name),
                        why.reason),
            why.remedy.empty() ? "give all the flags in a file of their own" : why.remedy);
@@ -198,11 +197,15 @@ Truth Reader::Launch(const ShellWords& words, const std::optional<ShellText>& in
   const std::span<const ShellText> all = words;
   const bool has_program = std::ranges::any_of(
       words, [](const ShellText& word) { return Spell(word).ends_with(".py"); });
+  // Found once, since a command may list thousands of data files.
+  const size_t training_end =
+      std::ranges::find_if(words.rbegin(), words.rend(), MentionsTraining).base() - words.begin();
   bool in_shell = false;
   bool names_script = false;
   for (size_t i = 0; i < words.size(); ++i) {
     const std::string text = Spell(words[i]);
     const bool has_spaces = std::ranges::any_of(words[i], IsSpace);
+    const bool gets_training = i < training_end;
     if (text.ends_with(".py") && !has_spaces) break;
     if (in_shell && text.starts_with('-') && !IsFlag(words[i]) && text.ends_with('c') &&
         i + 1 < words.size())
@@ -213,9 +216,12 @@ Truth Reader::Launch(const ShellWords& words, const std::optional<ShellText>& in
     if (text.starts_with("--wrap="))
       return RunChild(all.first(i), {words[i].begin() + 7, words[i].end()}, {}, false);
     if (has_spaces && !Trimmed(text).starts_with("--") && !IsFlag(words[0]) &&
-        HoldsFlags(words[i]) && MentionsTraining(JoinWithSpaces(all.subspan(i))))
+        HoldsFlags(words[i]) && gets_training)
       return RunChild(all.first(i), JoinWithSpaces(all.subspan(i)), {}, false);
-    if (!IsStarted(all, i, in_shell) && !IsScriptWithoutExtension(all, i)) continue;
+    const bool is_script =
+        IsStarted(all, i, in_shell, gets_training) ||
+        ((i == 0 || gets_training) && IsScriptWithoutExtension(words[i], i == 0));
+    if (!is_script) continue;
     if (RunScript(all, i)) return doubts_.Undecided();
     names_script = true;
   }
@@ -227,10 +233,9 @@ Truth Reader::Launch(const ShellWords& words, const std::optional<ShellText>& in
          return IsScript(Spell(word)) || Spell(word).ends_with(".py");
        })))
     return RunChild(all, *input, {}, is_submitted);
-  DoubtUnreadFunction(words);
+  DoubtUnreadFunction(words[0], training_end > 0);
   NoteDeepSpeedConfig(words);
-  if (!names_script && !IsFlag(words[0]) && !MentionsTraining(JoinWithSpaces(words)))
-    NoteChangedFiles(words, input);
+  if (!names_script && !IsFlag(words[0]) && training_end == 0) NoteChangedFiles(words, input);
   // A command whose name is in doubt may be one of the script's functions.
   if (DoubtOf(words[0]) != 0 && !has_program && !IsFlag(words[0]) && !calls_by_doubt_) {
     calls_by_doubt_ = true;

@@ -93,8 +93,8 @@ class Reader {
   std::optional<ShellText> InputOf(const Command& command);
 
   Truth Launch(const ShellWords& words, const std::optional<ShellText>& input);
-  bool IsScriptWithoutExtension(std::span<const ShellText> words, size_t at);
-  void DoubtUnreadFunction(const ShellWords& words);
+  bool IsScriptWithoutExtension(const ShellText& word, bool is_first);
+  void DoubtUnreadFunction(const ShellText& command, bool gets_training);
   bool RunScript(std::span<const ShellText> words, size_t at);
   void KeepDirectives(std::vector<ShellWords> directives, size_t first_command);
   Truth RunChild(std::span<const ShellText> launcher, const ShellText& code,

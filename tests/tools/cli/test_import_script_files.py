@@ -87,6 +87,11 @@ def test_a_wrapper_that_is_not_found_is_refused(ppc, start, remedy):
     assert remedy in said(script(ppc, f"{start} x.py --micro-batch-size 2", status=2))
 
 
+def test_a_command_may_list_very_many_data_files(ppc):
+    paths = " ".join(f"1 /data/corpus/shard_{n}_text_document" for n in range(20_000))
+    assert micro(ppc, f"run --micro-batch-size 2 --data-path {paths}") == 2
+
+
 def test_a_function_of_a_missing_file_may_set_any_variable(ppc):
     text = "source f.sh; M=2; {}; python x.py --micro-batch-size $M"
     assert asked(ppc, text.format("choose_sizes")) == {"M"}
