@@ -36,6 +36,7 @@ ppc_library(compiler
   src/frontends/script_doubts.cc
   src/frontends/script_flags.cc
   src/frontends/shell_arithmetic.cc
+  src/frontends/shell_assignments.cc
   src/frontends/shell_builtins.cc
   src/frontends/shell_conditions.cc
   src/frontends/shell_doubts.cc

@@ -1,7 +1,6 @@
 #include "frontends/deepspeed_written.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include "frontends/file_kind.h"
 
@@ -53,9 +52,8 @@ std::string JsonOf(const ShellText& text, std::set<int>& doubts) {
   Refuse(script.Place(first),
          "the config that the script writes for DeepSpeed is not known without running it: " +
              script.doubts[first.doubt].reason,
-         variables.empty()
-             ? "give the config that a run of this script wrote, with --deepspeed"
-             : fmt::format("give --set {}=VALUE", fmt::join(variables, "=VALUE --set ")));
+         variables.empty() ? "give the config that a run of this script wrote, with --deepspeed"
+                           : "give " + SetOptions(variables));
 }
 
 // A member of `one` that `other` lacks or has with another value; or null.

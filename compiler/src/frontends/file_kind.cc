@@ -80,9 +80,8 @@ std::set<std::string> OuterKeys(const std::string& text) {
 void RefuseKnownKind(const std::string& path, const std::set<std::string>& keys,
                      std::string_view wanted) {
   for (const Kind& kind : kKinds) {
-    std::istringstream marks{std::string(kind.keys)};
-    for (std::string key; marks >> key;) {
-      if (!keys.contains(key)) continue;
+    for (const std::string_view key : Pieces(kind.keys, " ")) {
+      if (!keys.contains(std::string(key))) continue;
       Refuse({path},
              fmt::format("`{}` has `{}`, so it is {}, and not {}", path, key, kind.name, wanted),
              std::string(kind.help));

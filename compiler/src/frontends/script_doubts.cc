@@ -30,10 +30,6 @@ std::vector<std::string> WithDollars(const std::set<std::string>& variables) {
   return spelled;
 }
 
-std::string SetOptions(const std::set<std::string>& variables) {
-  return fmt::format("--set {}=VALUE", fmt::join(variables, "=VALUE --set "));
-}
-
 }  // namespace
 
 const ScriptFlags::Flag* ScriptFlags::Certain(const std::string& name, size_t needed) {

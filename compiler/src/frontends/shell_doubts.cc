@@ -1,6 +1,7 @@
 #include "frontends/shell_doubts.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace ppc::importer {
 namespace {
@@ -33,6 +34,10 @@ struct FlagGroups {
 };
 
 }  // namespace
+
+std::string SetOptions(const std::set<std::string>& variables) {
+  return fmt::format("--set {}=VALUE", fmt::join(variables, "=VALUE --set "));
+}
 
 int ShellDoubts::Add(Doubt doubt) {
   const auto [found, is_new] = numbers_.try_emplace(doubt, static_cast<int>(doubts_.size()));

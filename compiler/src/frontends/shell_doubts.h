@@ -27,6 +27,9 @@ struct Doubt {
   auto operator<=>(const Doubt&) const = default;
 };
 
+// The options with which a user gives these variables.
+std::string SetOptions(const std::set<std::string>& variables);
+
 // Whether a command succeeds.
 struct Truth {
   bool value = false;

@@ -1,6 +1,6 @@
-// Follows a script's tree. Its flow is in shell_script.cc, what changes variables in
-// shell_builtins.cc, what starts other code in shell_launchers.cc, the variables which that code
-// gets in shell_environment.cc, and the files in shell_files.cc.
+// Follows a script's tree. Its flow is in shell_script.cc, assignments in shell_assignments.cc,
+// builtins in shell_builtins.cc, what starts other code in shell_launchers.cc, the variables which
+// that code gets in shell_environment.cc, and the files in shell_files.cc.
 #pragma once
 
 #include <deque>

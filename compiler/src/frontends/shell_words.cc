@@ -19,6 +19,12 @@ ShellText Unquoted(ShellText text) {
   return text;
 }
 
+ShellText AsOneWord(ShellText text) {
+  std::erase_if(text, [](ShellChar each) { return each.c == '\0'; });
+  for (ShellChar& each : text) each.splits = false;
+  return text;
+}
+
 void Append(ShellText& text, std::span<const ShellChar> more) {
   text.insert(text.end(), more.begin(), more.end());
 }
@@ -70,12 +76,7 @@ ShellWords Expander::Fields(std::span<const Word> words) {
   return fields;
 }
 
-ShellText Expander::Joined(const Word& word) {
-  ShellText text = Expand(word);
-  std::erase_if(text, [](ShellChar each) { return each.c == '\0'; });
-  for (ShellChar& each : text) each.splits = false;
-  return text;
-}
+ShellText Expander::Joined(const Word& word) { return AsOneWord(Expand(word)); }
 
 ShellText Expander::Separators() {
   return variables_.IsSet("IFS") ? variables_.Find("IFS")->items[0] : Written(" \t\n", {});
@@ -251,9 +252,7 @@ ShellText Expander::Default(const Part& part, const std::string& name, ShellText
   ShellDoubts& doubts = script_.doubts;
   const char operation = part.operation.back();
   if (operation == '?') return value;
-  ShellText plain = value;
-  std::erase_if(plain, [](ShellChar each) { return each.c == '\0'; });
-  Truth absent = IsEmpty(plain, doubts);
+  Truth absent = IsEmpty(AsOneWord(value), doubts);
   const bool is_set = IsName(name)
                           ? variables_.IsSet(name)
                           : ParseInteger(name).value_or(1) <= std::ssize(variables_.Get("@").items);
@@ -272,12 +271,7 @@ ShellText Expander::Default(const Part& part, const std::string& name, ShellText
     operand = JoinWithSpaces(doubts.Merge(SplitAtSpaces(value), SplitAtSpaces(Joined(part.operand)),
                                           name, absent.doubt));
   }
-  if (operation == '=') {
-    plain = operand;
-    std::erase_if(plain, [](ShellChar each) { return each.c == '\0'; });
-    for (ShellChar& each : plain) each.splits = false;
-    variables_.Assign(name, std::move(plain));
-  }
+  if (operation == '=') variables_.Assign(name, AsOneWord(operand));
   return operand;
 }
 
