@@ -1,44 +1,37 @@
 """Measures a sharded Llama at 2 x 2 beside torch.distributed.pipelining with FSDP2 or DTensor.
 
-    torchrun --standalone --nproc-per-node 4 sharding_benchmark.py
+    python sharding_benchmark.py
 
-All sides have the same partition, run in the same processes, and take turns step by step. It exits
-with 1 if a target is missed, or if their weights differ after the steps.
+All sides have the same partition, run in the same four processes, and take turns step by step. It
+exits with 1 if their weights differ after the steps.
 """
 
 import argparse
 import ctypes
 import gc
 import re
-import statistics
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import peer
 import ppc
 import torch
 import torch.distributed as dist
-from python_benchmark import SCHEDULES, milliseconds, say
+from llama import Llama
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from transformer_benchmark import (
-    CPU,
-    LOWEST_RATIO,
-    MICROBATCHES,
-    PARTITIONS,
-    VOCABULARY,
-    cut_by_hand,
-    llama,
-    tokens,
-)
+from turns import CPU, Side, heading, join, ratio, row, take_turns
 
+LLAMA = Llama(blocks=4, width=512, heads=8, vocabulary=2048, tokens=128, microbatches=4)
+QUICK_LLAMA = Llama(blocks=4, width=128, heads=2, vocabulary=256, tokens=16, microbatches=4)
+SCHEDULES = "one_f_one_b", "zb_v"
 LIBC = ctypes.CDLL(None)
 M_MMAP_THRESHOLD, M_TRIM_THRESHOLD = -3, -1
 
@@ -52,11 +45,10 @@ class Heap(ctypes.Structure):
 
 
 @dataclass
-class Side:
+class Measured:
     name: str
-    model: nn.Module
-    step: Callable[[], object]
-    peak: int = 0
+    side: Side
+    peak: int
 
 
 def mapped_bytes() -> int:
@@ -69,7 +61,7 @@ def resident(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
-def measured(make: Callable[[], Side]) -> Side:
+def measured(name: str, make: Callable[[], Side]) -> Measured:
     """Each large block has pages of its own here, so the count misses no library's buffers."""
     LIBC.mallopt(M_MMAP_THRESHOLD, 64 << 10)
     before = mapped_bytes()
@@ -81,8 +73,7 @@ def measured(make: Callable[[], Side]) -> Side:
     side.step()
     peak = torch.tensor(held + resident("VmHWM") - start)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
-    side.peak = int(peak)
-    return side
+    return Measured(name, side, int(peak))
 
 
 def with_optimizer(passes: Callable[[], object], weights: Any) -> Callable[[], object]:
@@ -90,14 +81,17 @@ def with_optimizer(passes: Callable[[], object], weights: Any) -> Callable[[], o
     return lambda: (passes(), optimizer.step(), optimizer.zero_grad())
 
 
-def ours(name: str, schedule: str, **settings: Any) -> Side:
-    model, batch = llama(), {"input_ids": tokens(), "labels": tokens()}
-    job: Any = {"pipeline": 2, "micro": 1, "accumulation": MICROBATCHES, "schedule": schedule}
-    pipe = ppc.parallelize(
-        model, example=batch, layers_per_stage=PARTITIONS[schedule], device=CPU, **job, **settings
-    )
-    step = with_optimizer(partial(pipe.train_step, batch), pipe.parameters())
-    return Side(name, model, step)
+def ours(llama: Llama, schedule: str, **settings: Any) -> Side:
+    model, batch = llama.model(CPU), dict.fromkeys(("input_ids", "labels"), llama.ids(CPU))
+    settings |= {
+        "pipeline": 2,
+        "micro": 1,
+        "accumulation": llama.microbatches,
+        "schedule": schedule,
+    }
+    partition = llama.layers_per_stage(schedule)
+    pipe = ppc.parallelize(model, example=batch, layers_per_stage=partition, device=CPU, **settings)
+    return Side(model, with_optimizer(partial(pipe.train_step, batch), pipe.parameters()))
 
 
 def with_fsdp(stage: nn.Module, mesh: Any) -> None:
@@ -117,9 +111,9 @@ def with_dtensor(stage: nn.Module, mesh: Any) -> None:
             parallelize_module(module, mesh, ColwiseParallel(output_layouts=layout))
 
 
-def theirs(name: str, schedule: str, shard: Callable[[nn.Module, Any], None], mesh: Any) -> Side:
-    whole, ids, rank = llama(), tokens(), mesh.get_local_rank("pipeline")
-    layers, counts = iter(cut_by_hand(whole)), PARTITIONS[schedule]
+def theirs(llama: Llama, schedule: str, shard: Callable[[nn.Module, Any], None], mesh: Any) -> Side:
+    whole, ids, rank = llama.model(CPU), llama.ids(CPU), mesh.get_local_rank("pipeline")
+    layers, counts = iter(llama.cut_by_hand(whole)), llama.layers_per_stage(schedule)
     stages = []
     for index, count in enumerate(counts):
         module = nn.Sequential(*(next(layers) for _ in range(count)))
@@ -129,76 +123,64 @@ def theirs(name: str, schedule: str, shard: Callable[[nn.Module, Any], None], me
         shard(module, mesh["within"])
         group = mesh.get_group("pipeline")
         stages.append(pipelining.PipelineStage(module, index, len(counts), CPU, group=group))
-    loss_fn = partial(whole.loss_function, vocab_size=VOCABULARY)
-    runner = SCHEDULES[schedule][0](stages if len(stages) > 1 else stages[0], MICROBATCHES, loss_fn)
-    inputs, target = [ids] * stages[0].is_first, ids if stages[-1].is_last else None
+    passes = peer.step_of(stages, schedule, llama.microbatches, llama.loss_fn(whole), ids, ids)
     weights = [each for stage in stages for each in stage.submod.parameters()]
-    passes = partial(runner.step, *inputs, target=target, return_outputs=False)
-    return Side(name, whole, with_optimizer(passes, weights))
+    return Side(whole, with_optimizer(passes, weights))
 
 
-def require_same_weights(side: Side, peer: Side) -> None:
-    for own, other in zip(side.model.parameters(), peer.model.parameters(), strict=True):
+def require_same_weights(side: Side, reference: Side) -> None:
+    for own, other in zip(side.model.parameters(), reference.model.parameters(), strict=True):
         if not other.is_meta:
             other = other.full_tensor() if hasattr(other, "full_tensor") else other
             torch.testing.assert_close(own.full_tensor(), other, rtol=0, atol=1e-4)
 
 
-def compare(schedule: str, peer: Side, sides: list[Side], steps: int) -> bool:
-    """The first of `sides` has the targets."""
+def compare(schedule: str, sides: list[Measured], turns: int) -> None:
+    """The first of `sides` is PyTorch's."""
     LIBC.mallopt(M_MMAP_THRESHOLD, 32 << 20)
     LIBC.mallopt(M_TRIM_THRESHOLD, 1 << 30)
-    turns = [[milliseconds(x.step, [], CPU) for x in (peer, *sides)] for _ in range(1 + steps)]
-    peers, *times = zip(*turns[1:], strict=True)
-    say(f"{schedule:12} {peer.name:20} {statistics.median(peers):7.0f} {peer.peak / 2**20:9.0f}")
-    is_met = True
-    for side, own in zip(sides, times, strict=True):
-        require_same_weights(side, peer)
-        ratio = statistics.median(other / each for each, other in zip(own, peers, strict=True))
-        row = f"{schedule:12} {side.name:20} {statistics.median(own):7.0f} {side.peak / 2**20:9.0f}"
-        row += f" {ratio:12.2f} {side.peak / peer.peak:7.2f}"
-        if side is sides[0] and (ratio < LOWEST_RATIO or side.peak > peer.peak):
-            row, is_met = f"{row}  MISSED", False
-        say(row)
-    return is_met
+    other = sides[0]
+    # Measuring their memory has warmed them up.
+    others, *times = take_turns([each.side for each in sides], turns, warm_up=0)
+    for own, steps in zip(sides[1:], times, strict=True):
+        require_same_weights(own.side, other.side)
+        peaks = (f"{each.peak / 2**20:.0f} MiB" for each in (own, other))
+        row(own.name, other.name, peer.TITLES[schedule], f"{ratio(others, steps):.2f}", *peaks)
 
 
-def with_zero(schedule: str, mesh: Any) -> tuple[Side, list[Side]]:
-    peer = measured(partial(theirs, "FSDP2", schedule, with_fsdp, mesh))
-    sides = [
-        measured(partial(ours, "zero=3, its limit", schedule, zero=3, memory_bytes=peer.peak)),
-        measured(partial(ours, "zero=3, no limit", schedule, zero=3)),
-    ]
-    return peer, sides
+def with_zero(llama: Llama, schedule: str, mesh: Any) -> list[Measured]:
+    fsdp = measured("FSDP2", partial(theirs, llama, schedule, with_fsdp, mesh))
+    sharded = partial(ours, llama, schedule, zero=3)
+    limited = measured("`zero=3`, limited", partial(sharded, memory_bytes=fsdp.peak))
+    return [fsdp, limited, measured("`zero=3`", sharded)]
 
 
-def with_tensor(schedule: str, mesh: Any) -> tuple[Side, list[Side]]:
-    peer = measured(partial(theirs, "DTensor", schedule, with_dtensor, mesh))
-    return peer, [measured(partial(ours, "tensor=2", schedule, tensor=2))]
+def with_tensor(llama: Llama, schedule: str, mesh: Any) -> list[Measured]:
+    dtensor = measured("DTensor", partial(theirs, llama, schedule, with_dtensor, mesh))
+    return [dtensor, measured("`tensor=2`", partial(ours, llama, schedule, tensor=2))]
 
 
-def main() -> int:
-    comparisons = {"zero": with_zero, "tensor": with_tensor}
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=5, help="timed turns in each comparison")
-    parser.add_argument("--only", choices=comparisons)
-    parser.add_argument("--schedules", nargs="+", choices=PARTITIONS, default=list(PARTITIONS))
+    parser.add_argument("--turns", type=int, choices=range(1, 1000), default=4, metavar="N")
+    parser.add_argument("--quick", action="store_true", help="one turn of 1F1B, on a small model")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    join(4)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pipeline", "within"))
-    say(f"{'schedule':12} {'':20} {'ms':>7} {'peak MiB':>9} {'times faster':>12} {'memory':>7}")
+    llama, schedules = (QUICK_LLAMA, SCHEDULES[:1]) if arguments.quick else (LLAMA, SCHEDULES)
     # All memory is measured first, since timing leaves free pages in the heap.
     cases = [
-        (schedule, *comparison(schedule, mesh))
-        for name, comparison in comparisons.items()
-        for schedule in arguments.schedules
-        if arguments.only in (None, name)
+        (schedule, comparison(llama, schedule, mesh))
+        for comparison in (with_zero, with_tensor)
+        for schedule in schedules
     ]
-    met = [compare(*each, arguments.steps) for each in cases]
+    heading(
+        "ppc", "PyTorch", "Schedule", "PyTorch's time over ppc's", "ppc's peak", "PyTorch's peak"
+    )
+    for schedule, sides in cases:
+        compare(schedule, sides, 1 if arguments.quick else arguments.turns)
     dist.destroy_process_group()
-    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

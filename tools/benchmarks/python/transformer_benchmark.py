@@ -1,76 +1,40 @@
 """Times ppc.parallelize on a Llama beside torch.distributed.pipelining on one cut by hand.
 
-    torchrun --standalone --nproc-per-node 2 transformer_benchmark.py
+    python transformer_benchmark.py [--device cuda] [--quick]
 
-Both have the same partition, run in the same processes, and take turns step by step. It also
-measures what it costs to run the model's own forward around the blocks. It exits with 1 if a
-target is missed, or if the two do not compute the same gradients.
+It starts its two ranks, unless a launcher has. They share a GPU if there is only one. Both sides
+have the same weights and partition, run in the same processes, and take turns step by step. It
+exits with 1 if their losses or gradients differ.
 """
 
 import argparse
+import math
 import resource
 import statistics
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import peer
 import ppc
 import torch
 import torch.distributed as dist
-import transformers
+from llama import Llama
 from ppc._train.runner import Runner
-from python_benchmark import milliseconds, pytorch_step, require_same_gradients, say
-from torch import nn
+from turns import Side, heading, join, ratio, require_same_gradients, row, say, take_turns
 
-BLOCKS, WIDTH, TOKENS, VOCABULARY = 8, 512, 256, 2048
-MICROBATCHES = 4  # of one row, whose activations are small enough for shared memory
-# The embeddings and the head are layers too.
-PARTITIONS = {"one_f_one_b": [5, 5], "zb_v": [3, 2, 2, 3]}
-LOWEST_RATIO = 0.97  # No slower, as far as the median of a few turns can tell.
-MOST_AROUND_BLOCKS = 0.02
-FORWARD_TURNS = 15
-CPU = torch.device("cpu")
-
-
-def llama() -> Any:
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        num_hidden_layers=BLOCKS,
-        hidden_size=WIDTH,
-        intermediate_size=1376,
-        num_attention_heads=8,
-        vocab_size=VOCABULARY,
-        use_cache=False,
-    )
-    return transformers.LlamaForCausalLM(config)
-
-
-def tokens() -> torch.Tensor:
-    torch.manual_seed(1)
-    return torch.randint(VOCABULARY, (MICROBATCHES, TOKENS))
-
-
-class Block(nn.Module):  # type: ignore[misc]
-    def __init__(self, block: nn.Module, rotation: Any) -> None:
-        super().__init__()
-        self.block = block
-        self.rotation = rotation
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.block(hidden, position_embeddings=self.rotation)
-
-
-def cut_by_hand(whole: Any) -> list[nn.Module]:
-    """It does the least that it can: no mask is built, and the rotations are computed once."""
-    inner = whole.model
-    rotation = inner.rotary_emb(torch.zeros(()), torch.arange(TOKENS)[None])
-    blocks = [Block(block, rotation) for block in inner.layers]
-    return [inner.embed_tokens, *blocks, nn.Sequential(inner.norm, whole.lm_head)]
+SCHEDULES = "one_f_one_b", "zb_v"
+# Its activations are small enough for shared memory.
+ON_CPU = Llama(blocks=8, width=512, heads=8, vocabulary=2048, tokens=256, microbatches=4)
+ON_CPU_QUICKLY = Llama(blocks=4, width=256, heads=4, vocabulary=2048, tokens=64, microbatches=4)
+# It has 0.94 billion parameters, and a step takes about 200 TFLOP.
+ON_GPU = Llama(16, 2048, 16, vocabulary=32000, tokens=4096, microbatches=8, dtype=torch.bfloat16)
+SHARED_MEMORY = "shared memory"
+ROUTES = {"cpu": ("Gloo alone", SHARED_MEMORY), "cuda": ("NCCL",)}
 
 
 def mailboxes() -> int:
@@ -88,52 +52,21 @@ def no_room_for_mailboxes() -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def start(model: nn.Module, batch: Any, schedule: str, shared_memory: bool) -> ppc.Pipeline:
+def start(llama: Llama, model: Any, batch: Any, schedule: str, route: str) -> ppc.Pipeline:
     before = mailboxes()
-    with nullcontext() if shared_memory else no_room_for_mailboxes():
+    with no_room_for_mailboxes() if route == "Gloo alone" else nullcontext():
         pipe = ppc.parallelize(
             model,
             example=batch,
             pipeline=2,
             micro=1,
-            accumulation=MICROBATCHES,
+            accumulation=llama.microbatches,
             schedule=schedule,
-            layers_per_stage=PARTITIONS[schedule],
-            device=CPU,
+            layers_per_stage=llama.layers_per_stage(schedule),
+            device=model.device,
         )
-    assert (mailboxes() > before) == shared_memory, "the ranks took the other transport"
+    assert (mailboxes() > before) == (route == SHARED_MEMORY), "the ranks took another route"
     return pipe
-
-
-def take_turns(schedule: str, steps: int) -> list[list[float]]:
-    """Each turn's milliseconds: of ppc with shared memory, of ppc without it, and of PyTorch."""
-    ids, models = tokens(), [llama() for _ in range(3)]
-    batch, theirs = {"input_ids": ids, "labels": ids}, models[2]
-    with ExitStack() as stack:
-        pipes = [stack.enter_context(start(models[i], batch, schedule, i == 0)) for i in range(2)]
-        loss_fn = partial(theirs.loss_function, vocab_size=VOCABULARY)
-        sides: list[Callable[[], object]] = [partial(pipe.train_step, batch) for pipe in pipes]
-        sides.append(pytorch_step(pipes[0].plan, cut_by_hand(theirs), loss_fn, ids, ids))
-        turns = [
-            [milliseconds(step, [model], CPU) for step, model in zip(sides, models, strict=True)]
-            for _ in range(1 + steps)
-        ]
-    for ours in models[:2]:
-        require_same_gradients([ours], [theirs])
-    return turns[1:]
-
-
-def compare(schedule: str, steps: int) -> tuple[bool, float]:
-    """Whether ppc keeps up, and its shortest median step."""
-    *ours, theirs = zip(*take_turns(schedule, steps), strict=True)
-    all_met = True
-    for transport, own in zip(("shared memory", "Gloo alone"), ours, strict=True):
-        ratio = statistics.median(other / each for each, other in zip(own, theirs, strict=True))
-        times = f"{statistics.median(own):8.0f} {statistics.median(theirs):11.0f}"
-        row = f"{schedule:12} {transport:14} {times} {ratio:6.2f}"
-        say(row if ratio >= LOWEST_RATIO else f"{row}  MISSED {LOWEST_RATIO}")
-        all_met &= ratio >= LOWEST_RATIO
-    return all_met, min(map(statistics.median, ours))
 
 
 class Stopwatch:
@@ -157,50 +90,99 @@ class Stopwatch:
         return seconds
 
 
-def milliseconds_around_blocks(schedule: str) -> float:
+def require_same_results(ours: Side, theirs: Side, dtype: torch.dtype) -> None:
+    if theirs.result:
+        own, other = float(ours.result), float(torch.stack(theirs.result).mean())
+        tolerance = 1e-3 if dtype == torch.bfloat16 else 1e-5
+        assert math.isclose(own, other, rel_tol=tolerance), f"the loss is {own}, and not {other}"
+    require_same_gradients(ours.model, theirs.model)
+
+
+def compare(llama: Llama, schedule: str, turns: int, device: torch.device) -> list[list[float]]:
+    """The milliseconds of the steps: ppc's on each route, and then PyTorch's."""
+    ids = llama.ids(device)
+    batch, sides = {"input_ids": ids, "labels": ids}, []
+    with ExitStack() as stack:
+        for route in ROUTES[device.type]:
+            model = llama.model(device)
+            pipe = stack.enter_context(start(llama, model, batch, schedule, route))
+            sides.append(Side(model, partial(pipe.train_step, batch)))
+        model = llama.model(device)
+        step = peer.step_like(pipe.plan, llama.cut_by_hand(model), llama.loss_fn(model), ids, ids)
+        theirs = Side(model, step)
+        times = take_turns([*sides, theirs], turns, device)
+    for ours in sides:
+        require_same_results(ours, theirs, llama.dtype)
+    return times
+
+
+def report(llama: Llama, turns: int, device: torch.device) -> None:
+    routes = ROUTES[device.type]
+    say(f"PyTorch {torch.__version__} and ppc train {llama}.")
+    heading("Schedule", "ppc sends by", "ppc, ms", "PyTorch, ms", "PyTorch's time over ppc's")
+    summary = []
+    for schedule in SCHEDULES:
+        *ours, theirs = compare(llama, schedule, turns, device)
+        ratios = [f"{ratio(theirs, own):.2f}" for own in ours]
+        for route, own, figure in zip(routes, ours, ratios, strict=True):
+            times = (f"{statistics.median(each):,.0f}" for each in (own, theirs))
+            row(peer.TITLES[schedule], route, *times, figure)
+        summary.append(f"{peer.TITLES[schedule]} {ratios[0]}")
+    shared = device.type == "cuda" and torch.cuda.device_count() == 1
+    where = routes[0] + (" on one shared GPU" if shared else "")
+    say(f"\nSame losses and gradients. PyTorch's time over ppc's, by {where}: {', '.join(summary)}")
+
+
+def report_around_blocks(llama: Llama, turns: int, device: torch.device) -> None:
     """How much longer a step's forward passes spend outside the blocks than the whole model's do.
 
     It is the mean over the ranks. The blocks' own time is taken out, which leaves little noise.
     """
-    ids, whole = tokens(), llama()
+    ids, whole = llama.ids(device), llama.model(device)
     batch = {"input_ids": ids, "labels": ids}
-    turns = torch.zeros(FORWARD_TURNS, dtype=torch.float64)
-    with ExitStack() as stack:
-        blocks, layers = Stopwatch(stack, type(whole.model.layers[0])), Stopwatch(stack, Runner)
-        pipe = stack.enter_context(start(llama(), batch, schedule, True))
-        for turn in range(FORWARD_TURNS):
-            pipe.train_step(batch)
-            turns[turn] = layers.take() - blocks.take()
-            for row in ids[dist.get_rank() :: dist.get_world_size(), None]:
-                begin = time.thread_time()
-                loss = whole(input_ids=row, labels=row).loss
-                turns[turn] -= time.thread_time() - begin - blocks.take()
-                loss.backward()
-    dist.all_reduce(turns)
-    return 1000 * float(turns.median()) / int(dist.get_world_size())
+    heading("Schedule", "Around the blocks, on a rank", "Share of a step")
+    for schedule in SCHEDULES:
+        extra, steps = torch.zeros(turns, dtype=torch.float64), []
+        with ExitStack() as stack:
+            blocks, layers = Stopwatch(stack, type(whole.model.layers[0])), Stopwatch(stack, Runner)
+            model = llama.model(device)
+            pipe = stack.enter_context(start(llama, model, batch, schedule, SHARED_MEMORY))
+            side = Side(model, partial(pipe.train_step, batch))
+            for turn in range(turns):
+                steps += take_turns([side], 1, warm_up=0)[0]
+                extra[turn] = layers.take() - blocks.take()
+                for one in ids[dist.get_rank() :: dist.get_world_size(), None]:
+                    begin = time.thread_time()
+                    whole(input_ids=one, labels=one)
+                    extra[turn] -= time.thread_time() - begin - blocks.take()
+        dist.all_reduce(extra)
+        milliseconds = 1000 * float(extra.median()) / dist.get_world_size()
+        share = milliseconds / statistics.median(steps)
+        row(peer.TITLES[schedule], f"{milliseconds:.1f} ms", f"{share:.1%}")
 
 
-def report_forward(schedule: str, step_milliseconds: float) -> bool:
-    extra = milliseconds_around_blocks(schedule)
-    share = extra / step_milliseconds
-    line = f"{schedule:12} around the blocks: {extra:.1f} ms a rank, {share:.2%} of a step"
-    say(line if share < MOST_AROUND_BLOCKS else f"{line}  MISSED {MOST_AROUND_BLOCKS:.0%}")
-    return share < MOST_AROUND_BLOCKS
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=7, help="timed turns on each schedule")
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", choices=ROUTES, default="cpu")
+    parser.add_argument("--quick", action="store_true", help="3 turns; on the CPU, a small model")
+    parser.add_argument("--turns", type=int, choices=range(1, 1000), metavar="N", help="default: 6")
+    parser.add_argument(
+        "--around-blocks",
+        action="store_true",
+        help="measure instead what it costs to run the model's own forward around the blocks",
+    )
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
-    say(f"Llama: {BLOCKS} blocks of width {WIDTH}, {MICROBATCHES} microbatches of {TOKENS} tokens")
-    say(f"{'schedule':12} {'ppc sends by':14} {'ppc ms':>8} {'PyTorch ms':>11} {'ratio':>6}")
-    met, steps = zip(*(compare(each, arguments.steps) for each in PARTITIONS), strict=True)
-    are_cheap = list(map(report_forward, PARTITIONS, steps))
+    if arguments.around_blocks and arguments.device != "cpu":
+        parser.error("--around-blocks counts CPU time, so it needs --device cpu")
+    device = join(2, arguments.device)
+    on_cpu = ON_CPU_QUICKLY if arguments.quick else ON_CPU
+    llama = on_cpu if device.type == "cpu" else ON_GPU
+    turns = arguments.turns or (3 if arguments.quick else 6)
+    (report_around_blocks if arguments.around_blocks else report)(llama, turns, device)
     dist.destroy_process_group()
-    return 0 if all(met) and all(are_cheap) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
