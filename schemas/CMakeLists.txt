@@ -42,13 +42,14 @@ ppc_library(schemas
   src/model/plan.cc
   src/model/resolve_sizes.cc
   src/model/scope.cc
+  src/model/shard_dimension.cc
   src/model/sizes.cc
   src/model/stage_memory.cc
   src/model/tensor_type.cc
 )
 add_dependencies(ppc_schemas ppc_generated)
 target_include_directories(ppc_schemas SYSTEM PUBLIC $<BUILD_INTERFACE:${generated_dir}>)
-target_link_libraries(ppc_schemas PUBLIC protobuf::libprotobuf fmt::fmt
+target_link_libraries(ppc_schemas PUBLIC protobuf::libprotobuf ${ppc_fmt}
                                   PRIVATE Iconv::Iconv $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 install(FILES ${generated_headers} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/ppc/v1)
 install(DIRECTORY proto/ DESTINATION ${CMAKE_INSTALL_DATADIR}/ppc/proto)

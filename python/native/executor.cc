@@ -1,8 +1,11 @@
 // The executor, for Python. Calls release the GIL, and each layer takes it back while it runs.
 #include "ppc/executor/executor.h"
 
+#include <bit>
+
 #include "calls.h"
 #include "channel.h"
+#include "core/held.h"
 #include "ppc/executor/split_backward.h"
 #include "transport.h"
 
@@ -56,8 +59,10 @@ Rendezvous ReadRendezvous(py::handle given) {
 
 class PythonExecutor {
  public:
-  PythonExecutor(const Verdict& verdict, py::handle where, py::handle make_layer,
+  PythonExecutor(py::handle proof, py::handle where, py::handle make_layer,
                  const py::dict& settings) {
+    const auto& verdict =
+        std::get<Verdict>(*std::bit_cast<const Held*>(proof.attr("address").cast<uintptr_t>()));
     const Rendezvous rendezvous = ReadRendezvous(where);
     ExecutorOptions options = ReadOptions(settings);
     if (settings.contains("dry_run_groups")) {
@@ -81,8 +86,6 @@ class PythonExecutor {
     closing.reset();
     Py_END_ALLOW_THREADS;
   }
-
-  Job CopyOfJob() const { return Open()->plan().job(); }
 
   std::vector<Microbatch> Cut(const py::dict& batch, bool training) const {
     return CutBatch(Open()->plan().job(), training ? Phase::kTrain : Phase::kEval,
@@ -205,15 +208,9 @@ void BindBatches(py::module_& module) {
   });
 }
 
-// For capture, which checks and times a layer's graph as the executor will run it.
-void BindGraphs(py::module_& module) {
-  module.def("stray_leaves", [](py::handle outputs, py::handle known) {
-    return Wrap(StrayLeaves(UnwrapAll(outputs), UnwrapAll(known)));
-  });
+// A profile times a layer's backward as the executor will run it.
+void BindSplitBackward(py::module_& module) {
   module.def("declare_splittable", DeclareSplittable);
-  module.def("sharded_dimension", [](const std::vector<int64_t>& shape, int64_t shards) {
-    return ShardedDimension(shape, shards);
-  });
   py::class_<PendingWeightGradients>(module, "PendingWeightGradients", py::module_local())
       .def("accumulate",
            [](PendingWeightGradients& pending) { WithoutGil([&] { pending.Accumulate(); }); });
@@ -227,9 +224,8 @@ void BindGraphs(py::module_& module) {
 
 void BindExecutor(py::module_& module) {
   py::class_<PythonExecutor>(module, "Executor", py::module_local())
-      .def(py::init<const Verdict&, py::handle, py::handle, const py::dict&>())
+      .def(py::init<py::handle, py::handle, py::handle, const py::dict&>())
       .def("close", &PythonExecutor::Close)
-      .def("job", &PythonExecutor::CopyOfJob)
       .def("cut", &PythonExecutor::Cut)
       .def("pad", &PythonExecutor::Pad)
       .def("train_step", &PythonExecutor::TrainStep, py::arg("microbatches"),
@@ -247,7 +243,7 @@ void BindExecutor(py::module_& module) {
       .def("position", &PythonExecutor::Where);
   BindChannel(module);
   BindBatches(module);
-  BindGraphs(module);
+  BindSplitBackward(module);
 }
 
 }  // namespace ppc::python

@@ -9,10 +9,8 @@ optimizer.step()
 """
 
 import ppc_launcher
-import torch
 
-# The extension module must not even be loaded beside another PyTorch.
-ppc_launcher.check_torch(torch.__version__)
+ppc_launcher.check_python_package()
 
 from ppc._base.errors import Diagnostic, Error, Location  # noqa: E402
 from ppc._base.values import TensorType  # noqa: E402

@@ -3,120 +3,20 @@ from typing import Any
 
 from torch import Tensor
 
-from ppc._base.errors import Diagnostic
+from ppc._base.core import Proof
 from ppc._cluster.distributed import Rendezvous
 from ppc._train.runner import Runner
 
-def render(diagnostics: Iterable[Diagnostic], /) -> str: ...
-def closest(word: str, candidates: Sequence[str], /) -> str: ...
-def schedule_names() -> list[str]: ...
-def save_model(json: str, path: str, /) -> None: ...
-def compile(json: str, name: str, effort: int, /) -> Plan: ...
-def devices() -> list[Device]: ...
-def usable_bytes(memory_gib: float, /) -> int: ...
-def load_plan(path: str, /) -> Plan: ...
 def without_padding(tensors: Iterable[Tensor], rows: int, real_rows: int, /) -> list[Tensor]: ...
 def count_tokens(labels: Tensor, ignored: int, /) -> float: ...
-def stray_leaves(outputs: Iterable[Tensor], known: Iterable[Tensor], /) -> list[Tensor]: ...
 def declare_splittable(node_name: str, communicates: bool, /) -> None: ...
-def sharded_dimension(shape: Sequence[int], shards: int, /) -> int | None: ...
 def backward_input(
     outputs: Sequence[Tensor], gradients: Sequence[Tensor], inputs: Sequence[Tensor], /
 ) -> PendingWeightGradients: ...
 
-class Device:
-    name: str
-    memory_gib: float
-    half_tflops: float
-    single_tflops: float
-    share_of_peak: float
-    def memory_bytes_per_second(self) -> float: ...
-    def links(self, devices_per_node: int, internode_gbps: float, /) -> str: ...
-
-class Expr:
-    kind: str
-    operands: list[Expr]
-
-class TensorType:
-    name: str
-    dtype: str
-    shape: list[Expr]
-    requires_grad: bool
-
-class Layer:
-    inputs: list[TensorType]
-    outputs: list[TensorType]
-    reads: list[int]
-    recompute: bool
-
-class Stage:
-    first_layer: int
-    layer_count: int
-    rank: int
-
-class Sizes:
-    world: int
-    pipeline: int
-    data: int
-    tensor: int
-    expert: int
-    zero: int
-    shard: int
-    micro: int
-    eval_micro: int
-    accumulation: int
-
-class Feed:
-    samples: int
-    exact_shares: bool
-    drops: bool
-    pads: bool
-    def rows(self) -> list[tuple[int, int]]: ...
-
-class Symbol:
-    name: str
-    min: int
-    max: int
-    typical: int | None
-    by_microbatch: bool
-
-class Job:
-    symbols: list[Symbol]
-    sizes: Sizes
-    data: list[TensorType]
-    train: Feed
-    eval: Feed | None
-    def layers_communicate(self) -> bool: ...
-    def layer_assumptions(self) -> list[str]: ...
-
 class Microbatch:
     padding_rows: int
     def fields(self) -> dict[str, Tensor]: ...
-
-class Plan:
-    proved: list[str]
-    assumed: list[str]
-    estimated: list[str]
-    warnings: list[Diagnostic]
-    job: Job
-    def digest(self) -> str: ...
-    def model_json(self) -> str: ...
-    def stages(self) -> list[Stage]: ...
-    def layers(self) -> list[Layer]: ...
-    def ties(self) -> list[list[int]]: ...
-    def simulate(self) -> tuple[int, float, list[int], list[tuple[str, int]]]: ...
-    def save(self, path: str, /) -> None: ...
-
-class Kinds:
-    def __init__(self, json: str, name: str, /) -> None: ...
-    def simulate(
-        self, runs: list[tuple[int, str, int, bool]], schedule: str, /
-    ) -> dict[str, int]: ...
-
-class Prover:
-    def find(
-        self, ranges: Sequence[tuple[str, int, int]], conditions: Sequence[str], /
-    ) -> dict[str, int] | None: ...
 
 class PendingWeightGradients:
     def accumulate(self) -> None: ...
@@ -138,14 +38,13 @@ class Channel:
 class Executor:
     def __init__(
         self,
-        plan: Plan,
+        proof: Proof,
         rendezvous: Rendezvous,
         make_layer: Callable[[int], Runner],
         options: dict[str, Any],
         /,
     ) -> None: ...
     def close(self) -> None: ...
-    def job(self) -> Job: ...
     def cut(self, batch: dict[str, Tensor], training: bool, /) -> list[Microbatch]: ...
     def pad(self, fields: dict[str, Tensor], training: bool, /) -> Microbatch: ...
     def train_step(

@@ -3,14 +3,19 @@
 debian_packages=(libprotobuf-dev protobuf-compiler libz3-dev libfmt-dev libcli11-dev doctest-dev
   nlohmann-json3-dev)
 
-# Downloads packages into the current folder, with the shared libraries of our dependencies, whose
-# names change with the release. It keeps package lists of its own, which needs no root.
-download_debian_packages() {
-  local options=(-o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD" -o "APT::Sandbox::User=$(id -un)")
-  local runtimes
+# Keeps package lists in the current folder, which needs no root. Sets $options for apt to use them.
+update_package_lists() {
+  options=(-o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD" -o "APT::Sandbox::User=$(id -un)")
   mkdir -p lists/partial
-  # A source that is down matters only if the download then fails.
+  # A source that is down matters only if a download then fails.
   apt-get "${options[@]}" update || true
+}
+
+# Downloads packages into the current folder, with the shared libraries of our dependencies, whose
+# names change with the release.
+download_debian_packages() {
+  local options runtimes
+  update_package_lists
   mapfile -t runtimes < <(apt-cache "${options[@]}" depends "$@" |
     awk '$1 == "Depends:" && $2 ~ /^lib(proto|z3|fmt)/ { print $2 }' | sort -u)
   apt-get "${options[@]}" download "$@" "${runtimes[@]}"

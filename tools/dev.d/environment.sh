@@ -97,6 +97,12 @@ default_route() {
   if ! has_gpu "$1" && find_conda >/dev/null; then echo conda; else echo pypi; fi
 }
 
+# Between checkouts and build folders.
+share_compiler_cache() {
+  export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+}
+
 enter_environment() {
   local route=${PPC_ROUTE:-$(default_route "")}
   case $route in
@@ -107,6 +113,5 @@ enter_environment() {
   export PATH=$build/bin:$PATH PYTHONPATH=$build/python${PYTHONPATH:+:$PYTHONPATH}
   # So that `tools/dev run pip install .` finds the libraries too.
   export CMAKE_ARGS=${cmake_arguments[*]}
-  export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
-  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+  share_compiler_cache
 }

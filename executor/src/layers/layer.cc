@@ -7,7 +7,7 @@
 #include <unordered_set>
 
 #include "layers/tensor_check.h"
-#include "ppc/schemas/arithmetic.h"
+#include "ppc/schemas/shard_dimension.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc {
@@ -20,13 +20,7 @@ Communicator& LayerCall::group(Group which) const {
 }
 
 std::optional<int64_t> ShardedDimension(at::IntArrayRef shape, int64_t shards) {
-  constexpr double kLittle = 1.03;
-  const auto padding = [&](int64_t size) {
-    const auto padded = static_cast<double>(CeilDivide(size, shards) * shards);
-    return std::max(kLittle, padded / static_cast<double>(std::max<int64_t>(size, 1)));
-  };
-  if (shape.empty()) return std::nullopt;
-  return std::ranges::min_element(shape, {}, padding) - shape.begin();
+  return LeastPaddedDimension(shape, shards);
 }
 
 Tensors StrayLeaves(const Tensors& outputs, const Tensors& known) {

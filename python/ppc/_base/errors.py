@@ -5,8 +5,9 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from ppc import _native
+from ppc._base import library
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -32,7 +33,31 @@ class Diagnostic:
     severity: str = "error"
 
     def __str__(self) -> str:
-        return _native.render([self]).rstrip()
+        return _render([self])
+
+
+def _render(diagnostics: Iterable[Diagnostic]) -> str:
+    records = [
+        vars(each) | {"locations": list(map(vars, each.locations)), "witness": None}
+        for each in diagnostics
+    ]
+    return str(library.answer("render", diagnostics=records)["value"]).rstrip()
+
+
+def read_diagnostics(records: Iterable[Any]) -> list[Diagnostic]:
+    """From the form in which the C++ libraries give them."""
+    return [
+        Diagnostic(
+            each["code"],
+            each["message"],
+            each["help"],
+            tuple(Location(**at) for at in each["locations"]),
+            tuple(each["notes"]),
+            dict(each["witness"]),
+            each["severity"],
+        )
+        for each in records
+    ]
 
 
 class Error(Exception):
@@ -51,7 +76,7 @@ class Error(Exception):
         return next(each.code for each in self.diagnostics if each.severity == "error")
 
     def __str__(self) -> str:
-        return _native.render(self.diagnostics).rstrip()
+        return _render(self.diagnostics)
 
 
 def fault(code: str, message: str, remedy: str, *locations: Location) -> Error:
@@ -71,6 +96,6 @@ def warn(text: str) -> None:
 
 
 def unknown_name(kind: str, name: object, known: Sequence[str]) -> Error:
-    closest = _native.closest(str(name), known)
+    closest = library.answer("closest", word=str(name), candidates=list(known))["value"]
     remedy = f"did you mean `{closest}`?" if closest else f"choose from {', '.join(known)}"
     return bad_input(f"there is no {kind} `{name}`", remedy)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
-from ppc import _native
+from ppc._base import core
 
 Expr: TypeAlias = Any
 Point: TypeAlias = Mapping[str, int]
@@ -133,7 +133,7 @@ class Domain:
 
     ranges: tuple[tuple[str, int, int], ...]  # `b` comes first
     conditions: tuple[Expr, ...] = ()
-    prover: _native.Prover = field(default_factory=_native.Prover, compare=False)
+    prover: core.Prover = field(default_factory=core.Prover, compare=False)
 
     def find(self, *conditions: Expr) -> Point | None:
         """The smallest point at which the conditions hold."""

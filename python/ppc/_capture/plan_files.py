@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from ppc import _native
-from ppc._base import modes
+from ppc._base import core, modes
 from ppc._base.errors import bad_input
 from ppc._base.layers import Layer
 from ppc._base.spreading import Styles
@@ -29,7 +28,7 @@ def load_plan(path: str | os.PathLike[str], model: Model | None = None) -> Plan:
         raise bad_input(
             f"a {type(model).__name__} is not a captured model", "pass what ppc.capture returns"
         )
-    proof = _native.load_plan(os.fspath(path))
+    proof = core.load_plan(path)
     if model is None:
         return _PlanWithoutModel(proof, None)
     plan = Plan(proof, model)

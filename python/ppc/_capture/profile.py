@@ -5,8 +5,8 @@ import time
 
 import torch
 
-from ppc import _native
 from ppc._base.errors import bad_input
+from ppc._base.executor import load_executor
 from ppc._base.expressions import Domain, Point
 from ppc._base.progress import progress
 from ppc._base.values import Values, flatten
@@ -126,8 +126,9 @@ def _time_once(call: Call, values: Tensors, target: Tensors) -> tuple[float, flo
     if not outputs:
         return forward, 0.0, 0.0
     gradients = [torch.ones_like(each) for each in outputs]
+    backward_input = load_executor().backward_input
     start = _now(call.device)
-    pending = _native.backward_input(outputs, gradients, leaves)
+    pending = backward_input(outputs, gradients, leaves)
     middle = _now(call.device)
     pending.accumulate()
     return forward, middle - start, _now(call.device) - middle

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ppc import _native
+from ppc._base import core
 from ppc._costs.costs import Cost
 from ppc._model.model import Model
 from ppc._model.settings import axes_of
@@ -38,7 +38,7 @@ class Simulator:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._kinds: dict[tuple[int, int], _Kinds] = {}
-        self._files: dict[object, _native.Kinds] = {}
+        self._files: dict[object, core.Kinds] = {}
 
     def run(self, given: dict[str, Any]) -> dict[str, int]:
         """Calls may differ only in the layout's sizes, `recompute` and `schedule`."""
@@ -49,7 +49,7 @@ class Simulator:
         kinds = self._kinds[key]
         if (layout := (key, axes, given["zero"])) not in self._files:
             document = kinds.model._document(given | {"recompute": False}, kinds.costs)
-            self._files[layout] = _native.Kinds(json.dumps(document), self._model.name)
+            self._files[layout] = core.Kinds(json.dumps(document), self._model.name)
         recomputed = spread._recomputed(given.get("recompute"))
         marks = [x.name in recomputed for x in spread.layers]
         runs, first = [], 0

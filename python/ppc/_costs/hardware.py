@@ -1,6 +1,5 @@
 """The device that will train: its speeds, its memory and its links."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ppc import _native
+from ppc._base import core
 
 _GIBIBYTE = 1 << 30
 _PCIE = "l40s"  # the known device whose neighbours are reached over PCIe
@@ -49,12 +48,12 @@ class Hardware:
     @property
     def usable_bytes(self) -> int:
         """Beside the CUDA context, NCCL's buffers and fragmentation. A small GPU keeps half."""
-        return max(_native.usable_bytes(self.total_bytes / _GIBIBYTE), self.total_bytes // 2)
+        return max(core.usable_bytes(self.total_bytes / _GIBIBYTE), self.total_bytes // 2)
 
     def links(self, devices_per_node: int, internode_gbps: float) -> dict[str, Any]:
         """As `Cluster.network` of a model file."""
         if self.links_like:
-            return dict(json.loads(_known(self.links_like).links(devices_per_node, internode_gbps)))
+            return _known(self.links_like).links(devices_per_node, internode_gbps)
         rate = (internode_gbps or _CPU_NETWORK_GBPS) * 1e9 / 8
         return {
             "within_node": {"latency_us": 50, "bytes_per_second": 2e9},
@@ -70,11 +69,11 @@ def of_device(device: torch.device) -> Hardware:
         return Hardware("cpu", _CORE, _CORE)
     properties = torch.cuda.get_device_properties(device)
     words = set(re.split(r"[^a-z0-9]+", properties.name.lower()))
-    family = [each for each in _native.devices() if each.name.partition("-")[0] in words]
+    family = [each for each in core.devices() if each.name.partition("-")[0] in words]
     if not family:
         return _unknown_gpu(properties)
     known = min(family, key=lambda x: abs(x.memory_gib * _GIBIBYTE - properties.total_memory))
-    speeds = _speeds(known, 1, known.memory_bytes_per_second())
+    speeds = _speeds(known, 1, known.memory_bytes_per_second)
     links = _PCIE if words & {"pcie", "nvl"} else known.name
     return Hardware(known.name, *speeds, properties.total_memory, links)
 
@@ -85,8 +84,8 @@ def weakest(of_ranks: Sequence[Hardware]) -> Hardware:
     return replace(slowest, total_bytes=min(each.total_bytes for each in of_ranks))
 
 
-def _known(name: str) -> _native.Device:
-    return next(each for each in _native.devices() if each.name == name)
+def _known(name: str) -> core.Device:
+    return next(each for each in core.devices() if each.name == name)
 
 
 def _unknown_gpu(properties: Any) -> Hardware:
@@ -97,11 +96,11 @@ def _unknown_gpu(properties: Any) -> Hardware:
     # The clock is in kilohertz, with two transfers in each cycle, and the width is in bits.
     clock, width = (getattr(properties, x, 0) for x in ("memory_clock_rate", "memory_bus_width"))
     rate = _SHARE_OF_MEMORY_SPEED * 2e3 * clock * width / 8
-    speeds = _speeds(known, scale, rate or scale * known.memory_bytes_per_second())
+    speeds = _speeds(known, scale, rate or scale * known.memory_bytes_per_second)
     return Hardware(properties.name, *speeds, properties.total_memory, _PCIE)
 
 
-def _speeds(known: _native.Device, scale: float, bytes_per_second: float) -> tuple[Speeds, Speeds]:
+def _speeds(known: core.Device, scale: float, bytes_per_second: float) -> tuple[Speeds, Speeds]:
     single = known.single_tflops
     has_tf32 = 4 * single > known.half_tflops
     if has_tf32 and getattr(torch.backends.cuda.matmul, "fp32_precision", None) != "tf32":

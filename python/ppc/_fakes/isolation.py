@@ -14,7 +14,6 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from ppc._base.errors import bad_input
 from ppc._base.layers import Layer
-from ppc._native import stray_leaves
 
 _PASS_IT_ON = (
     "return it as a tensor beside the output, and have each layer between pass it on; if it is "
@@ -89,6 +88,19 @@ def _is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def _leaves_under(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    with torch._C.DisableTorchFunction():  # A mode would take these for the layer's own reads.
+        pending = [each.grad_fn for each in outputs]
+    seen, leaves = {None}, []
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += (each for each, _ in node.next_functions)
+            if isinstance(node, torch._C._functions.AccumulateGrad):
+                leaves.append(node.variable)
+    return leaves
+
+
 def check_leaves(
     layer: Layer,
     outputs: list[torch.Tensor],
@@ -96,8 +108,10 @@ def check_leaves(
     stand_ins: Iterable[torch.Tensor],
 ) -> None:
     """A gradient for any other tensor would reach no optimizer and no other replica."""
-    lasting = set(map(id, stand_ins))
-    for leaf in stray_leaves([each for each in outputs if not each.is_leaf], known):
+    lasting, owned = set(map(id, stand_ins)), {id(each): each for each in known}
+    for leaf in _leaves_under(outputs):
+        if id(leaf) in owned:
+            continue
         if isinstance(leaf, FakeTensor) and not (
             id(leaf) in lasting or isinstance(leaf, nn.Parameter)
         ):

@@ -5,16 +5,19 @@ multiplied by its scale in the whole batch over its scale in the microbatch, and
 that weight. The scales follow from counts, which the replicas add up before the step.
 """
 
+from __future__ import annotations
+
 import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ppc._base.errors import bad_input
+from ppc._base.executor import load_executor
 from ppc._base.expressions import ROWS, Point
 from ppc._base.layers import split_metrics
 from ppc._loss import refusals
@@ -28,7 +31,9 @@ from ppc._loss.recipe import Branch, Recipe, Result, read_recipe
 from ppc._loss.runs import lineage_of
 from ppc._loss.scales import Adjusted, Counts, Scales, is_usable
 from ppc._loss.sums import Sums
-from ppc._native import Microbatch, without_padding
+
+if TYPE_CHECKING:
+    from ppc._native import Microbatch
 
 _ANOTHER_BRANCH = "takes another branch for a microbatch than for the whole batch"
 _MOST_RECIPES = 8  # for a loss that changes back and forth, as between training and evaluation
@@ -170,7 +175,8 @@ class Loss:
                 continue
             if microbatch.padding_rows and each.sizes[:1] == (ROWS,):
                 rows = len(tensor)
-                tensor = without_padding([tensor], rows, rows - microbatch.padding_rows)[0]
+                real_rows = rows - microbatch.padding_rows
+                tensor = load_executor().without_padding([tensor], rows, real_rows)[0]
                 fields[each.name] = tensor
             pairs = zip(each.sizes, tensor.shape, strict=False)
             point |= {size.name: value for size, value in pairs if size.is_Symbol}

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from ppc._base.errors import Error, bad_input
+from ppc._base.executor import load_executor
 from ppc._base.values import TENSOR, Layout
-from ppc._native import count_tokens
 
 MeanOver: TypeAlias = Literal["rows", "tokens"] | Callable[[Any], Any]
 
@@ -39,8 +39,10 @@ class StatedMean:
     def weight(self, target: Any, rows: int) -> float:
         if callable(self.mean_over):
             weight = float(self.mean_over(target))
+        elif self.reads_target:
+            weight = load_executor().count_tokens(target, self._ignore_index)
         else:
-            weight = count_tokens(target, self._ignore_index) if self.reads_target else float(rows)
+            weight = float(rows)
         if not 0 <= weight < math.inf:
             raise bad_input(f"mean_over gives {weight}", "return a count, finite and not negative")
         return weight

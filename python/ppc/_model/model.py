@@ -10,7 +10,7 @@ from typing import Any, Unpack
 
 import torch
 
-from ppc import _native
+from ppc._base import core
 from ppc._base.errors import Diagnostic, bad_input, unknown_name, warn
 from ppc._base.expressions import ROWS, Point, to_text
 from ppc._base.spreading import Axes, Styles
@@ -214,7 +214,7 @@ class Model:
         # Costs mean nothing without the rows that they are for: `ppc import` scales from these.
         if not given.keys() & {"micro", "global_batch"}:
             given["micro"] = self.example_rows
-        _native.save_model(self._to_json(given), os.fspath(path))
+        core.save_model(self._to_json(given), path)
 
     def __str__(self) -> str:
         lines = [f"{self.name}: x is {self.x}, y is {self.y}"]

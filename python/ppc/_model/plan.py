@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ppc import _native
-from ppc._base import modes
+from ppc._base import core, modes
 from ppc._base.errors import Diagnostic, Error, bad_input, warn
 from ppc._base.expressions import evaluate
 from ppc._base.layers import Layer
@@ -53,11 +52,11 @@ class Choice:
 class Plan:
     """A plan that the verifier has proved. `ppc.compile` and `ppc.load_plan` make one."""
 
-    def __init__(self, proof: _native.Plan, model: Model | None) -> None:
+    def __init__(self, proof: core.Proof, model: Model | None) -> None:
         sizes = proof.job.sizes
         self._proof = proof
-        self._layers = proof.layers()
-        self._declared: dict[str, Any] = json.loads(proof.model_json())
+        self._layers = proof.layers
+        self._declared: dict[str, Any] = json.loads(proof.model_json)
         captured = self._declared.get("capture", {})
         dtypes = {name.upper(): dtype for dtype, name in DTYPE_NAMES.items()}
         # Files of the first release say neither, and nor need those that are written by hand.
@@ -66,7 +65,7 @@ class Plan:
             model.autocast if model else dtypes.get(captured.get("autocast", ""))
         )
         self._knows_autocast = model is not None or "capture" in self._declared
-        self.digest: str = proof.digest()
+        self.digest: str = proof.digest
         self.schedule: str = self._declared.get("schedule", {}).get("kind", "ONE_F_ONE_B").lower()
         self.world_size: int = sizes.world
         self.pipeline: int = sizes.pipeline
@@ -81,7 +80,7 @@ class Plan:
         self.model = model and model._spread_over(self._axes)
         self.stages = tuple(
             Stage(range(each.first_layer, each.first_layer + each.layer_count), each.rank)
-            for each in proof.stages()
+            for each in proof.stages
         )
         self.proved: tuple[str, ...] = tuple(proof.proved)
         self.assumed: tuple[str, ...] = tuple(proof.assumed)
@@ -100,7 +99,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .pb, .txtpb or .json file, for `ppc.load_plan` or the `ppc` command."""
-        self._proof.save(os.fspath(path))
+        self._proof.save(path)
 
     def _check_layers(self, layers: list[Layer], device: torch.device) -> None:
         """Refuses layers, or a device, for which the proof does not hold."""
@@ -127,9 +126,9 @@ class Plan:
 
     def _can_meet(self, condition: str) -> bool:
         """Whether the condition holds for some microbatch that the plan was proved for."""
-        job, prover = self._proof.job, _native.Prover()
-        rows = [each for feed in (job.train, job.eval) if feed for each in feed.rows()]
-        conditions = [*job.layer_assumptions(), condition]
+        job, prover = self._proof.job, core.Prover()
+        rows = [each for feed in (job.train, job.eval) if feed for each in feed.rows]
+        conditions = [*job.layer_assumptions, condition]
         return any(prover.find([("b", *each), *self._ranges()], conditions) for each in rows)
 
     def _in_eval_mode(self, layers: list[Layer], indices: Iterable[int]) -> dict[nn.Module, str]:
@@ -170,7 +169,7 @@ def prove(model: Model, given: dict[str, Any]) -> Plan:
     model._last_settings = given
     document = model._to_json(given)
     try:
-        proof = _native.compile(document, model.name, given.get("effort", 1))
+        proof = core.compile(document, model.name, given.get("effort", 1))
     except Error as error:
         raise Error(_with_cause(each, model) for each in error.diagnostics) from None
     return Plan(proof, model)

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict, get_type_hints
 
 import torch
 
-from ppc import _native
+from ppc._base import core
 from ppc._base.errors import bad_input, unknown_name
 from ppc._base.spreading import Axes
 from ppc._cluster import distributed
@@ -96,7 +96,7 @@ def left_open(given: dict[str, Any]) -> set[str]:
 
 def _choices(name: str) -> list[str]:
     if name == "schedule":
-        return [each.lower() for each in _native.schedule_names()]
+        return [each.lower() for each in core.schedule_names()]
     return [each for each in getattr(_TYPES[name], "__args__", ()) if isinstance(each, str)]
 
 

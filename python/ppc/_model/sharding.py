@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ppc import _native
+from ppc._base import core
 from ppc._base.expressions import Point, evaluate, to_text
 from ppc._base.spreading import HELD, Axes, LayerCall
 from ppc._base.values import DTYPE_NAMES
@@ -57,7 +57,7 @@ def states(weights: Iterable[Weight], axes: Axes, copies: float) -> tuple[dict[s
             fields.setdefault(name, Counter()).update(whole)
         if shards == 1 or not elements or not (each.trains or axes.zero == 3):
             continue
-        dimension = _native.sharded_dimension(each.shape, shards)
+        dimension = core.sharded_dimension(tuple(each.shape), shards)
         length = 1 if dimension is None else each.shape[dimension]
         padded = elements // length * -(-length // shards) * shards
         if (name, each.dtype, each.trains) not in buffers:

@@ -10,15 +10,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ppc import _native
 from ppc._base.errors import bad_input, unknown_name
 from ppc._base.layers import Layer, unshelled
-from ppc._base.spreading import SPLITTABLE, Axes, Styles, is_dtensor
+from ppc._base.spreading import Axes, Styles, is_dtensor
 from ppc._pretrained.catalog import base_of, is_a, whole_of
 from ppc._spread import experts
-
-for _name, _communicates in SPLITTABLE.items():
-    _native.declare_splittable(_name, _communicates)
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,31 @@
 """Turns what the trainer passes to a step into microbatches."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ppc import _native
 from ppc._base.errors import bad_input, warn
+from ppc._base.records import Job
 from ppc._base.values import Layout, flatten
 from ppc._train.declared import DeclaredFields, Fields
+
+if TYPE_CHECKING:
+    from ppc import _native
 
 
 class Batcher:
     """`check_cut` is told the rows of a batch that is about to be cut, and whether it trains."""
 
-    def __init__(self, x: Layout, y: Layout, check_cut: Callable[[int, bool], None]) -> None:
+    def __init__(
+        self, job: Job, x: Layout, y: Layout, check_cut: Callable[[int, bool], None]
+    ) -> None:
         self._layouts = {"x": x, "y": y}
         self._target_names = y.names("y")
         self._check_cut = check_cut
-        self._declared: DeclaredFields | None = None
+        self._declared = DeclaredFields(job)
 
     def is_listed(self, x: Any, y: Any) -> bool:
         """A list is one of microbatches, unless it is a batch of the example's own form."""
@@ -31,7 +38,7 @@ class Batcher:
     def prepare(
         self, executor: _native.Executor, x: Any, y: Any, training: bool
     ) -> list[_native.Microbatch]:
-        declared = self._declared = self._declared or DeclaredFields(executor.job())
+        declared = self._declared
         if self.is_listed(x, y):
             listed = [self._fields(declared, *each, training) for each in self._pairs(x, y)]
             for fields in listed:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import sympy
 import torch
 
-from ppc import _native
+from ppc._base import core, records
 from ppc._base.errors import bad_input
 from ppc._base.expressions import MAX_ROWS, ROWS, Expr, Point, evaluate, symbol
 from ppc._base.layers import Layer
@@ -82,11 +82,11 @@ class DeclaredFields:
     its entries belong to a row. If that axis may be 0, the field is *optional*.
     """
 
-    def __init__(self, job: _native.Job) -> None:
+    def __init__(self, job: records.Job) -> None:
         self._job = job
         self._types = {each.name: _type(each) for each in job.data}
         self._ranges = {each.name: (each.min, each.max) for each in job.symbols}
-        self._prover = _native.Prover()
+        self._prover = core.Prover()
         shapes = {name: each.sizes for name, each in self._types.items() if each.sizes}
         self._row_axes = {name: each.index(ROWS) for name, each in shapes.items() if ROWS in each}
         # A model that never writes `b` has its rows first.
@@ -171,19 +171,19 @@ class DeclaredFields:
         """Known sizes that break an assumption are the executor's to report."""
         ranges = {"b": (1, MAX_ROWS), **self._ranges} | {n: (v, v) for n, v in known.items()}
         box = [(name, low, high) for name, (low, high) in ranges.items()]
-        found = self._prover.find(box, self._job.layer_assumptions())
+        found = self._prover.find(box, self._job.layer_assumptions)
         return found or {name: low for name, low, _ in box}
 
     def _micro(self, training: bool) -> int:
         return self._job.sizes.micro if training else self._job.sizes.eval_micro
 
 
-def _type(declared: _native.TensorType) -> TensorType:
+def _type(declared: records.TensorType) -> TensorType:
     sizes = tuple(map(_expression, declared.shape))
     return TensorType(declared.name, _DTYPES[declared.dtype], sizes, declared.requires_grad)
 
 
-def _expression(size: _native.Expr) -> Expr:
+def _expression(size: records.Size) -> Expr:
     """`evaluate` knows an operation by its name alone."""
     if not size.operands:
         return symbol(str(size)) if size.kind == "Symbol" else sympy.Integer(str(size).strip("()"))
@@ -197,7 +197,7 @@ def _typical_dims(plan: Plan) -> Point:
         return {}
     symbols = plan._declared["symbols"]
     typical = {each["name"]: int(each["typical"]) for each in symbols if "typical" in each}
-    prover, box = _native.Prover(), [("b", 1, MAX_ROWS), *ranges]
+    prover, box = core.Prover(), [("b", 1, MAX_ROWS), *ranges]
     # The prover gives the smallest values that are left.
     large = [
         f"{name} >= {min(most, max(2, typical[name]))}"
@@ -205,7 +205,7 @@ def _typical_dims(plan: Plan) -> Point:
         else f"2 * {name} > {most}"
         for name, _, most in ranges
     ]
-    assumptions = plan._proof.job.layer_assumptions()
+    assumptions = plan._proof.job.layer_assumptions
     full = [*assumptions, f"b == {plan.micro}"]
     point = (
         prover.find(box, full + large) or prover.find(box, full) or prover.find(box, assumptions)

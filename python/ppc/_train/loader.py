@@ -1,19 +1,23 @@
 """Gives each replica its share of a dataset, and all ranks of a replica the same batches."""
 
+from __future__ import annotations
+
 import hashlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils import _pytree
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from ppc import _native
 from ppc._base.errors import bad_input
 from ppc._model.plan import Plan
 from ppc._train.streams import seeded
+
+if TYPE_CHECKING:
+    from ppc import _native
 
 # DataLoader's other keywords pass through.
 _REFUSED = {

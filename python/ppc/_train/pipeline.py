@@ -1,17 +1,19 @@
 """Runs a plan on this rank's PyTorch modules."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from ppc import _native
 from ppc._base.errors import Error, bad_input
+from ppc._base.executor import load_executor
 from ppc._base.layers import Layer, Layers, LossFunction, read_layers
 from ppc._base.spreading import Styles
 from ppc._cluster import distributed, dry_run
@@ -29,6 +31,9 @@ from ppc._train.part import Part
 from ppc._train.runner import Runner, match_ties, parameters_of, read_interfaces
 from ppc._train.sharing import Prepared, Sharing
 from ppc._train.streams import LayerStreams
+
+if TYPE_CHECKING:
+    from ppc import _native
 
 
 class Pipeline(Part):
@@ -86,6 +91,7 @@ class Pipeline(Part):
             raise bad_input(
                 "a timeout is out of range", "give a positive, finite number of seconds"
             )
+        native = load_executor()
         given = read_layers(layers, loss_fn)
         self.plan = plan
         # The code around the blocks of a split model belongs to no stage, and has a mode too.
@@ -108,7 +114,9 @@ class Pipeline(Part):
             with Spread([], None, Styles(), self.device).running():
                 setting = read_setting(plan, given, interfaces, self.device, self._autocast)
                 self._loss = loss = Loss(setting, stated)
-            self._batcher = Batcher(interfaces.layouts[0], interfaces.target, loss.check_cut)
+            self._batcher = Batcher(
+                plan._proof.job, interfaces.layouts[0], interfaces.target, loss.check_cut
+            )
             options |= {"count_size": loss.count_size, "metric_size": loss.metric_size}
             ties = match_ties(plan, given)
         except Exception as error:
@@ -144,7 +152,9 @@ class Pipeline(Part):
             where = distributed.rendezvous(plan.world_size, self.device, startup_timeout)
             options["device"] = str(self.device)
             options |= dry_run.executor_options(self.device) if dry_run.is_running() else {}
-            self._executor = _native.Executor(plan._proof, where, make_runner, options)
+            self._executor: _native.Executor = native.Executor(
+                plan._proof, where, make_runner, options
+            )
         finally:
             if refusal:  # It comes before whatever else went wrong.
                 raise refusal

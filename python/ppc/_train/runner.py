@@ -9,12 +9,12 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ppc._base.errors import bad_input, fault
+from ppc._base.executor import load_executor
 from ppc._base.layers import Layer, OwnLoss, shared_parameters
 from ppc._base.values import TENSOR, Layout, flatten, layout_from_names
 from ppc._fakes.isolation import cached_fake
 from ppc._loss.loss import Loss
 from ppc._model.plan import Plan
-from ppc._native import without_padding
 from ppc._spread.spread import Spread
 from ppc._train.replay import Replayer
 from ppc._train.streams import LayerStreams
@@ -56,7 +56,7 @@ def read_interfaces(plan: Plan, layers: list[Layer]) -> Interfaces:
 
 def match_ties(plan: Plan, layers: list[Layer]) -> dict[nn.Parameter, int]:
     """A parameter that is shared without the plan's knowledge would train as two."""
-    planned = dict(enumerate(map(tuple, plan._proof.ties())))
+    planned = dict(enumerate(map(tuple, plan._proof.ties)))
     ties = {}
     for parameter, holders in shared_parameters(layers):
         index = next((index for index, each in planned.items() if each == holders), None)
@@ -125,7 +125,7 @@ class Runner:
         self._target = interfaces.target
         self._target_start = len(self._layout.names("x")) if self._is_first else 0
         self._replayer = Replayer(layer) if plan._layers[index].recompute else None
-        self._owes_backward = plan._proof.job.layers_communicate()
+        self._owes_backward = plan._proof.job.layers_communicate
         self._is_filler = False
         self.writes_input = plan._writes_input(index)
 
@@ -224,4 +224,4 @@ def _check_no_totals(output: Any, rows: int) -> None:
 
 def _without_padding(value: Any, rows: int, real_rows: int) -> Any:
     layout, tensors = flatten(value, "an argument of loss_fn")
-    return layout.build(without_padding(tensors, rows, real_rows))
+    return layout.build(load_executor().without_padding(tensors, rows, real_rows))

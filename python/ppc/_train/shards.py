@@ -5,19 +5,21 @@ that the executor holds. A layer computes with a third, which is whole along the
 in its module only during a step.
 """
 
+from __future__ import annotations
+
 import functools
 import weakref
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ppc import _native
+from ppc._base import core
 from ppc._base.errors import bad_input
 from ppc._base.layers import Layer
 from ppc._base.spreading import GATHERED
@@ -27,6 +29,9 @@ from ppc._model.plan import Plan
 from ppc._spread.groups import PlanGroup, PlanMesh, filling
 from ppc._spread.spread import Spread
 from ppc._train import unset
+
+if TYPE_CHECKING:
+    from ppc import _native
 
 
 @dataclass
@@ -110,7 +115,7 @@ class Shards:
         dimensions = {"tensor": cut.dimension, "expert": 0}
         if weight.is_sharded:
             shards = self._axes.shards(cut.is_expert)
-            dimensions["shard"] = _native.sharded_dimension(weight.working.shape, shards)
+            dimensions["shard"] = core.sharded_dimension(tuple(weight.working.shape), shards)
         placements = [
             Replicate() if (at := dimensions.get(name)) is None else Shard(at)
             for name in mesh.mesh_dim_names
@@ -168,7 +173,7 @@ class Shards:
         plan, axes = self._plan, self._axes
         count = axes.data * axes.tensor
         for original in sorted(ties.keys() & self._weights.keys(), key=ties.__getitem__):
-            tied = plan._proof.ties()[ties[original]]
+            tied = plan._proof.ties[ties[original]]
             holders = sorted({each.rank for each in plan.stages if set(tied) & set(each.layers)})
             step = axes.shard * axes.tensor
             ranks = [

@@ -3,23 +3,27 @@
 So a batch that all replicas pass alike is one batch, of which each takes its share.
 """
 
+from __future__ import annotations
+
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from ppc import _native
 from ppc._base.errors import bad_input
 from ppc._cluster import dry_run
 from ppc._cluster.team import as_bytes
 from ppc._model.plan import Plan
 from ppc._train.declared import DeclaredFields
 
+if TYPE_CHECKING:
+    from ppc import _native
+
 T = TypeVar("T")
-Microbatches = Sequence[_native.Microbatch]
-Prepared = tuple[list[_native.Microbatch], bool]  # a batch, and whether it came as a list
+Microbatches = Sequence["_native.Microbatch"]
+Prepared = tuple[list["_native.Microbatch"], bool]  # a batch, and whether it came as a list
 
 
 class Sharing:
@@ -28,7 +32,7 @@ class Sharing:
     def __init__(self, plan: Plan, executor: _native.Executor, device: torch.device) -> None:
         self._plan, self._executor, self._device = plan, executor, device
         self._stage, self._replica = executor.position()
-        self._declared = DeclaredFields(executor.job())
+        self._declared = DeclaredFields(plan._proof.job)
         self._everyone = executor.between_steps(range(plan.world_size), True)
         self._had_shares = False  # in the last step, so that equal shares now are chance
         self._has_loaded = False  # a batch for training, since the last step
@@ -85,7 +89,7 @@ class Sharing:
         job, replica, replicas = self._plan._proof.job, self._replica, self._plan.data
         feed = job.train if training else job.eval
         rows = self._declared.rows_of(given[-1].fields()) if given else 0
-        if is_listed or not rows or not feed or any(x <= rows <= y for x, y in feed.rows()):
+        if is_listed or not rows or not feed or any(x <= rows <= y for x, y in feed.rows):
             return list(given[replica::replicas])
         # With `samples`, only the short microbatches are proved that even shares end in.
         last = (len(given) - 1) // replicas * replicas

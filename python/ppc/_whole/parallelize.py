@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ppc._base.errors import Error, bad_input, unknown_name
+from ppc._base.executor import load_executor
 from ppc._base.garbage import collecting_rarely
 from ppc._base.layers import Layer, LossFunction, read_layers
 from ppc._base.spreading import Styles
@@ -73,6 +74,7 @@ def parallelize(
         options: The keywords of `ppc.capture`, `ppc.compile` and `ppc.Pipeline`. Where a size of
             the layout, `zero` or `recompute` is "auto", `pipe.plan.choice` has what was chosen.
     """
+    load_executor()  # If it cannot run, say so before the long work.
     check_model(model)
     refuse_distributed(model, "the model")
     groups = _keywords_of(capture), list(Settings.__annotations__), _keywords_of(Pipeline)

@@ -12,10 +12,11 @@ import ppc
 import pytest
 import torch
 import torch.nn.functional as F
+from ppc._base import core
 from ranks import assert_same_gradients, run
 from torch import nn
 
-SCHEDULES = [name.lower() for name in ppc._native.schedule_names()]
+SCHEDULES = [name.lower() for name in core.schedule_names()]
 JOB = {"pipeline": 2, "micro": 4, "accumulation": 8}
 
 

@@ -11,12 +11,13 @@ import ppc
 import torch
 import torch.nn.functional as F
 from losses import CLASSES, MIXING, ORDINARY, each_ce, targets
+from ppc._base import core
 from ranks import run
 from torch import nn
 
 FIRST = int(os.environ.get("PPC_PROPERTY_SEED", "0"))
 CASES = int(os.environ.get("PPC_PROPERTY_CASES", "12"))
-SCHEDULES = [name.lower() for name in ppc._native.schedule_names()]
+SCHEDULES = [name.lower() for name in core.schedule_names()]
 WIDTH, LENGTH = 6, 3
 
 # Each takes a value for each token, and the mask.
