@@ -267,12 +267,31 @@ def test_a_trace_that_cannot_be_written_is_refused_before_the_steps(plan, tmp_pa
     assert f"cannot write `{trace}`: No such file" in result.stderr
 
 
-def test_the_demo_catches_a_fault_and_trains(tmp_path):
+def demo_check(*prefix):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # for torchrun
+    result = run(*prefix, SAMPLES / "demo.sh", "check", BIN, PATH=path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return re.findall(r"^error\[(.*?)\]", result.stdout, re.MULTILINE), result.stdout
+
+
+def test_the_demo_first_catches_the_fault_of_an_unmodified_script():
+    codes, _ = demo_check()
+    assert codes == ["dtype-mismatch", "shape-mismatch"]
+
+
+def test_the_demo_goes_on_where_a_dry_run_cannot_work():
+    # The limit holds only inside this new user namespace.
+    limit = 'echo 0 > /proc/sys/user/max_net_namespaces; exec "$@"'
+    codes, output = demo_check("unshare", "--map-root-user", "sh", "-ec", limit, "sh")
+    assert codes == ["bad-input", "shape-mismatch"]
+    assert "cannot be isolated" in output and "the demo goes on" in output
+
+
+def test_the_demo_trains(tmp_path):
     text = tmp_path / "my text.txt"
     text.write_text("The quick brown fox jumps over the lazy dog. " * 100)
-    result = run(SAMPLES / "demo.sh", BIN, text, PPC_DEMO_STEPS="25")
+    result = run(SAMPLES / "demo.sh", "train", BIN, text, PPC_DEMO_STEPS="25")
     assert result.returncode == 0, result.stderr
-    assert "error[shape-mismatch]" in result.stdout
     first, last, held_out = map(float, re.findall(r"loss (\d+\.\d+)", result.stdout))
     assert first > 5 and last < first / 2 and held_out < first / 2
 
