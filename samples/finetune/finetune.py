@@ -28,6 +28,7 @@ collate = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
 data = [tokenizer(line, truncation=True) for line in args.text.read_text().splitlines() if line]
 held_out, train = data[::10], [sample for i, sample in enumerate(data) if i % 10]
 
+torch.manual_seed(0)
 with torch.device("meta"):  # Each rank loads only its own weights.
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(args.model)).float()
 if args.lora:
