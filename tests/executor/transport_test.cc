@@ -1,4 +1,7 @@
 // The CPU transport by itself: its two routes, its limits, and its abort.
+#include <sched.h>
+
+#include <filesystem>
 #include <fstream>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -60,6 +63,21 @@ TEST_CASE("shared memory has no name left once the ranks are connected") {
       ++mailboxes;
     }
     Expect(mailboxes == 2);
+  });
+}
+
+TEST_CASE("Gloo's I/O thread takes no core on waking, and the caller's thread is as it was") {
+  OnTwoRanks([](Transport&, Communicator&) {
+    int found = 0;
+    for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+      std::string name;
+      std::ifstream(task.path() / "comm") >> name;
+      if (name != "gloo_tcp_loop") continue;
+      Expect(sched_getscheduler(std::stoi(task.path().filename())) == SCHED_BATCH);
+      ++found;
+    }
+    Expect(found == 1, "Gloo has one I/O thread");
+    Expect(sched_getscheduler(0) == SCHED_OTHER);
   });
 }
 

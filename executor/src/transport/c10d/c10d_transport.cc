@@ -2,6 +2,7 @@
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <sched.h>
 
 #include <condition_variable>
 #include <future>
@@ -101,11 +102,23 @@ class GlooCollective : public Transfer {
   std::shared_ptr<bool> done_ = std::make_shared<bool>(false);
 };
 
-auto StartGlooDevice() {
+auto MakeGlooDevice() {
   const std::string interfaces = ProcessEnvironment("GLOO_SOCKET_IFNAME").value_or("");
   return interfaces.empty() ? c10d::ProcessGroupGloo::createDefaultDevice()
                             : c10d::ProcessGroupGloo::createDeviceForInterface(
                                   interfaces.substr(0, interfaces.find(',')));
+}
+
+// Gloo's I/O thread spins while another thread holds a connection's lock, as one does to post a
+// message. If it takes that thread's core, it spins for a whole time slice. A thread of SCHED_BATCH
+// has the same share of the CPU, but takes no core on waking, and the I/O thread inherits that.
+auto StartGlooDevice() {
+  const auto start = [] {
+    const sched_param no_priority{};
+    if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &no_priority);
+    return MakeGlooDevice();
+  };
+  return std::async(std::launch::async, start).get();
 }
 
 // Backends differ in the dtypes that they move.
