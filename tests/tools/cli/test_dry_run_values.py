@@ -118,3 +118,15 @@ dist.init_process_group("nccl")
     (error,) = dry_run(ppc, ppc.write("job.py", text), status=1)["diagnostics"]
     assert (error["code"], error["locations"][0]["line"]) == ("collective-mismatch", 3)
     assert "port 29500" in error["message"] and "port 29501" in error["message"]
+
+
+def test_a_script_counts_and_deletes_keys_behind_a_prefix(ppc):
+    text = """import torch.distributed as dist
+dist.init_process_group("nccl")
+store = dist.PrefixStore(str(dist.get_rank()), dist.distributed_c10d._get_default_store())
+store.set("key", "value")
+assert store.num_keys() > 0
+assert store.delete_key("key") and not store.check(["key"]) and not store.delete_key("key")
+dist.barrier()
+"""
+    assert dry_run(ppc, ppc.write("job.py", text), status=0)["diagnostics"] == []

@@ -49,5 +49,8 @@ class Store(torch._C._distributed_c10d.Store):
     def num_keys(self) -> int:
         return int(self._ask("count", "")[0]["value"])
 
+    # C++ calls them by these names, as it does behind a PrefixStore.
+    deleteKey, getNumKeys = delete_key, num_keys
+
     def clone(self) -> "Store":
         return self
