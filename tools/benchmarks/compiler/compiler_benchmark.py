@@ -11,12 +11,21 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 MODELS = HERE.parents[2] / "samples" / "models"
+TITLES = {
+    "gpt3-175b": "GPT-3 175B",
+    "bloom-176b": "BLOOM-176B",
+    "megatron-1t": "Megatron 1T",
+    "llama3-405b": "Llama 3 405B",
+    "heavy-head": "Heavy output head",
+    "deepseek-v3": "DeepSeek-V3",
+}
 PUBLISHED = ["gpt3-175b", "bloom-176b", "megatron-1t", "llama3-405b"]
 HIDDEN = '{ dtype: F32 shape: ["b", "8"] requires_grad: true }'
 
@@ -64,31 +73,39 @@ def row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def speed() -> None:
-    def report(name: str, run: Run) -> Run:
-        row(name, f"{run.seconds:.3f} s", f"{run.megabytes:.0f} MB")
-        return run
-
-    for name in PUBLISHED:
-        report(f"compile and verify {name}", ppc("compile", MODELS / f"{name}.txtpb", repeats=5))
-    ppc("compile", MODELS.parent / "failures" / "eval-broadcast.fixed.txtpb")
-    report("verify a small plan that needs Z3", ppc("verify", "plan.pb", repeats=21))
-    for microbatches in (5120, 512):
-        rest = "schedule { kind: INTERLEAVED } partition { stages_per_rank: 4 }"
-        run = ppc("compile", chain([""] * 256, 64, microbatches, rest), repeats=3)
-        report(f"compile and verify {run.report['operations']:,} operations", run)
-    report("verify that plan from its file", ppc("verify", "plan.pb", repeats=3))
+def heading(*cells: str) -> None:
+    print(f"\n| {' | '.join(cells)} |\n{'|---' * len(cells)}|")
 
 
-def peer() -> None:
+def interleaved(microbatches: int) -> Path:
     rest = "schedule { kind: INTERLEAVED } partition { stages_per_rank: 4 }"
-    ours = ppc("compile", chain([""] * 256, 64, 512, rest), repeats=21)
-    theirs = measure(sys.executable, HERE / "time_torch_schedule.py", 64, 4, 512)
-    row("ppc, whole process", f"{ours.seconds:.2f} s", f"{ours.megabytes:.0f} MB")
-    row(
-        "PyTorch, constructor and simulator", f"{theirs.report:.1f} s", f"{theirs.megabytes:.0f} MB"
+    return chain([""] * 256, 64, microbatches, rest)
+
+
+def speed() -> None:
+    def report(name: str, run: Run) -> None:
+        row(name, f"{run.seconds:.3f} s", f"{run.megabytes:.0f} MB")
+
+    heading("Job", "Time", "Memory")
+    for name in PUBLISHED:
+        run = ppc("compile", MODELS / f"{name}.txtpb", repeats=5)
+        report(f"Compile and verify {TITLES[name]}", run)
+    for microbatches in (5120, 512):
+        run = ppc("compile", interleaved(microbatches), repeats=3)
+        size = f"{microbatches:,} microbatches: {run.report['operations']:,} operations"
+        report(f"Compile and verify {size}", run)
+    report("Verify that last plan from its file", ppc("verify", "plan.pb", repeats=3))
+    ppc("compile", MODELS.parent / "failures" / "eval-broadcast.fixed.txtpb")
+    report("Verify a small plan that needs Z3", ppc("verify", "plan.pb", repeats=21))
+
+
+def peer(microbatches: int) -> None:
+    ours = ppc("compile", interleaved(microbatches), repeats=11).seconds
+    theirs = measure(sys.executable, HERE / "time_torch_schedule.py", 64, 4, microbatches).report
+    heading(
+        "ppc compiles and verifies", "PyTorch builds and simulates", "PyTorch's time over ppc's"
     )
-    row("ratio", f"{theirs.report / ours.seconds:.0f}", "")
+    row(f"{ours:.2f} s", f"{theirs:.0f} s", f"{theirs / ours:.0f}")
 
 
 def solve(problem: dict[str, str]) -> Run:
@@ -114,22 +131,26 @@ def zero_bubble() -> None:
     lines = (HERE / "zero_bubble_results.tsv").read_text().splitlines()
     problems = list(csv.DictReader((line for line in lines if line[0] != "#"), delimiter="\t"))
     runs = [(problem, solve(problem)) for problem in problems]
-    for placement in ("LOOPED", "V", ""):
+    counts = "Problems", "Faster", "Slower", "At the lower bound"
+    heading("Placement", *counts, "Geometric mean ratio", "Median and longest time")
+    for title, placement in (("Linear", "LOOPED"), ("V", "V"), ("All", "")):
         chosen = [(problem, run) for problem, run in runs if placement in problem["placement"]]
         ratios = [run.report["search"]["step_time_us"] / int(p["step_time"]) for p, run in chosen]
         seconds = [run.seconds for _, run in chosen]
         row(
-            placement or "all",
+            title,
             len(chosen),
             sum(ratio < 1 for ratio in ratios),
             sum(ratio > 1 for ratio in ratios),
             sum(run.report["search"]["optimal"] for _, run in chosen),
             f"{math.prod(ratios) ** (1 / len(ratios)):.4f}",
-            f"{statistics.median(seconds):.2f} s / {max(seconds):.2f} s",
+            f"{statistics.median(seconds):.2f} s, {max(seconds):.2f} s",
         )
 
 
 def auto() -> None:
+    times = "1F1B", "Best named schedule that fits", "`AUTO` (stages on a rank)"
+    heading("Model", "Memory", *times, "Over 1F1B", "Over the best named")
     for name in [*PUBLISHED, "heavy-head"]:
         text = (MODELS / f"{name}.txtpb").read_text()
         plain = re.sub(r"^(partition|schedule) .*", "", text, flags=re.MULTILINE)
@@ -138,17 +159,18 @@ def auto() -> None:
         *named, best = ppc("simulate", write(limited), "--compare").report["schedules"]
         rival = min((each for each in named if each["fits"]), key=lambda each: each["step_time_us"])
         row(
-            name,
+            TITLES[name],
             f"{baseline['peak_bytes'] / 2**30:.1f} GiB",
             f"{baseline['step_time_us'] / 1e6:.3f} s",
-            f"{rival['step_time_us'] / 1e6:.3f} s ({rival['schedule']})",
-            f"{best['step_time_us'] / 1e6:.3f} s ({best['stages_per_rank']} a rank)",
+            f"{rival['step_time_us'] / 1e6:.3f} s, `{rival['schedule']}`",
+            f"{best['step_time_us'] / 1e6:.3f} s ({best['stages_per_rank']})",
             f"{best['step_time_us'] / baseline['step_time_us']:.3f}",
             f"{best['step_time_us'] / rival['step_time_us']:.3f}",
         )
 
 
 def tune() -> None:
+    heading("Model", "Devices", "Batch", "`--for ppc`", "`--for megatron`")
     for name, nodes, batch, length in (
         ("llama3-405b", 2048, 2048, 8192),
         ("deepseek-v3", 256, 15360, 4096),
@@ -157,13 +179,21 @@ def tune() -> None:
         cluster = ("--nodes", nodes, "--devices-per-node", 8, "--device", "h100")
         job = ("--hf-config", config, *cluster, "--global-batch", batch, "--seq-len", length)
         runs = [ppc("tune", *job, "--for", each, repeats=3) for each in ("ppc", "megatron")]
-        row(name, *(f"{run.seconds:.2f} s, {run.megabytes:.0f} MB" for run in runs))
+        costs = (f"{run.seconds:.2f} s, {run.megabytes:.0f} MB" for run in runs)
+        row(TITLES[name], f"{nodes * 8:,}", f"{batch:,} x {length:,} tokens", *costs)
 
 
 def main() -> None:
-    tables = {"speed": speed, "peer": peer, "zero-bubble": zero_bubble, "auto": auto, "tune": tune}
+    tables: dict[str, Callable[[], None]] = {
+        "speed": speed,
+        "peer": lambda: peer(arguments.microbatches),
+        "zero-bubble": zero_bubble,
+        "auto": auto,
+        "tune": tune,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
+    parser.add_argument("--microbatches", type=int, default=512, help="for `peer`")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

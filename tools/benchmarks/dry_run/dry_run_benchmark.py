@@ -3,9 +3,9 @@
     python dry_run_benchmark.py              # 64 ranks
     python dry_run_benchmark.py --data 16    # 512 ranks
 
-Run it with a Python that has megatron-core, such as the one that `tools/dev test-frameworks`
-installs. The costs are those of ppc and of every process that it starts, divided by the ranks. It
-exits with 1 if the job is not verified, or if a target is missed at the default sizes.
+Run it with a Python that has megatron-core, as `tools/dev benchmark dry-run`
+does. The costs are those of ppc and of every process that it starts, divided by the ranks. It
+exits with 1 if the job is not verified.
 """
 
 import argparse
@@ -23,7 +23,6 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 DEVICES_PER_NODE = 8
 SIZES = {"tensor": 8, "pipeline": 4, "data": 2, "microbatches": 8, "layers": 80, "length": 4096}
-TARGET_CPU_SECONDS, TARGET_MEGABYTES = 8, 100
 SAMPLE_SECONDS = 0.5
 # Reading PSS walks a process's page tables, so it gets only this share of the time.
 MEMORY_SAMPLING_SHARE = 0.1
@@ -69,7 +68,6 @@ def memory_bytes(pid: int) -> int:
 class Usage:
     wall_seconds: float = 0
     peak_bytes: int = 0
-    memory_samples: int = 0
     cpu_by_process: dict[tuple[int, int], float] = field(default_factory=dict)
 
     def cpu_seconds(self) -> float:
@@ -87,7 +85,6 @@ def watch(command: subprocess.Popen[bytes]) -> Usage:
         if time.monotonic() >= memory_due:
             before = time.process_time()
             usage.peak_bytes = max(usage.peak_bytes, sum(memory_bytes(each.pid) for each in tree))
-            usage.memory_samples += 1
             memory_due = time.monotonic() + (time.process_time() - before) / MEMORY_SAMPLING_SHARE
         time.sleep(SAMPLE_SECONDS)
     usage.wall_seconds = time.monotonic() - start
@@ -108,7 +105,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--ppc", type=Path, default=HERE.parents[2] / "build" / "bin" / "ppc")
+    parser.add_argument("--ppc", default="ppc", help="default: the one on the path")
     parser.add_argument("--timeout", type=int, default=4 * 3600, help="in seconds")
     for name, size in SIZES.items():
         parser.add_argument(f"--{name}", type=int, default=size, help=f"default: {size}")
@@ -131,15 +128,13 @@ def main() -> int:
     report = json.loads(text)
     cpu_seconds = usage.cpu_seconds() / ranks / report["passes"]
     megabytes = usage.peak_bytes / ranks / 1e6
-    print(f"{ranks} ranks: " + ", ".join(f"{name} {size}" for name, size in sizes.items()))
-    print(f"passes                       {report['passes']:8}")
-    print(f"wall time                    {usage.wall_seconds:8.0f} s on {os.cpu_count()} cores")
-    print(f"CPU for each rank and pass   {cpu_seconds:8.2f} s")
-    print(f"peak memory for each rank    {megabytes:8.1f} MB, of {usage.memory_samples} samples")
-    print(f"the job's peak on a device   {report['peak_bytes'] / 2**30:8.1f} GiB")
-    if sizes == SIZES and (cpu_seconds > TARGET_CPU_SECONDS or megabytes > TARGET_MEGABYTES):
-        print(f"missed the target of {TARGET_CPU_SECONDS} s and {TARGET_MEGABYTES} MB")
-        return 1
+    print(
+        "| Ranks | Tensor, pipeline, data | Microbatches | Passes "
+        f"| CPU for each rank and pass | Memory for each rank | Wall time |\n{'|---' * 7}|\n"
+        f"| {ranks} | {arguments.tensor}, {arguments.pipeline}, {arguments.data} "
+        f"| {arguments.microbatches} | {report['passes']} "
+        f"| {cpu_seconds:.1f} s | {megabytes:.0f} MB | {usage.wall_seconds:.0f} s |"
+    )
     return 0
 
 

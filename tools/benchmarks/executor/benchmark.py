@@ -1,6 +1,6 @@
 """Measures ppc's executor beside torch.distributed.pipelining; see docs/executor-benchmarks.md.
 
-Exits with 1 if a target is missed, or if the two do not compute the same loss and gradients.
+Exits with 1 if the two do not compute the same loss and gradients, or if ppc's memory grows.
 """
 
 import argparse
@@ -10,117 +10,140 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from cases import Case, Measurement
-from measure_torch import PATIENCE_SECONDS, TorchRanks, torch_ranks
+from measure_torch import TorchRanks, torch_ranks
 
-# Stages, and how many times faster than PyTorch the small model must be.
-SCHEDULES = {"GPIPE": (2, 2.0), "ONE_F_ONE_B": (2, 2.0), "INTERLEAVED": (4, 2.5), "ZB_V": (4, 2.5)}
+# The title and the stages.
+SCHEDULES = {
+    "GPIPE": ("GPipe", 2),
+    "ONE_F_ONE_B": ("1F1B", 2),
+    "INTERLEAVED": ("Interleaved", 4),
+    "ZB_V": ("ZB-V", 4),
+}
+# Blocks, width, rows, the steps in a turn, and the turns.
+MODELS = {"small": (4, 16, 4, 3, 8), "large": (8, 512, 256, 1, 3)}
 MAX_HEAP_GROWTH = 16 * 1024
 # These fill slowly, which would look like a leak: c10d's record of its last collectives, and the
 # freed blocks that malloc keeps for each thread.
 NO_CACHES = {"TORCH_FR_BUFFER_SIZE": "0", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
+Turn = Callable[[], Measurement]
 
-def measure_ppc(case: Case, *flags: str, **variables: str) -> Measurement:
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print(f"\n| {' | '.join(cells)} |\n{'|---' * len(cells)}|")
+
+
+@contextmanager
+def ppc_ranks(case: Case, *flags: str, **variables: str) -> Iterator[Turn]:
+    """The ranks sleep between turns. The executor's own deadline ends a turn that hangs."""
     command = ["ppc-executor-benchmark", *flags, "--blocks", *map(str, case.blocks)]
     for name in ("schedule", "ranks", "width", "rows", "microbatches", "steps"):
         command += [f"--{name}", str(getattr(case, name))]
     command += ["--eval"] if case.evaluate else []
-    output = subprocess.check_output(
-        command, env=os.environ | variables, text=True, timeout=PATIENCE_SECONDS
-    )
-    ranks = sorted(map(json.loads, output.splitlines()), key=lambda rank: rank["rank"])
-    return Measurement(
-        step_ms=ranks[0]["step_ms"],
-        loss=ranks[0]["loss"],
-        gradient_squares=sum(rank["gradient_squares"] for rank in ranks),
-        receive_bytes=max(rank["receive_bytes"] for rank in ranks),
-        heap_growth=max(rank["heap_bytes"][1] - rank["heap_bytes"][0] for rank in ranks),
-    )
+
+    def turn() -> Measurement:
+        assert process.stdin is not None and process.stdout is not None
+        os.write(process.stdin.fileno(), bytes(case.ranks))
+        lines = [process.stdout.readline() for _ in range(case.ranks)]
+        if not all(lines):
+            sys.exit(f"ppc did not finish {case}")
+        ranks = list(map(json.loads, lines))
+        return Measurement(
+            step_ms=max((rank["step_ms"] for rank in ranks), key=sum),
+            loss=ranks[0]["loss"],
+            gradient_squares=sum(rank["gradient_squares"] for rank in ranks),
+            receive_bytes=max(rank["receive_bytes"] for rank in ranks),
+            heap_growth=max(rank["heap_bytes"][1] - rank["heap_bytes"][0] for rank in ranks),
+        )
+
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | variables) as process:
+        yield turn
 
 
-def warm_times(measurement: Measurement) -> list[float]:
-    """PyTorch infers shapes in its first step, and both fill their allocators."""
-    return measurement.step_ms[max(1, len(measurement.step_ms) // 5) :]
-
-
-def compare_times(
-    peer: TorchRanks, case: Case, rounds: int, flags: list[str]
-) -> tuple[float, float]:
-    """The two take turns, so that a busy spell of the machine slows both."""
-    ours: list[float] = []
-    theirs: list[float] = []
-    for _ in range(rounds):
-        own, other = measure_ppc(case, *flags), peer.measure(case)
+def take_turns(sides: list[Turn], turns: int) -> list[list[float]]:
+    """Each side's mean step in each turn. Every other turn goes in the reverse order."""
+    # PyTorch infers shapes in its first step, and all fill their allocators.
+    first, *others = (side() for side in sides)
+    for other in others:
         for name in ("loss", "gradient_squares"):
-            if not math.isclose(getattr(own, name), getattr(other, name), rel_tol=1e-4):
-                sys.exit(f"{case}: {name} is {getattr(own, name)}, not {getattr(other, name)}")
-        ours += warm_times(own)
-        theirs += warm_times(other)
-    return statistics.median(ours), statistics.median(theirs)
+            if not math.isclose(getattr(first, name), getattr(other, name), rel_tol=1e-4):
+                sys.exit(f"{name} differs: {getattr(first, name)} and {getattr(other, name)}")
+    times: list[list[float]] = [[] for _ in sides]
+    for turn in range(turns):
+        for side, steps in list(zip(sides, times, strict=True))[:: 1 if turn % 2 else -1]:
+            steps.append(statistics.mean(side().step_ms))
+    return times
 
 
-def verdict(met: bool) -> str:
-    return "" if met else "  MISSED"
-
-
-def speed(peer: TorchRanks, model: str, arguments: argparse.Namespace) -> bool:
-    blocks, width, rows, steps = (4, 16, 4, 25) if model == "small" else (8, 512, 256, 4)
-    alone = measure_ppc(Case("ONE_F_ONE_B", (blocks,), width, rows, steps, ranks=1))
-    print(f"\n{blocks} x Linear({width}, {width}) + ReLU, 32 microbatches of {rows} rows")
-    print(f"one process: {statistics.median(warm_times(alone)):.1f} ms a step")
-    print(f"{'schedule':12} {'ppc ms':>8} {'PyTorch ms':>11} {'ratio':>6} {'target':>7}")
-    all_met = True
+def speed(peer: TorchRanks, model: str, arguments: argparse.Namespace) -> None:
+    blocks, width, rows, steps, turns = MODELS[model]
+    times = "PyTorch, ms", "ppc by Gloo alone, ms", "ppc by shared memory, ms"
+    heading("Schedule", *times, "Ratio by Gloo alone", "Ratio by shared memory")
     for schedule in arguments.schedules:
-        stages, target = SCHEDULES[schedule]
-        target = target if model == "small" else 1.0
+        title, stages = SCHEDULES[schedule]
         case = Case(schedule, (blocks // stages,) * stages, width, rows, steps)
-        flags = ["--gloo-only"] if arguments.gloo_only else []
-        ours, theirs = compare_times(peer, case, arguments.rounds, flags)
-        met = theirs / ours >= target
-        all_met &= met
-        row = f"{schedule:12} {ours:8.1f} {theirs:11.1f} {theirs / ours:6.2f} {target:7.1f}"
-        print(row + verdict(met), flush=True)
-    return all_met
+        # PyTorch is in the middle, so that each route's turn is next to its turn.
+        with ppc_ranks(case, "--gloo-only") as gloo, ppc_ranks(case) as shared:
+            sides = [gloo, partial(peer.turn, case), shared]
+            by_gloo, theirs, by_memory = take_turns(sides, arguments.turns or turns)
+        medians = map(statistics.median, (theirs, by_gloo, by_memory))
+        ratios = (
+            statistics.median(other / own for own, other in zip(ours, theirs, strict=True))
+            for ours in (by_gloo, by_memory)
+        )
+        row(title, *(f"{each:,.0f}" for each in medians), *(f"{each:.2f}" for each in ratios))
 
 
-def memory(peer: TorchRanks) -> bool:
-    print("\nreceive buffers in KiB, for messages of 64 KiB, at 8 and 128 microbatches")
+def one_turn(case: Case, **variables: str) -> Measurement:
+    with ppc_ranks(case, **variables) as turn:
+        return turn()
+
+
+def memory(peer: TorchRanks) -> None:
+    heading("Case", "ppc, 8 microbatches", "ppc, 128", "PyTorch, 8", "PyTorch, 128")
     training = Case("ONE_F_ONE_B", (2, 2), width=128, rows=128, steps=1)
-    all_met = True
     for name, case in [
         ("1F1B", training),
-        ("evaluation, 1 + 7 blocks", replace(training, blocks=(1, 7), evaluate=True)),
+        ("Evaluation, stages of 1 and 7 blocks", replace(training, blocks=(1, 7), evaluate=True)),
     ]:
         sizes = [replace(case, microbatches=count) for count in (8, 128)]
-        ours = [measure_ppc(size).receive_bytes // 1024 for size in sizes]
-        theirs = [peer.measure(size).receive_bytes // 1024 for size in sizes]
-        all_met &= ours[0] == ours[1]
-        print(f"{name:26} ppc {ours}  PyTorch {theirs}" + verdict(ours[0] == ours[1]))
+        ours = [one_turn(size).receive_bytes for size in sizes]
+        theirs = [peer.turn(size).receive_bytes for size in sizes]
+        row(name, *(f"{each // 1024:,} KiB" for each in ours + theirs))
+        if ours[0] != ours[1]:
+            sys.exit("ppc's receive buffers grow with the microbatches")
     long_run = Case("ONE_F_ONE_B", (2, 2), width=16, rows=4, steps=1000)
-    growth = measure_ppc(long_run, **NO_CACHES).heap_growth
-    flat = growth <= MAX_HEAP_GROWTH
-    print(f"heap in use from step 100 to step 1,000: {growth:+} bytes" + verdict(flat))
-    return all_met and flat
+    growth = one_turn(long_run, **NO_CACHES).heap_growth
+    heading("Steps", "Growth of the heap in use")
+    row("100 to 1,000", f"{growth:,} bytes")
+    if growth > MAX_HEAP_GROWTH:
+        sys.exit(f"ppc's heap grew by more than {MAX_HEAP_GROWTH:,} bytes")
 
 
-def main() -> int:
-    parts = ["small", "large", "memory"]
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("tables", nargs="+", choices=[*MODELS, "memory"])
     parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=list(SCHEDULES))
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
-    parser.add_argument("--gloo-only", action="store_true", help="ppc uses no shared memory")
+    parser.add_argument("--turns", type=int, choices=range(1, 1000), metavar="N")
     arguments = parser.parse_args()
     with torch_ranks() as peer:
-        results = [
-            memory(peer) if part == "memory" else speed(peer, part, arguments)
-            for part in arguments.only
-        ]
-    return 0 if all(results) else 1
+        for table in arguments.tables:
+            if table == "memory":
+                memory(peer)
+            else:
+                speed(peer, table, arguments)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

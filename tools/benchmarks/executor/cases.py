@@ -9,7 +9,7 @@ class Case:
     blocks: tuple[int, ...]  # Linear + ReLU blocks in each stage
     width: int
     rows: int  # in a microbatch
-    steps: int
+    steps: int  # in a turn
     microbatches: int = 32
     ranks: int = 2
     evaluate: bool = False
@@ -17,7 +17,7 @@ class Case:
 
 @dataclass
 class Measurement:
-    step_ms: list[float]  # on rank 0, from the first step
+    step_ms: list[float]  # of one turn, on the rank that took longest
     loss: float
     gradient_squares: float
     receive_bytes: int  # on the rank that has most

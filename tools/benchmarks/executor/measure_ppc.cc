@@ -1,4 +1,5 @@
-// The executor's side of benchmark.py: runs one case, and prints a line of JSON for each rank.
+// The executor's side of benchmark.py: runs one case in turns. Each rank takes a turn for each byte
+// that it reads, and prints a line of JSON after it.
 #include <ATen/Parallel.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/linear.h>
@@ -6,10 +7,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <malloc.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <chrono>
 #include <cmath>
+#include <cstdio>
 
 #include "ppc/compiler/compile.h"
 #include "ppc/executor/executor.h"
@@ -24,7 +27,7 @@ struct Case {
   int width = 16;
   int rows = 4;
   int microbatches = 32;
-  int steps = 20;
+  int steps = 20;  // in a turn
   bool eval = false;
   bool gloo_only = false;
   std::string trace;
@@ -89,13 +92,7 @@ double Step(Executor& executor, const Case& test, const Fields& batch) {
   return executor.TrainStep(CutBatch(job, Phase::kTrain, batch)).loss;
 }
 
-int Measure(const Case& test, const VerifiedPlan& plan, const Launch& launch) {
-  at::set_num_threads(1);
-  Executor executor(plan, Connect(launch), std::bind_front(MakeLayer, test),
-                    {.transport = test.gloo_only ? MakeGlooTransport : MakeDefaultTransport,
-                     .trace = !test.trace.empty()});
-  const int64_t rows = test.rows * test.microbatches;
-  const Fields batch{{"x", Wave(rows, test.width, 100)}, {"y", Wave(rows, test.width, 200)}};
+void TakeTurn(Executor& executor, const Case& test, const Fields& batch, int rank) {
   std::vector<double> times(test.steps);
   std::vector<size_t> heap(test.steps);
   double loss = 0;
@@ -106,7 +103,6 @@ int Measure(const Case& test, const VerifiedPlan& plan, const Launch& launch) {
         std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
     heap[step] = HeapBytes();
   }
-  if (!test.trace.empty()) executor.WriteTrace(test.trace);
   double squares = 0;
   for (const at::Tensor& parameter : executor.parameters()) {
     if (parameter.grad().defined()) squares += parameter.grad().square().sum().item<double>();
@@ -115,9 +111,22 @@ int Measure(const Case& test, const VerifiedPlan& plan, const Launch& launch) {
       R"({{"rank": {}, "loss": {}, "gradient_squares": {}, "receive_bytes": {}, )"
       R"("heap_bytes": [{}, {}], "step_ms": {}}})"
       "\n",
-      launch.rank, loss, squares, executor.receive_buffer_bytes(), heap[test.steps / 10],
-      heap.back(),
+      rank, loss, squares, executor.receive_buffer_bytes(), heap[test.steps / 10], heap.back(),
       fmt::format("[{:.3f}]", fmt::join(std::span(times).last(std::min(test.steps, 200)), ", ")));
+  std::fflush(stdout);
+}
+
+int Measure(const Case& test, const VerifiedPlan& plan, const Launch& launch) {
+  at::set_num_threads(1);
+  Executor executor(plan, Connect(launch), std::bind_front(MakeLayer, test),
+                    {.transport = test.gloo_only ? MakeGlooTransport : MakeDefaultTransport,
+                     .trace = !test.trace.empty()});
+  const int64_t rows = test.rows * test.microbatches;
+  const Fields batch{{"x", Wave(rows, test.width, 100)}, {"y", Wave(rows, test.width, 200)}};
+  // No rank can take another's byte, since its turn ends only once all have begun theirs.
+  for (char byte = 0; read(STDIN_FILENO, &byte, 1) == 1;)
+    TakeTurn(executor, test, batch, launch.rank);
+  if (!test.trace.empty()) executor.WriteTrace(test.trace);
   return 0;
 }
 
@@ -126,14 +135,16 @@ int Measure(const Case& test, const VerifiedPlan& plan, const Launch& launch) {
 
 int main(int argc, char** argv) {
   ppc::Case test;
-  CLI::App app("Runs one case of tools/benchmarks/executor/benchmark.py on ppc's executor.");
+  CLI::App app(
+      "Runs one case of tools/benchmarks/executor/benchmark.py on ppc's executor: a turn for every "
+      "RANKS bytes of its input.");
   app.add_option("--schedule", test.schedule, "A Schedule.Kind");
   app.add_option("--ranks", test.ranks)->check(CLI::Range(1, 64));
   app.add_option("--blocks", test.blocks, "Linear + ReLU blocks in each stage");
   app.add_option("--width", test.width);
   app.add_option("--rows", test.rows, "In a microbatch");
   app.add_option("--microbatches", test.microbatches);
-  app.add_option("--steps", test.steps)->check(CLI::PositiveNumber);
+  app.add_option("--steps", test.steps, "In a turn")->check(CLI::PositiveNumber);
   app.add_flag("--eval", test.eval, "Evaluate, and do not train");
   app.add_flag("--gloo-only", test.gloo_only, "Send nothing through shared memory");
   app.add_option("--trace", test.trace, "Write a Perfetto timeline");

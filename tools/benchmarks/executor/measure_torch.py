@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any
@@ -56,7 +56,8 @@ def receive_bytes(stages: list[Any]) -> int:
     return sum(buffer.nbytes for buffer in buffers if buffer is not None)
 
 
-def measure(case: Case, rank: int) -> Measurement:
+def prepare(case: Case, rank: int) -> Callable[[], Measurement]:
+    """Returns what takes a turn."""
     stages = local_stages(case, rank)
     schedule = SCHEDULES[case.schedule](
         stages if len(stages) > 1 else stages[0], case.microbatches, torch.nn.functional.mse_loss
@@ -66,44 +67,52 @@ def measure(case: Case, rank: int) -> Measurement:
     target = wave(rows, case.width, 200) if stages[-1].is_last else None
     parameters = [parameter for stage in stages for parameter in stage.submod.parameters()]
     run = schedule.eval if case.evaluate else schedule.step
-    times = []
-    losses: list[Any] = []
-    for _ in range(case.steps):
-        start = time.perf_counter()
-        for parameter in parameters:
-            parameter.grad = None
-        run(*inputs, target=target, losses=losses, return_outputs=False)
-        times.append((time.perf_counter() - start) * 1000)
-    return Measurement(
-        step_ms=times,
-        loss=sum(loss.item() for loss in losses) / case.microbatches,
-        gradient_squares=sum(
-            p.grad.square().sum().item() for p in parameters if p.grad is not None
-        ),
-        receive_bytes=receive_bytes(stages),
-    )
+
+    def turn() -> Measurement:
+        times = []
+        losses: list[Any] = []
+        for _ in range(case.steps):
+            start = time.perf_counter()
+            for parameter in parameters:
+                parameter.grad = None
+            run(*inputs, target=target, losses=losses, return_outputs=False)
+            times.append((time.perf_counter() - start) * 1000)
+        return Measurement(
+            step_ms=times,
+            loss=sum(loss.item() for loss in losses) / case.microbatches,
+            gradient_squares=sum(
+                p.grad.square().sum().item() for p in parameters if p.grad is not None
+            ),
+            receive_bytes=receive_bytes(stages),
+        )
+
+    return turn
 
 
 def serve(rank: int, store_file: str, pipe: "Connection[Measurement, Case]") -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store_file}", rank=rank, world_size=RANKS)
+    current = None
     while True:
-        pipe.send(measure(pipe.recv(), rank))
+        case = pipe.recv()
+        if case != current:
+            current, turn = case, prepare(case, rank)
+        pipe.send(turn())
 
 
 class TorchRanks:
     def __init__(self, pipes: list["Connection[Case, Measurement]"]) -> None:
         self.pipes = pipes
 
-    def measure(self, case: Case) -> Measurement:
+    def turn(self, case: Case) -> Measurement:
         for pipe in self.pipes:
             pipe.send(case)
         if not all(pipe.poll(PATIENCE_SECONDS) for pipe in self.pipes):
             raise TimeoutError(f"PyTorch did not finish {case}")
         ranks = [pipe.recv() for pipe in self.pipes]
         return Measurement(
-            step_ms=ranks[0].step_ms,
+            step_ms=max((rank.step_ms for rank in ranks), key=sum),
             loss=sum(rank.loss for rank in ranks),
             gradient_squares=sum(rank.gradient_squares for rank in ranks),
             receive_bytes=max(rank.receive_bytes for rank in ranks),
@@ -112,7 +121,7 @@ class TorchRanks:
 
 @contextmanager
 def torch_ranks() -> Iterator[TorchRanks]:
-    """The ranks sleep between cases, so they take no time from ppc's turns."""
+    """The ranks sleep between turns, so they take no time from ppc's."""
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         pipes, processes = [], []

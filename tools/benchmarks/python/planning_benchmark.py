@@ -2,19 +2,18 @@
 
     python planning_benchmark.py [MODEL...]
 
-Each model gets a fresh process, whose imports count. It exits with 1 if one is over a limit.
+Each model gets a fresh process, whose imports count. They run at once, since CPU time is measured.
 """
 
 import argparse
 import os
+import subprocess
 import sys
 import time
 import types
 from typing import Any
 from unittest import mock
 
-MOST_SECONDS, MOST_BYTES = 30, 2e9
-MOST_SECONDS_WITH_CHOICE, MOST_SEARCH_SECONDS = 60, 10
 TOKENS = 4096
 
 # The config, the parameters that it must give, and the job.
@@ -68,6 +67,12 @@ MODELS[AUTO] = (
     | dict.fromkeys((*_OPEN, "schedule"), "auto"),
 )
 
+TITLES = {
+    "llama-3-70b": "Llama 3 70B",
+    "deepseek-v3": "DeepSeek-V3",
+    AUTO: 'Llama 3 70B, with every setting `"auto"`',
+}
+
 
 def choose(captured: Any, job: dict[str, Any]) -> None:
     """For H100s. The second choice has the first one's captures, and so is the search alone."""
@@ -85,12 +90,9 @@ def choose(captured: Any, job: dict[str, Any]) -> None:
             ppc.compile(captured, **job)
             seconds.append(time.process_time() - start)
     print(
-        f"{AUTO}: {seconds[1]:.1f} s to search and prove, and {seconds[0] - seconds[1]:.1f} s for "
-        f"{len(captured._respreading.known)} more captures",
-        flush=True,
+        f"{seconds[0] - seconds[1]:.0f} s for {len(captured._respreading.known)} more captures, "
+        f"and twice {seconds[1]:.1f} s to search and prove"
     )
-    if seconds[1] > MOST_SEARCH_SECONDS:
-        sys.exit(f"{AUTO}: MISSED {MOST_SEARCH_SECONDS} s for the search")
 
 
 def plan(name: str) -> None:
@@ -115,19 +117,23 @@ def plan(name: str) -> None:
     if name == AUTO:
         choose(captured, job)
     else:
-        print(f"{name}: {ppc.compile(captured, micro=1, **job)}", flush=True)
+        ppc.compile(captured, micro=1, **job)
 
 
-def measure(name: str) -> bool:
-    command = [sys.executable, __file__, "--in-this-process", name]
-    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
-    seconds, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
-    line = f"{name}: {seconds:.1f} s of CPU, {peak / 1e9:.2f} GB at the peak"
-    most = MOST_SECONDS_WITH_CHOICE if name == AUTO else MOST_SECONDS
-    met = seconds < most and peak < MOST_BYTES
-    missed = "" if met else f"  MISSED {most} s and {MOST_BYTES / 1e9:.0f} GB"
-    print(line + ("  FAILED" if status else missed), flush=True)
-    return met and not status
+def measure(names: list[str]) -> bool:
+    command = [sys.executable, __file__, "--in-this-process"]
+    children = [subprocess.Popen([*command, name], stdout=subprocess.PIPE) for name in names]
+    print("| Model | CPU time | Of that | Peak memory |\n|---|---|---|---|")
+    failed = False
+    for name, child in zip(names, children, strict=True):
+        assert child.stdout is not None
+        parts = child.stdout.read().decode().strip()
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+        figures = "failed | |" if status else f"{seconds:.0f} s | {parts} | {peak / 1e9:.2f} GB"
+        print(f"| {TITLES[name]} | {figures} |", flush=True)
+        failed |= status != 0
+    return not failed
 
 
 def main() -> int:
@@ -140,8 +146,7 @@ def main() -> int:
     if arguments.in_this_process:
         plan(arguments.in_this_process)
         return 0
-    results = [measure(name) for name in arguments.models or MODELS]
-    return 0 if all(results) else 1
+    return 0 if measure(arguments.models or list(MODELS)) else 1
 
 
 if __name__ == "__main__":

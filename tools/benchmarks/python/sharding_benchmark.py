@@ -30,7 +30,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from turns import CPU, Side, heading, join, ratio, row, take_turns
 
 LLAMA = Llama(blocks=4, width=512, heads=8, vocabulary=2048, tokens=128, microbatches=4)
-QUICK_LLAMA = Llama(blocks=4, width=128, heads=2, vocabulary=256, tokens=16, microbatches=4)
 SCHEDULES = "one_f_one_b", "zb_v"
 LIBC = ctypes.CDLL(None)
 M_MMAP_THRESHOLD, M_TRIM_THRESHOLD = -3, -1
@@ -81,15 +80,15 @@ def with_optimizer(passes: Callable[[], object], weights: Any) -> Callable[[], o
     return lambda: (passes(), optimizer.step(), optimizer.zero_grad())
 
 
-def ours(llama: Llama, schedule: str, **settings: Any) -> Side:
-    model, batch = llama.model(CPU), dict.fromkeys(("input_ids", "labels"), llama.ids(CPU))
+def ours(schedule: str, **settings: Any) -> Side:
+    model, batch = LLAMA.model(CPU), dict.fromkeys(("input_ids", "labels"), LLAMA.ids(CPU))
     settings |= {
         "pipeline": 2,
         "micro": 1,
-        "accumulation": llama.microbatches,
+        "accumulation": LLAMA.microbatches,
         "schedule": schedule,
     }
-    partition = llama.layers_per_stage(schedule)
+    partition = LLAMA.layers_per_stage(schedule)
     pipe = ppc.parallelize(model, example=batch, layers_per_stage=partition, device=CPU, **settings)
     return Side(model, with_optimizer(partial(pipe.train_step, batch), pipe.parameters()))
 
@@ -111,9 +110,9 @@ def with_dtensor(stage: nn.Module, mesh: Any) -> None:
             parallelize_module(module, mesh, ColwiseParallel(output_layouts=layout))
 
 
-def theirs(llama: Llama, schedule: str, shard: Callable[[nn.Module, Any], None], mesh: Any) -> Side:
-    whole, ids, rank = llama.model(CPU), llama.ids(CPU), mesh.get_local_rank("pipeline")
-    layers, counts = iter(llama.cut_by_hand(whole)), llama.layers_per_stage(schedule)
+def theirs(schedule: str, shard: Callable[[nn.Module, Any], None], mesh: Any) -> Side:
+    whole, ids, rank = LLAMA.model(CPU), LLAMA.ids(CPU), mesh.get_local_rank("pipeline")
+    layers, counts = iter(LLAMA.cut_by_hand(whole)), LLAMA.layers_per_stage(schedule)
     stages = []
     for index, count in enumerate(counts):
         module = nn.Sequential(*(next(layers) for _ in range(count)))
@@ -123,7 +122,7 @@ def theirs(llama: Llama, schedule: str, shard: Callable[[nn.Module, Any], None],
         shard(module, mesh["within"])
         group = mesh.get_group("pipeline")
         stages.append(pipelining.PipelineStage(module, index, len(counts), CPU, group=group))
-    passes = peer.step_of(stages, schedule, llama.microbatches, llama.loss_fn(whole), ids, ids)
+    passes = peer.step_of(stages, schedule, LLAMA.microbatches, LLAMA.loss_fn(whole), ids, ids)
     weights = [each for stage in stages for each in stage.submod.parameters()]
     return Side(whole, with_optimizer(passes, weights))
 
@@ -148,37 +147,36 @@ def compare(schedule: str, sides: list[Measured], turns: int) -> None:
         row(own.name, other.name, peer.TITLES[schedule], f"{ratio(others, steps):.2f}", *peaks)
 
 
-def with_zero(llama: Llama, schedule: str, mesh: Any) -> list[Measured]:
-    fsdp = measured("FSDP2", partial(theirs, llama, schedule, with_fsdp, mesh))
-    sharded = partial(ours, llama, schedule, zero=3)
+def with_zero(schedule: str, mesh: Any) -> list[Measured]:
+    fsdp = measured("FSDP2", partial(theirs, schedule, with_fsdp, mesh))
+    sharded = partial(ours, schedule, zero=3)
     limited = measured("`zero=3`, limited", partial(sharded, memory_bytes=fsdp.peak))
     return [fsdp, limited, measured("`zero=3`", sharded)]
 
 
-def with_tensor(llama: Llama, schedule: str, mesh: Any) -> list[Measured]:
-    dtensor = measured("DTensor", partial(theirs, llama, schedule, with_dtensor, mesh))
-    return [dtensor, measured("`tensor=2`", partial(ours, llama, schedule, tensor=2))]
+def with_tensor(schedule: str, mesh: Any) -> list[Measured]:
+    dtensor = measured("DTensor", partial(theirs, schedule, with_dtensor, mesh))
+    return [dtensor, measured("`tensor=2`", partial(ours, schedule, tensor=2))]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, choices=range(1, 1000), default=4, metavar="N")
-    parser.add_argument("--quick", action="store_true", help="one turn of 1F1B, on a small model")
+    parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=SCHEDULES)
     arguments = parser.parse_args()
     join(4)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pipeline", "within"))
-    llama, schedules = (QUICK_LLAMA, SCHEDULES[:1]) if arguments.quick else (LLAMA, SCHEDULES)
     # All memory is measured first, since timing leaves free pages in the heap.
     cases = [
-        (schedule, comparison(llama, schedule, mesh))
+        (schedule, comparison(schedule, mesh))
         for comparison in (with_zero, with_tensor)
-        for schedule in schedules
+        for schedule in arguments.schedules
     ]
     heading(
         "ppc", "PyTorch", "Schedule", "PyTorch's time over ppc's", "ppc's peak", "PyTorch's peak"
     )
     for schedule, sides in cases:
-        compare(schedule, sides, 1 if arguments.quick else arguments.turns)
+        compare(schedule, sides, arguments.turns)
     dist.destroy_process_group()
 
 

@@ -167,7 +167,7 @@ def main() -> None:
     )
     parser.add_argument("--device", choices=ROUTES, default="cpu")
     parser.add_argument("--quick", action="store_true", help="3 turns; on the CPU, a small model")
-    parser.add_argument("--turns", type=int, choices=range(1, 1000), metavar="N", help="default: 6")
+    parser.add_argument("--turns", type=int, choices=range(1, 1000), metavar="N", help="default: 5")
     parser.add_argument(
         "--around-blocks",
         action="store_true",
@@ -179,7 +179,7 @@ def main() -> None:
     device = join(2, arguments.device)
     on_cpu = ON_CPU_QUICKLY if arguments.quick else ON_CPU
     llama = on_cpu if device.type == "cpu" else ON_GPU
-    turns = arguments.turns or (3 if arguments.quick else 6)
+    turns = arguments.turns or (3 if arguments.quick else 5)
     (report_around_blocks if arguments.around_blocks else report)(llama, turns, device)
     dist.destroy_process_group()
 

@@ -1,11 +1,8 @@
-"""Measures the split backward pass beside a whole one, and beside PyTorch's split.
-
-tools/dev build ppc_split_bridge
-tools/dev run python tools/benchmarks/split_backward/split_backward_benchmark.py
-"""
+"""Measures the split backward pass beside a whole one, and beside PyTorch's split."""
 
 import argparse
 import ctypes
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -29,6 +26,7 @@ class Case:
     name: str
     module: nn.Module
     shape: tuple[int, ...]
+    turns: int
 
     def forward(self) -> tuple[Tensor, Tensor, Tensor]:
         x = torch.randn(self.shape, requires_grad=True)
@@ -62,10 +60,10 @@ def cases() -> list[Case]:
 
     tiny = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(16, 16), nn.ReLU())))
     return [
-        Case("block 512, 2 x 128 tokens", block(512), (2, 128, 512)),
-        Case("block 512, 2 x 512 tokens", block(512), (2, 512, 512)),
-        Case("block 1024, 1 x 256 tokens", block(1024), (1, 256, 1024)),
-        Case("4 x Linear(16, 16), 4 rows", tiny, (4, 16)),
+        Case("Block of width 512, 2 x 128 tokens", block(512), (2, 128, 512), 21),
+        Case("Block of width 512, 2 x 512 tokens", block(512), (2, 512, 512), 7),
+        Case("Block of width 1024, 1 x 256 tokens", block(1024), (1, 256, 1024), 7),
+        Case("Four `Linear(16, 16)` + ReLU, 4 rows", tiny, (4, 16), 501),
     ]
 
 
@@ -78,31 +76,39 @@ def time_halves(case: Case, method: Method) -> tuple[float, float]:
     return middle - start, time.perf_counter() - middle
 
 
-def report_time(case: Case, seconds: float) -> None:
+def report_time(case: Case, turns: int) -> None:
     """The methods take turns, so that a change in the machine's speed meets them all."""
-    rounds: list[dict[str, tuple[float, float]]] = []
-    deadline = time.monotonic() + seconds
-    while len(rounds) < 6 or time.monotonic() < deadline:
-        rounds.append({name: time_halves(case, method) for name, method in METHODS.items()})
+    rounds = [
+        {name: time_halves(case, method) for name, method in METHODS.items()}
+        for _ in range(1 + turns)
+    ]
     del rounds[0]  # It allocates the gradients.
-    for name in METHODS:
-        first, second = (statistics.median(r[name][half] for r in rounds) for half in (0, 1))
-        ratio = statistics.median(sum(r[name]) / sum(r["whole"]) for r in rounds)
-        print(f"{case.name:28} {name:8} {first * 1e3:9.3f} {second * 1e3:9.3f} {ratio:9.2f}")
+    parts = ("whole", 0), ("ppc", 0), ("ppc", 1)
+    times = (statistics.median(r[name][half] for r in rounds) * 1e3 for name, half in parts)
+    ratios = (
+        statistics.median(sum(r[name]) / sum(r["whole"]) for r in rounds)
+        for name in ("ppc", "PyTorch")
+    )
+    cells = [*(f"{each:.3g} ms" for each in times), *(f"{each:.2f}" for each in ratios)]
+    print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
+
+
+def mebibytes(case: Case, method: Method) -> list[str]:
+    """After the forward, between the halves, and at the peak of the first half."""
+    base, _ = ops.memory()
+    x, y, gradient = case.forward()
+    after_forward, _ = ops.memory()
+    second_half = method(case.module, x, y, gradient)
+    del x, y, gradient
+    between, peak = ops.memory()
+    second_half()
+    return [f"{(size - base) / MIB:.1f}" for size in (after_forward, between, peak)]
 
 
 def report_memory(case: Case) -> None:
-    for name, method in METHODS.items():
-        base, _ = ops.memory()
-        x, y, gradient = case.forward()
-        after_forward, _ = ops.memory()
-        second_half = method(case.module, x, y, gradient)
-        del x, y, gradient
-        between, peak = ops.memory()
-        second_half()
-        del second_half
-        figures = (f"{(size - base) / MIB:9.2f}" for size in (after_forward, peak, between))
-        print(f"{case.name:28} {name:8}", *figures)
+    unsplit, ours, theirs = (mebibytes(case, method) for method in METHODS.values())
+    halves = " | ".join(f"{ours[i]} ({theirs[i]})" for i in (1, 2))
+    print(f"| {case.name} | {ours[0]} | {halves} | {unsplit[2]} |")
 
 
 def keep_freed_memory() -> None:
@@ -114,9 +120,10 @@ def keep_freed_memory() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--build", type=Path, default=Path(__file__).parents[3] / "build")
-    parser.add_argument("--seconds", type=float, default=8, help="time to spend on each case")
+    parser = argparse.ArgumentParser(description=__doc__)
+    build = os.environ.get("PPC_BUILD_DIR", Path(__file__).parents[3] / "build")
+    parser.add_argument("--build", type=Path, default=build)
+    parser.add_argument("--turns", type=int, choices=range(1, 10_000), metavar="N")
     arguments = parser.parse_args()
     bridge = arguments.build / "lib" / "libppc_split_bridge.so"
     if not bridge.exists():
@@ -126,10 +133,17 @@ def main() -> None:
     keep_freed_memory()
 
     all_cases = cases()
-    print(f"{'Time, ms':37} {'first':>9} {'second':>9} {'/ whole':>9}")
+    print(
+        "| Case | Whole pass | First half | Second half | Both over whole | PyTorch's over whole |"
+    )
+    print("|---" * 6 + "|")
     for case in all_cases:
-        report_time(case, arguments.seconds)
-    print(f"\n{'Memory beyond the weights, MiB':37} {'forward':>9} {'peak':>9} {'between':>9}")
+        report_time(case, arguments.turns or case.turns)
+    print(
+        "\n| Case, in MiB | After forward | Between the halves (PyTorch) "
+        "| Peak of the first half (PyTorch) | Peak of a whole pass |"
+    )
+    print("|---" * 5 + "|")
     for case in all_cases[:-1]:
         report_memory(case)
 
