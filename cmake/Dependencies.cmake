@@ -7,7 +7,6 @@ if(NOT Protobuf_FOUND)
 endif()
 
 find_package(fmt 9 REQUIRED)
-set(ppc_fmt fmt::fmt)
 find_package(Iconv REQUIRED)  # It is part of the C library.
 
 # Debian's Z3 has no package file either.

@@ -1,5 +1,4 @@
-# The build for the self-contained wheel, which takes nothing from the system but the C library.
-# Z3 is called through its C interface, so it can use the system's C++ runtime beside ours.
-add_link_options(-static-libstdc++ -static-libgcc)
-set(ppc_fmt fmt::fmt-header-only)
+# The build for the self-contained wheel. Our code needs a newer C++ runtime than an old system
+# has, so it gets its own, which it keeps to itself. Z3 and fmt are content with the system's.
+add_link_options(-static-libstdc++ LINKER:--exclude-libs,ALL)
 install(DIRECTORY ${PPC_LICENCES}/ DESTINATION ${SKBUILD_METADATA_DIR}/licenses)

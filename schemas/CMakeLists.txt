@@ -49,7 +49,7 @@ ppc_library(schemas
 )
 add_dependencies(ppc_schemas ppc_generated)
 target_include_directories(ppc_schemas SYSTEM PUBLIC $<BUILD_INTERFACE:${generated_dir}>)
-target_link_libraries(ppc_schemas PUBLIC protobuf::libprotobuf ${ppc_fmt}
+target_link_libraries(ppc_schemas PUBLIC protobuf::libprotobuf fmt::fmt
                                   PRIVATE Iconv::Iconv $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 install(FILES ${generated_headers} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/ppc/v1)
 install(DIRECTORY proto/ DESTINATION ${CMAKE_INSTALL_DATADIR}/ppc/proto)

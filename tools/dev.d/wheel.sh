@@ -57,7 +57,7 @@ install_wheel_environment() {
   touch "$prefix/.complete"
 }
 
-# Leaves it in dist/.
+# Leaves it in the given folder.
 make_wheel() {
   [ "$(uname -m)" = x86_64 ] || fail "the wheel is for x86-64; on $(uname -m), use 'pip install .' (docs/install.md)"
   prefix=$cache/wheel-$(digest "$root/tools/dev.d/wheel.yml")
@@ -72,11 +72,11 @@ make_wheel() {
     settings+=("--config-settings=cmake.define.$name")
   done
   rm -rf "$build/unrepaired"
-  say "building the wheel"
+  say "building the wheel (about 15 minutes of one core, the first time)"
   CMAKE_BUILD_PARALLEL_LEVEL=${PPC_JOBS:-$(nproc)} python -m pip wheel --no-deps --no-build-isolation \
     --wheel-dir "$build/unrepaired" "${settings[@]}" "-Cbuild-dir=$build" -Cwheel.py-api=py3 "$root"
-  # It copies Z3 in, and refuses a wheel that needs anything which such a system may lack.
+  # It copies Z3 and fmt in, and refuses a wheel that needs anything which such a system may lack.
   quietly "make the wheel self-contained" \
-    auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir "$root/dist" "$build"/unrepaired/*.whl
-  say "wrote $(ls -t "$root"/dist/*-manylinux_2_28_x86_64.whl | head -n 1)"
+    auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir "$1" "$build"/unrepaired/*.whl
+  say "wrote $(ls -t "$1"/*-manylinux_2_28_x86_64.whl | head -n 1)"
 }
