@@ -2,7 +2,7 @@
 
 Each benchmark is a script that prints Markdown tables. It runs several times, each time in new
 processes, and a number that differs between the runs becomes a range. With no NAME, all but
-dry-run-512 run, which takes about 17 minutes on two idle cores.
+dry-run-512 run, which takes up to 18 minutes on two idle cores.
 """
 
 import argparse
@@ -29,7 +29,9 @@ _DRY_RUN = "dry_run/dry_run_benchmark.py"
 _TINY_JOB = "--tensor 1 --pipeline 2 --data 1 --microbatches 2 --layers 2 --length 256"
 BENCHMARKS = {
     "transformer": Benchmark("python/transformer_benchmark.py", 3, "--quick"),
-    "around-blocks": Benchmark("python/transformer_benchmark.py --around-blocks", 1, "--quick"),
+    "around-blocks": Benchmark(
+        "python/transformer_benchmark.py --around-blocks --turns 3", 1, "--quick"
+    ),
     "large": Benchmark("executor/benchmark.py large", 3, "--turns 1 --schedules ONE_F_ONE_B"),
     "small": Benchmark("executor/benchmark.py small", 3, "--turns 1"),
     "python": Benchmark("python/python_benchmark.py", 2, "--quick"),
@@ -39,10 +41,10 @@ BENCHMARKS = {
     "split-backward": Benchmark("split_backward/split_backward_benchmark.py", 1, "--turns 1"),
     "planning": Benchmark("python/planning_benchmark.py", 1, "llama-3-70b"),
     "compiler": Benchmark("compiler/compiler_benchmark.py speed", 1),
-    "torch-schedule": Benchmark("compiler/compiler_benchmark.py peer", 2, "--microbatches 64"),
+    "torch-schedule": Benchmark("compiler/compiler_benchmark.py peer", 1, "--microbatches 64"),
     "search": Benchmark("compiler/compiler_benchmark.py zero-bubble auto", 1),
     "tune": Benchmark("compiler/compiler_benchmark.py tune", 1),
-    "dry-run": Benchmark(_DRY_RUN, 1, _TINY_JOB),
+    "dry-run": Benchmark(f"{_DRY_RUN} --microbatches 4", 1, _TINY_JOB),
     "dry-run-512": Benchmark(f"{_DRY_RUN} --pipeline 8 --data 8 --microbatches 2", 1, _TINY_JOB),
 }
 

@@ -26,7 +26,7 @@ SCHEDULES = {
     "ZB_V": ("ZB-V", 4),
 }
 # Blocks, width, rows, the steps in a turn, and the turns.
-MODELS = {"small": (4, 16, 4, 3, 8), "large": (8, 512, 256, 1, 3)}
+MODELS = {"small": (4, 16, 4, 3, 8), "large": (8, 512, 256, 1, 4)}
 MAX_HEAP_GROWTH = 16 * 1024
 # These fill slowly, which would look like a leak: c10d's record of its last collectives, and the
 # freed blocks that malloc keeps for each thread.
@@ -95,7 +95,7 @@ def speed(peer: TorchRanks, model: str, arguments: argparse.Namespace) -> None:
         case = Case(schedule, (blocks // stages,) * stages, width, rows, steps)
         # PyTorch is in the middle, so that each route's turn is next to its turn.
         with ppc_ranks(case, "--gloo-only") as gloo, ppc_ranks(case) as shared:
-            sides = [gloo, partial(peer.turn, case), shared]
+            sides: list[Turn] = [gloo, partial(peer.turn, case), shared]
             by_gloo, theirs, by_memory = take_turns(sides, arguments.turns or turns)
         medians = map(statistics.median, (theirs, by_gloo, by_memory))
         ratios = (

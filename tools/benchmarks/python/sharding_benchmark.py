@@ -161,7 +161,7 @@ def with_tensor(schedule: str, mesh: Any) -> list[Measured]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, choices=range(1, 1000), default=4, metavar="N")
+    parser.add_argument("--turns", type=int, choices=range(1, 1000), default=3, metavar="N")
     parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=SCHEDULES)
     arguments = parser.parse_args()
     join(4)
