@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <set>
 
+#include "transport/totals.h"
+
 namespace ppc::runtime {
 namespace {
 
@@ -83,7 +85,7 @@ Groups::Groups(const VerifiedPlan& verified, int rank, Watchdog& watchdog, Timel
     entry->spec.peers = MessagePeers(plan, job.sizes.PositionOf(rank).pp_rank);
     pipeline_ = listed_[index];
   }
-  RankGroup* totals = add("totals", job.sizes.RanksAlong(kAllAxes, rank))->group.get();
+  RankGroup* totals = add(kTotalsName, job.sizes.RanksAlong(kAllAxes, rank))->group.get();
   for (const Planned& call : plan.collectives) {
     by_purpose_[{call.purpose(), call.index()}] = IsTotal(call) ? totals : listed_[call.group()];
     if (call.has_expert_group()) {

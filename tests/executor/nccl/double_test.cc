@@ -108,7 +108,7 @@ class Bare {
   std::shared_ptr<Log> log = std::make_shared<Log>();
   std::unique_ptr<nccl::VendorApi> api = MakeApi({.log = log});
   nccl::Stream stream = api->CreateStream();
-  nccl::Comm comm = api->CommInitRank(1, api->GetUniqueId(), 0);
+  nccl::Comm comm = api->CommInitRank(1, api->GetUniqueId(), 0, nccl::Channels::kOne);
   int word = 0;
 };
 

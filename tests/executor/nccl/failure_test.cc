@@ -59,6 +59,29 @@ TEST_CASE("an abort ends kernels that are stuck behind another communicator's") 
   });
 }
 
+TEST_CASE("an abort ends a stuck kernel before it waits for the launch that this holds up") {
+  for (const bool older_is_stuck : {false, true}) {
+    std::atomic<bool> queue_is_full = false;
+    std::atomic<bool> is_held = false;
+    const auto holds_launch = [&] { return is_held = queue_is_full.load(); };
+    std::atomic<bool> done = false;
+    Job{.first_rank = {.holds_launch = holds_launch}}.RunClean([&](Rank& rank) {
+      Communicator& older = rank.ConnectAll("older");
+      Communicator& newer = rank.ConnectAll("newer");
+      if (rank.index == 1) return AwaitCondition([&] { return done.load(); });
+      const auto stuck = (older_is_stuck ? older : newer).AllReduce(Filled(1, 0), Reduction::kSum);
+      queue_is_full = true;
+      const std::jthread watchdog([&] {
+        AwaitCondition([&] { return is_held.load(); });
+        rank.transport->Abort();
+        done = true;
+      });
+      CHECK_THROWS_WITH((void)(older_is_stuck ? newer : older).Broadcast(Filled(1, 0), 0),
+                        Contains("aborted"));
+    });
+  }
+}
+
 TEST_CASE("an asynchronous error reaches both the watchdog and a blocked wait") {
   WithFrozenPeer({}, [](Rank& rank, Communicator& all) {
     const at::Tensor buffer = Filled(4, 0);

@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "thread_ranks.h"
+#include "transport/totals.h"
 
 namespace ppc::nccl_double {
 namespace {
@@ -147,6 +148,17 @@ TEST_CASE("after Connect, a collective of any size finds its buffers") {
       CHECK(whole.equal(Filled(3 * count, 9)));
     }
     CHECK(rank.log->algorithms_connected == connected);
+  });
+}
+
+TEST_CASE("the communicator for totals has one channel, and connects nothing for large sizes") {
+  Job{.warm_up_bytes = 1 << 18}.RunClean([](Rank& rank) {
+    Communicator& totals = rank.ConnectAll(kTotalsName);
+    totals.AllReduce(Filled(64, 1, at::kDouble), Reduction::kSum)->Wait();
+    CHECK(rank.log->algorithms_connected == 3 * 2 + 1);
+    CHECK(rank.log->comms_with_one_channel == 1);
+    rank.ConnectAll();
+    CHECK(rank.log->comms_with_one_channel == 1);
   });
 }
 

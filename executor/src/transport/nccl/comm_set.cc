@@ -32,9 +32,9 @@ UniqueId CommSet::NewId() {
   return api_.GetUniqueId();
 }
 
-Comm CommSet::Open(std::string name, int size, const UniqueId& id, int rank) {
+Comm CommSet::Open(std::string name, int size, const UniqueId& id, int rank, Channels channels) {
   auto lock = EnterNccl();
-  Comm comm = api_.CommInitRank(size, id, rank);
+  Comm comm = last_called_ = api_.CommInitRank(size, id, rank, channels);
   entries_.push_back({std::move(name), comm});
   lock.unlock();
   AwaitReady(comm);
@@ -44,6 +44,7 @@ Comm CommSet::Open(std::string name, int size, const UniqueId& id, int rank) {
 void CommSet::Launch(Comm comm, c10::function_ref<void()> calls) {
   {
     const auto lock = EnterNccl();
+    last_called_ = comm;
     api_.GroupStart();
     try {
       calls();
@@ -109,6 +110,11 @@ void CommSet::Abort() noexcept {
   aborted_ = true;
   const std::scoped_lock lock(mutex_);
   if (entries_.empty()) return;
+  // An abort first joins the thread on which NCCL makes the communicator's last call. The driver
+  // can hold that thread until another communicator's kernel ends, so those are told to stop
+  // before.
+  std::ranges::stable_partition(entries_,
+                                [&](const Entry& entry) { return entry.comm != last_called_; });
   // One by one, an abort would wait for kernels that are stuck behind another communicator's.
   try {
     api_.GroupStart();

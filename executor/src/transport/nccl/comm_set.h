@@ -33,7 +33,7 @@ class CommSet {
 
   UniqueId NewId();
   // Waits for the other members. `name` is for messages.
-  Comm Open(std::string name, int size, const UniqueId& id, int rank);
+  Comm Open(std::string name, int size, const UniqueId& id, int rank, Channels channels);
 
   // Makes the calls as one group, and returns once that is on its stream.
   void Launch(Comm comm, c10::function_ref<void()> calls);
@@ -69,6 +69,7 @@ class CommSet {
   VendorApi& api_;
   std::mutex mutex_;
   std::vector<Entry> entries_;
+  Comm last_called_ = nullptr;
   std::atomic<bool> aborted_ = false;
   std::optional<std::chrono::steady_clock::time_point> deadline_;
 };

@@ -16,8 +16,9 @@ namespace ppc {
 namespace nccl {
 namespace {
 
-// The first release that can abort several communicators in one group.
-constexpr int kOldestVersion = NCCL_VERSION(2, 22, 0);
+// The release that PyTorch 2.11 brings. The calls below all exist in 2.22, but that keeps a
+// non-blocking call's state in one place for each thread, which a second communicator overwrites.
+constexpr int kOldestVersion = NCCL_VERSION(2, 28, 0);
 
 // Several times a gradient bucket, and large enough that NCCL chooses by bandwidth.
 constexpr int64_t kWarmUpBytes = int64_t{128} << 20;
@@ -126,11 +127,8 @@ class CudaApi final : public VendorApi {
 
   // NCCL reads the variable once in a process, so it must have been set before any other use.
   bool OrdersLaunches() override {
-    constexpr int kFirstThatOrders = 22600;
-    int version = 0;
-    Check(ncclGetVersion(&version), "ncclGetVersion");
     const char* implicit = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
-    return version >= kFirstThatOrders && implicit != nullptr && std::string_view(implicit) == "1";
+    return implicit != nullptr && std::string_view(implicit) == "1";
   }
 
   UniqueId GetUniqueId() override {
@@ -140,7 +138,7 @@ class CudaApi final : public VendorApi {
     return {std::begin(id.internal), std::end(id.internal)};
   }
 
-  Comm CommInitRank(int size, const UniqueId& id, int rank) override {
+  Comm CommInitRank(int size, const UniqueId& id, int rank, Channels channels) override {
     ncclUniqueId native_id;
     if (id.size() != sizeof(native_id.internal)) {
       throw std::runtime_error("the store holds no NCCL id; do all ranks use the same transport?");
@@ -148,6 +146,7 @@ class CudaApi final : public VendorApi {
     std::memcpy(native_id.internal, id.data(), id.size());
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
+    if (channels == Channels::kOne) config.maxCTAs = 1;
     const c10::DeviceGuard guard(device_);
     // LibTorch's guard may put off the switch to a device that has no context yet.
     Check(cudaSetDevice(device_.index()), "cudaSetDevice");
@@ -241,7 +240,7 @@ void RequireAbortableNccl() {
   int version = 0;
   Check(ncclGetVersion(&version), "ncclGetVersion");
   if (version < kOldestVersion) {
-    throw std::runtime_error(fmt::format("NCCL {}.{} is too old; load 2.22 or newer",
+    throw std::runtime_error(fmt::format("NCCL {}.{} is too old; load 2.28 or newer",
                                          version / 10000, version / 100 % 100));
   }
   const char* blocking = std::getenv("NCCL_COMM_BLOCKING");

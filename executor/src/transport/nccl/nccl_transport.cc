@@ -15,6 +15,7 @@
 
 #include "transport/nccl/comm_stream.h"
 #include "transport/nccl/nccl_communicator.h"
+#include "transport/totals.h"
 
 namespace ppc {
 namespace nccl {
@@ -23,6 +24,7 @@ namespace {
 // Every rank of a large job asks the one store.
 constexpr std::chrono::milliseconds kStorePollInterval{5};
 constexpr std::chrono::milliseconds kHealthInterval{20};
+constexpr int64_t kTotalsWarmUpBytes = 16 << 10;
 
 std::string ArrivalKey(const CommunicatorSpec& spec, int rank) {
   return fmt::format("{}/arrived/{}", spec.name, rank);
@@ -108,8 +110,11 @@ class NcclTransport final : public Transport {
   void Join(const CommunicatorSpec& spec, int rank) {
     context_.store->set(ArrivalKey(spec, context_.rank), std::vector<uint8_t>{1});
     const int size = static_cast<int>(spec.ranks.size());
-    Comm comm = stream_->comms().Open(spec.name, size, ShareId(spec, rank), rank);
-    communicators_.emplace_back(*stream_, comm, spec, rank, context_.device).Warm(warm_up_bytes_);
+    const bool is_small = IsForTotals(spec);
+    Comm comm = stream_->comms().Open(spec.name, size, ShareId(spec, rank), rank,
+                                      is_small ? Channels::kOne : Channels::kAsNcclChooses);
+    communicators_.emplace_back(*stream_, comm, spec, rank, context_.device)
+        .Warm(is_small ? std::min(warm_up_bytes_, kTotalsWarmUpBytes) : warm_up_bytes_);
   }
 
   UniqueId ShareId(const CommunicatorSpec& spec, int rank) {

@@ -26,6 +26,9 @@ struct Elements {
   c10::ScalarType type = c10::ScalarType::Byte;
 };
 
+// Each of a communicator's channels takes a block of threads, and megabytes for each connection.
+enum class Channels { kOne, kAsNcclChooses };
+
 class VendorApi {
  public:
   virtual ~VendorApi() = default;
@@ -48,12 +51,13 @@ class VendorApi {
   // Whether the kernels of all communicators start in the order of their calls, whatever their
   // streams.
   virtual bool OrdersLaunches() = 0;
-  virtual Comm CommInitRank(int size, const UniqueId& id, int rank) = 0;
+  virtual Comm CommInitRank(int size, const UniqueId& id, int rank, Channels channels) = 0;
   // Throws the communicator's asynchronous error, if it has one.
   virtual bool CommIsReady(Comm comm) = 0;
   virtual void CommFinalize(Comm comm) = 0;
   virtual void CommDestroy(Comm comm) noexcept = 0;
-  // Ends the communicator's kernels, waits for them, and frees it. In a group, GroupEnd waits.
+  // Ends the communicator's kernels, waits for them, and frees it. In a group, GroupEnd waits for
+  // the kernels, but this still waits for the communicator's call that is in progress.
   virtual void CommAbort(Comm comm) noexcept = 0;
 
   virtual void GroupStart() = 0;

@@ -27,6 +27,7 @@ class Log {
   std::atomic<int> events_created = 0;
   std::atomic<int> channels_connected = 0;
   std::atomic<int> algorithms_connected = 0;  // each would allocate buffers on the device
+  std::atomic<int> comms_with_one_channel = 0;
   std::atomic<int> comms_aborted = 0;
   std::atomic<int> live_handles = 0;  // streams, events and communicators
 

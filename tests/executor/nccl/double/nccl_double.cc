@@ -125,9 +125,12 @@ class DoubleApi final : public nccl::VendorApi {
     return options_.launch_order != LaunchOrder::kNone || options_.claims_order;
   }
 
-  Comm CommInitRank(int size, const nccl::UniqueId& id, int rank) override {
+  Comm CommInitRank(int size, const nccl::UniqueId& id, int rank,
+                    nccl::Channels channels) override {
     const auto inside = Enter();
-    return New<nccl::CommHandle>(std::string(id.begin(), id.end()), size, rank);
+    if (channels == nccl::Channels::kOne) ++log_->comms_with_one_channel;
+    return *unaborted_.insert(New<nccl::CommHandle>(std::string(id.begin(), id.end()), size, rank))
+                .first;
   }
 
   bool CommIsReady(Comm comm) override {
@@ -155,6 +158,11 @@ class DoubleApi final : public nccl::VendorApi {
   void CommAbort(Comm comm) noexcept override {
     const auto inside = Enter();
     ++log_->comms_aborted;
+    unaborted_.erase(comm);
+    const auto has_kernel = [&](Comm other) { return !device_->Reached(other->last_kernel); };
+    if (comm->unlaunched && std::ranges::any_of(unaborted_, has_kernel)) {
+      log_->Fault("ncclCommAbort waits for a launch, which may wait for a kernel not yet aborted");
+    }
     comm->links.Abort();
     if (group_depth_ == 0) return Reclaim(comm);
     aborted_in_group_.push_back(comm);
@@ -273,6 +281,7 @@ class DoubleApi final : public nccl::VendorApi {
   bool TryFinishCall(nccl::CommHandle& comm) {
     if (comm.finalized) return device_->Reached(comm.last_kernel);
     if (!comm.unlaunched) return comm.links.TryConnect();
+    if (options_.holds_launch && options_.holds_launch()) return false;
     // The first use of a channel waits for the peer's host.
     const auto is_connected = [&](const Operation& operation) {
       return !operation.is_message() || comm.links.IsGreeted(operation.peer, operation.lane());
@@ -287,6 +296,7 @@ class DoubleApi final : public nccl::VendorApi {
 
   void Reclaim(Comm comm) {
     device_->HostWait(comm->last_kernel);
+    unaborted_.erase(comm);
     Delete(comm);
   }
 
@@ -300,6 +310,7 @@ class DoubleApi final : public nccl::VendorApi {
   Comm group_comm_ = nullptr;
   Group group_;
   std::vector<Comm> aborted_in_group_;
+  std::set<Comm> unaborted_;
 };
 
 }  // namespace

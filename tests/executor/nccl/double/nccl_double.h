@@ -19,6 +19,8 @@ struct Options {
   std::function<bool(int)> drops_wait;
   // Runs at the start of each EventQuery, to stand for a driver that blocks or fails.
   std::function<void()> on_query;
+  // Keeps a call in progress, as a driver does whose queue of launches is full.
+  std::function<bool()> holds_launch;
   LaunchOrder launch_order = LaunchOrder::kOverlapped;
   bool claims_order = false;  // even with LaunchOrder::kNone, to show that the order is needed
 };
