@@ -1,6 +1,7 @@
 #include "gradients/gradients.h"
 
-#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
@@ -49,11 +50,22 @@ void CheckParameter(const Job& job, const Stage::LocalLayer& layer, const Parame
   }
 }
 
-at::Tensor Norm(const at::Tensor& gradient) {
-  const at::Tensor values = gradient.is_sparse() ? gradient.coalesce()._values() : gradient;
-  // Sixteen bits cannot hold the squares.
-  const auto dtype = values.element_size() < 4 ? std::optional(at::kFloat) : std::nullopt;
-  return at::linalg_vector_norm(values, 2, std::nullopt, /*keepdim=*/false, dtype).to(at::kDouble);
+// A GPU takes a whole list in a few kernels, if all its tensors have one type.
+using TensorsByType = std::map<at::ScalarType, Tensors>;
+
+void AddValues(const at::Tensor& gradient, TensorsByType& lists) {
+  lists[gradient.scalar_type()].push_back(gradient.is_sparse() ? gradient.coalesce()._values()
+                                                               : gradient);
+}
+
+at::Tensor SumOfSquares(const TensorsByType& lists, at::Device device) {
+  at::Tensor sum = at::zeros({}, at::dtype(at::kDouble).device(device));
+  for (const auto& [type, tensors] : lists) {
+    // Sixteen bits cannot hold the squares.
+    const auto dtype = at::elementSize(type) < 4 ? std::optional(at::kFloat) : std::nullopt;
+    sum.add_(at::stack(at::_foreach_norm(tensors, 2, dtype)).to(at::kDouble).square().sum());
+  }
+  return sum;
 }
 
 // The group that holds the other shards; null if there is none.
@@ -226,11 +238,11 @@ void Gradients::KeepOnly(const TensorSet& reached) {
 }
 
 bool Gradients::HasNan() const {
-  Tensors norms{at::zeros({}, at::dtype(at::kDouble).device(device_))};
+  TensorsByType sums;
   for (const Entry& entry : entries_) {
-    if (entry.accumulator->used()) norms.push_back(Norm(entry.accumulator->sum()));
+    if (entry.accumulator->used()) AddValues(entry.accumulator->sum(), sums);
   }
-  return at::stack(norms).isnan().any().item<bool>();
+  return SumOfSquares(sums, device_).isnan().item<bool>();
 }
 
 // All copies of a parameter get one stream, so that a hook which adds noise keeps them equal.
@@ -258,23 +270,25 @@ void Gradients::EndStep() {
 
 at::Tensor Gradients::NormTerms() const {
   const at::NoGradGuard no_grad;
-  const at::Tensor zero = at::zeros({}, at::dtype(at::kDouble).device(device_));
-  Tensors all{zero};
-  Tensors counted{zero};
+  TensorsByType counted;
+  TensorsByType others;
   for (const Entry& entry : entries_) {
-    if (!entry.updated().grad().defined()) continue;
-    all.push_back(Norm(entry.updated().grad()));
-    if (entry.counts_in_norm) counted.push_back(all.back());
+    const at::Tensor gradient = entry.updated().grad();
+    if (gradient.defined()) AddValues(gradient, entry.counts_in_norm ? counted : others);
   }
-  const at::Tensor overflow = at::stack(all).isfinite().all().logical_not();
-  return at::stack({at::stack(counted).square().sum(), overflow.to(at::kDouble)});
+  const at::Tensor squares = SumOfSquares(counted, device_);
+  const at::Tensor overflow = SumOfSquares(others, device_).add_(squares).isfinite().logical_not();
+  return at::stack({squares, overflow.to(at::kDouble)});
 }
 
 void Gradients::Scale(double factor) {
   const at::NoGradGuard no_grad;
+  TensorsByType lists;
   for (const Entry& entry : entries_) {
-    if (entry.updated().grad().defined()) entry.updated().grad().mul_(factor);
+    const at::Tensor gradient = entry.updated().grad();
+    if (gradient.defined()) lists[gradient.scalar_type()].push_back(gradient);
   }
+  for (const auto& [type, gradients] : lists) at::_foreach_mul_(gradients, factor);
 }
 
 }  // namespace ppc::runtime
