@@ -1,21 +1,29 @@
-"""These tests use a GPU, as a script does that names no device. Without one they are skipped.
+"""These tests take the device that a script would: a GPU with NCCL, or else the CPU with Gloo."""
 
-PPC_GPU_TESTS_ON_CPU=1 runs them on CPU tensors, to try the tests themselves.
-"""
-
+import json
 import os
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 
 
-@pytest.fixture(autouse=True, scope="session")
-def needs_a_gpu():
-    if torch.cuda.device_count() == 0 and "PPC_GPU_TESTS_ON_CPU" not in os.environ:
-        if os.environ.get("PPC_REQUIRE_GPU") == "1":
-            pytest.fail("PyTorch sees no GPU")
-        pytest.skip("needs a GPU")
+def pytest_sessionstart():
+    if os.environ.get("PPC_REQUIRE_GPU") == "1":
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.exit("error: PyTorch cannot use a GPU", returncode=1)
+
+
+@pytest.fixture
+def figure():
+    """Adds to the line that `tools/dev test-gpu` prints. The template has at most one field."""
+
+    def add(template, *numbers):
+        with open(os.environ.get("PPC_FIGURES", os.devnull), "a") as file:
+            print(json.dumps([template, *numbers]), file=file)
+
+    return add

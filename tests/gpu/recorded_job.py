@@ -1,7 +1,11 @@
-"""Two ranks that train with DDP and swap 64 MiB. With `hang`, both send before they receive."""
+"""Two ranks of plain PyTorch, which train with DDP and swap 64 MiB.
+
+With `hang FOLDER`, both send before they receive, and first leave a file in the folder.
+"""
 
 import os
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -15,13 +19,14 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(5, 3))
 model(torch.ones(2, 5)).sum().backward()
 
 peer = 1 - dist.get_rank()
-mine, theirs = torch.ones(2, 2**24)
+mine, theirs = torch.full((2**24,), float(dist.get_rank())), torch.empty(2**24)
 if sys.argv[1] == "hang":
+    Path(sys.argv[2], f"sends-{dist.get_rank()}").touch()
     dist.send(mine, peer)
     dist.recv(theirs, peer)
 else:
     swap = [dist.P2POp(dist.isend, mine, peer), dist.P2POp(dist.irecv, theirs, peer)]
     for work in dist.batch_isend_irecv(swap):
         work.wait()
-theirs.sum().item()
+assert theirs.eq(peer).all()
 dist.destroy_process_group()

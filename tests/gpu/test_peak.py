@@ -1,4 +1,7 @@
-"""The proved peak against torch.cuda.max_memory_allocated."""
+"""The proved peak against torch.cuda.max_memory_allocated.
+
+Without a GPU the jobs are smaller, and the measure is the CPU allocator's record.
+"""
 
 import functools
 import gc
@@ -7,72 +10,93 @@ import ppc
 import pytest
 import torch
 import transformers
-from measuring import captured, cnn, gpt, mlp, next_token
+from measuring import captured, cnn, gpt, mlp, next_token, record, rise
 from ranks import run
 
 BF16 = torch.bfloat16
+HAS_GPU = torch.cuda.device_count() > 0
+SCALE = 8 if HAS_GPU else 1
 
 
 def llama(dtype=torch.float32):
     config = transformers.LlamaConfig(
         num_hidden_layers=4,
-        hidden_size=1024,
-        intermediate_size=2816,
-        num_attention_heads=16,
-        num_key_value_heads=4,
-        vocab_size=8000,
+        hidden_size=128 * SCALE,
+        intermediate_size=352 * SCALE,
+        num_attention_heads=2 * SCALE,
+        num_key_value_heads=SCALE,
+        vocab_size=1000 * SCALE,
     )
     whole = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    return ppc.split(whole), next_token, *torch.randint(8000, (2, 8, 1024))
+    return ppc.split(whole), next_token, *torch.randint(1000, (2, 8, 16 * SCALE**2))
 
 
+dropping_gpt = functools.partial(gpt, 16, 1000 * SCALE, 64 * SCALE, 64 * SCALE, 4, 0.1)
 JOBS = {
-    "GPT": (functools.partial(gpt, 16, 8000, 512, 512, 4, 0.1), None),
-    "GPT with autocast": (functools.partial(gpt, 16, 8000, 512, 512, 4, 0.1, True), BF16),
     "Llama": (llama, None),
     "Llama with autocast": (llama, BF16),
     "Llama in bfloat16": (functools.partial(llama, BF16), None),
-    "MLP": (functools.partial(mlp, 16384, 2048), None),
-    "CNN": (functools.partial(cnn, 128, 64, 64), None),
+    "GPT": (dropping_gpt, None),
+    "GPT with autocast": (functools.partial(dropping_gpt, True), BF16),
+    "MLP": (functools.partial(mlp, 256 * SCALE**2, 256 * SCALE), None),
+    "CNN": (functools.partial(cnn, 16 * SCALE, 64, 8 * SCALE), None),
 }
 
 
-def measure(model, job, **settings):
-    """The proved peak and the measured one, beyond what the libraries hold throughout."""
-    layers, loss_fn, x, y = job
-    plan = ppc.compile(model, micro=len(x) // 4, accumulation=4, memory_bytes=2**40, **settings)
-    assert any(line.startswith("the peak") for line in plan.proved), plan.assumed
+def train(plan, layers, loss_fn, x, y):
+    """Returns the bytes that the CPU held for this rank from the start: weights, and data."""
     with ppc.Pipeline(plan, layers, loss_fn) as pipe:
         optimizer = torch.optim.AdamW(pipe.parameters(), fused=True)
-        torch.cuda.reset_peak_memory_stats()
+        if HAS_GPU:  # The warm-up of NCCL is over.
+            torch.cuda.reset_peak_memory_stats()
         for _ in range(2):
             pipe.train_step(x, y)
             optimizer.step()
             optimizer.zero_grad()
         pipe.eval_step(x, y)
-        proved = plan.simulate().peak_bytes[pipe.pipeline_rank]
-    peak = torch.cuda.max_memory_allocated()
-    del job, layers, pipe, optimizer
+        ends = zip((x, y), (plan.stages[0], plan.stages[-1]), strict=True)
+        data = [end for end, stage in ends if stage.rank == pipe.pipeline_rank]
+        return sum(each.nbytes for each in (*pipe.parameters(), *pipe.buffers(), *data))
+
+
+def peak_on_gpu(plan, make):
+    train(plan, *make())
     gc.collect()
-    return proved, peak
+    workspaces = torch.cuda.memory_allocated()  # cuBLAS keeps one for each thread.
+    return torch.cuda.max_memory_allocated() - workspaces
+
+
+def peak_on_cpu(plan, make):
+    # What was allocated before the recording must not be freed in it.
+    gc.collect()
+    job = make()
+    originals = [each.detach() for layer in job[0] for each in layer.state_dict().values()]
+    with record() as recording:
+        held = train(plan, *job)
+    del originals
+    return held + rise(recording)
 
 
 def ratios(rank, name, world):
     make, autocast = JOBS[name]
     torch.manual_seed(0)
-    model, found = captured(make(), autocast=autocast), {}
+    job, found = make(), {}
+    model = captured(job, autocast=autocast)
+    sizes = {"pipeline": world, "micro": len(job[2]) // 4, "accumulation": 4, "memory_bytes": 2**40}
     for settings in ({}, {"schedule": "zb_v"}, {"recompute": True}):
-        proved, peak = measure(model, make(), pipeline=world, **settings)
-        gc.collect()
-        workspaces = torch.cuda.memory_allocated()  # cuBLAS keeps one for each thread.
-        found[f"{settings} on rank {rank}"] = (peak - workspaces) / proved
+        plan = ppc.compile(model, **sizes, **settings)
+        assert any(line.startswith("the peak") for line in plan.proved), plan.assumed
+        peak = (peak_on_gpu if HAS_GPU else peak_on_cpu)(plan, make)
+        found[f"{settings} on rank {rank}"] = peak / plan.simulate().peak_bytes[rank]
     return found
 
 
-@pytest.mark.skipif(torch.cuda.device_count() == 0, reason="reads CUDA's allocator")
 @pytest.mark.parametrize(
     ("name", "world"), [*((name, 1) for name in JOBS), ("Llama with autocast", 2)]
 )
-def test_the_measured_peak_is_below_the_proved_one(name, world):
+def test_the_measured_peak_is_below_the_proved_one(name, world, figure):
     found = {key: ratio for each in run(world, ratios, name, world) for key, ratio in each.items()}
-    assert all(0.7 < ratio <= 1 for ratio in found.values()), found
+    print(found)
+    measure = "max_memory_allocated" if HAS_GPU else "the CPU allocator's peak (not CUDA's)"
+    figure(measure + " is {:.3f} of the proved peak", *found.values())
+    assert all(0.7 < ratio <= 1 for ratio in found.values()), f"{name}: {found}"

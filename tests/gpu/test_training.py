@@ -26,21 +26,23 @@ def follows_one_process(rank, family, schedule, replicas):
         norm = nn.utils.clip_grad_norm_(reference.parameters(), 0.01)
         torch.testing.assert_close(pipe.clip_grad_norm_(0.01), norm.cpu())
         assert_same_gradients(pipe, reference)
+        return gradient_error(pipe, reference)
 
 
 @pytest.mark.parametrize(
     ("family", "schedule", "replicas"),
     [("gpt2", "one_f_one_b", 2), ("gpt2", "zb_v", 1), ("llama", "interleaved", 1)],
 )
-def test_loss_gradients_evaluation_and_clipping(family, schedule, replicas):
-    run(2 * replicas, follows_one_process, family, schedule, replicas)
+def test_loss_gradients_evaluation_and_clipping(family, schedule, replicas, figure):
+    errors = run(2 * replicas, follows_one_process, family, schedule, replicas)
+    figure("gradients off by {:.0e}", max(errors))
 
 
 def in_16_bits(rank, weights, autocast):
     def llama():
         return make("llama", head_dim=64).to(weights)
 
-    model = capture(llama(), 128, autocast=autocast)
+    model, errors = capture(llama(), 128, autocast=autocast), []
     with pipeline(model, llama(), schedule="zb_v") as pipe:
         for length in (9, 128):
             reference, (x, y) = llama(), batch(length=length)
@@ -50,14 +52,17 @@ def in_16_bits(rank, weights, autocast):
             assert float(loss) == pytest.approx(
                 float(backward(reference, x, y, autocast)), rel=0.01
             )
-            assert gradient_error(pipe, reference) < 0.03
+            errors.append(gradient_error(pipe, reference))
+    return errors
 
 
 @pytest.mark.parametrize(
     ("weights", "autocast"), [(torch.float32, BF16), (torch.float32, torch.float16), (BF16, None)]
 )
-def test_grouped_query_attention_in_16_bits(weights, autocast):
-    run(2, in_16_bits, weights, autocast)
+def test_grouped_query_attention_in_16_bits(weights, autocast, figure):
+    errors = [error for each in run(2, in_16_bits, weights, autocast) for error in each]
+    figure("gradients off by {:.1%}", *errors)
+    assert all(error < 0.03 for error in errors)
 
 
 def with_dropout(rank):
@@ -92,11 +97,13 @@ def large_messages(rank):
     plan = ppc.compile(model, pipeline=2, micro=32768, accumulation=4, schedule="zb_v")
     with ppc.Pipeline(plan, layers(), F.mse_loss) as pipe:
         torch.testing.assert_close(pipe.train_step(x, y), loss.detach().cpu())
-        assert gradient_error(pipe, reference) < 1e-4
+        return gradient_error(pipe, reference)
 
 
-def test_large_messages():
-    run(2, large_messages)
+def test_large_messages(figure):
+    errors = run(2, large_messages)
+    figure("32 MiB each; gradients off by {:.0e}", max(errors))
+    assert all(error < 1e-4 for error in errors)
 
 
 def resumes(rank, folder):
@@ -118,7 +125,8 @@ def resumes(rank, folder):
         torch.testing.assert_close(
             whole["lm_head.weight"], reference.lm_head.weight.cpu(), atol=1e-4, rtol=0
         )
+    return max(abs(ours - theirs) for ours, theirs in zip(losses, expected, strict=True))
 
 
-def test_a_checkpoint_resumes_under_another_schedule(tmp_path):
-    run(2, resumes, tmp_path / "saved")
+def test_a_checkpoint_resumes_under_another_schedule(tmp_path, figure):
+    figure("resumed; losses off by {:.0e}", max(run(2, resumes, tmp_path / "saved")))

@@ -91,5 +91,19 @@ enter_gpu_environment() {
   with_install_lock unpack_bundle
   export PATH=$prefix/usr/bin:$PATH PYTHONPATH=$prefix/python${PYTHONPATH:+:$PYTHONPATH}
   cmake_arguments=("-DCMAKE_PREFIX_PATH=$prefix/usr" "-DPPC_GLOO_INCLUDE_DIR=$prefix/usr/include"
-    "-DPython3_EXECUTABLE=$interpreter" "${system_build[@]}" "$quick_build")
+    "-DPython3_EXECUTABLE=$interpreter" "${system_build[@]}")
+}
+
+# The build is optimised like any other, or the benchmark would be unfair to ppc.
+test_gpu() {
+  local checks=$root/tests/gpu/checks.py gpus=1 argument
+  for argument; do
+    case $argument in
+      --without-gpu) gpus=0 ;;
+      -h | --help) exec "$python" "$checks" --help ;;
+    esac
+  done
+  enter_gpu_environment $gpus
+  configure
+  exec "$python" "$checks" --build "$build" --cores "${PPC_JOBS:-$(nproc)}" "$@"
 }

@@ -41,6 +41,6 @@ foreach(part training defaults data sizes gradients random collectives sharding 
   set_tests_properties(gpu_${part} PROPERTIES TIMEOUT 1800 LABELS gpu SKIP_RETURN_CODE 77)
 endforeach()
 
-# What `tools/dev sanitize` and `tools/dev test-gpu` build.
+# What `tools/dev sanitize` and `tools/dev test-gpu --all` build.
 add_custom_target(ppc_transport_tests)
 add_dependencies(ppc_transport_tests executor_double_test executor_gpu_test nccl_test split_backward_test)

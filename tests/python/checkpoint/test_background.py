@@ -13,7 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import launcher, run
+from launching import launcher
+from ranks import run
 from saving import linears, pipeline, refused, train
 
 

@@ -9,8 +9,9 @@ import ppc
 import pytest
 import torch
 import torch.distributed as dist
+from launching import launcher
 from ppc._cluster.store import _family, confine_to_loopback, listening_address, meet
-from ranks import launcher, outcomes, run
+from ranks import outcomes, run
 from torch import nn
 
 
