@@ -89,6 +89,7 @@ enter_gpu_environment() {
   local interpreter
   interpreter=$(check_pytorch "$1")
   with_install_lock unpack_bundle
+  share_compiler_cache
   export PATH=$prefix/usr/bin:$PATH PYTHONPATH=$prefix/python${PYTHONPATH:+:$PYTHONPATH}
   cmake_arguments=("-DCMAKE_PREFIX_PATH=$prefix/usr" "-DPPC_GLOO_INCLUDE_DIR=$prefix/usr/include"
     "-DPython3_EXECUTABLE=$interpreter" "${system_build[@]}")
