@@ -19,6 +19,11 @@ function(ppc_carry_libraries)
   ]])
 endfunction()
 
+# Those of the carried libraries, for a wheel that is passed on.
+if(PPC_LICENCES)
+  install(DIRECTORY ${PPC_LICENCES}/ DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
+endif()
+
 if(NOT PPC_EXECUTOR)
   return()
 endif()

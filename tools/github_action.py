@@ -9,7 +9,6 @@ import re
 import shutil
 import subprocess
 import sys
-import urllib.error
 import urllib.request
 from pathlib import Path
 from typing import NoReturn
@@ -43,10 +42,9 @@ def download_release() -> bool:
     try:
         with urllib.request.urlopen(address, timeout=60) as response:
             (WHEELS / name).write_bytes(response.read())
-    except urllib.error.HTTPError as error:
-        if error.code == 404:  # as for a private repository
-            return False
-        raise
+    except OSError as error:  # as for a private repository
+        print(f"ppc is built from source, since {address} could not be downloaded: {error}")
+        return False
     return True
 
 

@@ -63,7 +63,11 @@ jobs:
         run: |
           python3 -m venv --upgrade-deps /opt/venv
           /opt/venv/bin/pip install --no-cache-dir "torch==$TORCH" numpy
-          /opt/venv/bin/pip wheel --no-deps --wheel-dir dist "-Cwheel.build-tag=0torch$TORCH" .
+          for name in libprotobuf-dev libz3-dev libfmt-dev libcli11-dev nlohmann-json3-dev; do
+            install -D -m 644 "/usr/share/doc/$name/copyright" "/opt/licences/$name/copyright"
+          done
+          /opt/venv/bin/pip wheel --no-deps --wheel-dir dist "-Cwheel.build-tag=0torch$TORCH" \
+            -Ccmake.define.PPC_LICENCES=/opt/licences .
       - name: Train without the build's libraries
         run: |
           apt-get purge --yes 'libprotobuf*' 'libz3*' 'libfmt*'
@@ -86,6 +90,8 @@ jobs:
         with:
           path: dist
           merge-multiple: true
+      - name: Require the tag to be the version, by which the action finds its wheel
+        run: ls "dist/ppc_pipeline-${GITHUB_REF_NAME#v}"-py3-*.whl
       - run: gh release create "$GITHUB_REF_NAME" dist/*.whl --repo "$GITHUB_REPOSITORY" --verify-tag --generate-notes
         env:
           GH_TOKEN: ${{ github.token }}

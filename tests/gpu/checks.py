@@ -39,11 +39,11 @@ def main_checks(build: Path, cores: int) -> list[Check]:
         pytest("zero", 4, "test_sharding.py", "zero"),
         pytest("tensor", 4, "test_sharding.py", "tensor"),
         pytest("expert", 4, "test_sharding.py", "expert"),
+        pytest("benchmark", 2, "test_commands.py", "benchmark", is_alone=True),
         pytest("16-bits", 2, "test_training.py", "16_bits"),
         pytest("checkpoint", 2, "test_training.py", "checkpoint or masks"),
         pytest("memory-others", 1, "test_peak.py", "not Llama"),
         pytest("ppc-run", 2, "test_commands.py", "rehearsed"),
-        pytest("benchmark", 2, "test_commands.py", "benchmark", is_alone=True),
     ]
 
 
@@ -86,6 +86,8 @@ def set_environment(build: Path, has_gpu: bool) -> None:
         OMP_NUM_THREADS="1",
         PYTHONUNBUFFERED="1",
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
+        # Ranks are forked, which CUDA refuses if an import has already asked it for a device.
+        PYTORCH_NVML_BASED_CUDA_CHECK="1",
     )
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     if not has_gpu:

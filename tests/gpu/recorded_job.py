@@ -21,6 +21,11 @@ model(torch.ones(2, 5)).sum().backward()
 peer = 1 - dist.get_rank()
 mine, theirs = torch.full((2**24,), float(dist.get_rank())), torch.empty(2**24)
 if sys.argv[1] == "hang":
+    # Two sends that meet before NCCL has connected the pair are an error, and no hang.
+    calls = [(dist.send, mine), (dist.recv, theirs)]
+    for call, tensor in calls if peer else reversed(calls):
+        call(tensor, peer)
+    assert theirs.eq(peer).all()
     Path(sys.argv[2], f"sends-{dist.get_rank()}").touch()
     dist.send(mine, peer)
     dist.recv(theirs, peer)

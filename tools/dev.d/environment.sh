@@ -111,7 +111,8 @@ enter_environment() {
     *) fail "PPC_ROUTE is '$route'; it must be conda or pypi" ;;
   esac
   export PATH=$build/bin:$PATH PYTHONPATH=$build/python${PYTHONPATH:+:$PYTHONPATH}
-  # So that `tools/dev run pip install .` finds the libraries too.
-  export CMAKE_ARGS=${cmake_arguments[*]}
+  # So that pip finds the libraries too. It builds for the PyTorch of the Python that runs it.
+  CMAKE_ARGS=$(printf '%s\n' "${cmake_arguments[@]}" | grep -vE '^-D(Python3_EXECUTABLE|PPC_NCCL)=' | paste -sd' ')
+  export CMAKE_ARGS
   share_compiler_cache
 }

@@ -79,14 +79,19 @@ def test_a_pattern_that_matches_nothing_fails(runner):
 class Releases(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         is_there = self.path == f"/public/ppc/releases/download/v{VERSION}/{RELEASED}"
-        self.send_response(200 if is_there else 404)
+        self.send_response(200 if is_there else 503 if "/down/" in self.path else 404)
         self.end_headers()
         self.wfile.write(b"a wheel")
 
 
 @pytest.mark.parametrize(
     ("repository", "ref", "builds"),
-    [("public", f"v{VERSION}", False), ("private", f"v{VERSION}", True), ("public", "main", True)],
+    [
+        ("public", f"v{VERSION}", False),
+        ("private", f"v{VERSION}", True),
+        ("down", f"v{VERSION}", True),
+        ("public", "main", True),
+    ],
 )
 def test_only_a_released_version_is_downloaded(runner, repository, ref, builds):
     with http.server.HTTPServer(("127.0.0.1", 0), Releases) as server:

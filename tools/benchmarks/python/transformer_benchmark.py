@@ -98,8 +98,8 @@ def require_same_results(ours: Side, theirs: Side, dtype: torch.dtype) -> None:
     require_same_gradients(ours.model, theirs.model)
 
 
-def compare(llama: Llama, schedule: str, turns: int, device: torch.device) -> list[list[float]]:
-    """The milliseconds of the steps: ppc's on each route, and then PyTorch's."""
+def compare(llama: Llama, schedule: str, turns: int, device: torch.device) -> float:
+    """Prints a row for each of ppc's routes, and returns the ratio on the first."""
     ids = llama.ids(device)
     batch, sides = {"input_ids": ids, "labels": ids}, []
     with ExitStack() as stack:
@@ -110,24 +110,20 @@ def compare(llama: Llama, schedule: str, turns: int, device: torch.device) -> li
         model = llama.model(device)
         step = peer.step_like(pipe.plan, llama.cut_by_hand(model), llama.loss_fn(model), ids, ids)
         theirs = Side(model, step)
-        times = take_turns([*sides, theirs], turns, device)
+        *own_times, their_times = take_turns([*sides, theirs], turns, device)
+    for route, own in zip(ROUTES[device.type], own_times, strict=True):
+        medians = (f"{statistics.median(each):,.0f}" for each in (own, their_times))
+        row(peer.TITLES[schedule], route, *medians, f"{ratio(their_times, own):.2f}")
     for ours in sides:
         require_same_results(ours, theirs, llama.dtype)
-    return times
+    return ratio(their_times, own_times[0])
 
 
 def report(llama: Llama, turns: int, device: torch.device) -> None:
     routes = ROUTES[device.type]
     say(f"PyTorch {torch.__version__} and ppc train {llama}.")
     heading("Schedule", "ppc sends by", "ppc, ms", "PyTorch, ms", "PyTorch's time over ppc's")
-    summary = []
-    for schedule in SCHEDULES:
-        *ours, theirs = compare(llama, schedule, turns, device)
-        ratios = [f"{ratio(theirs, own):.2f}" for own in ours]
-        for route, own, figure in zip(routes, ours, ratios, strict=True):
-            times = (f"{statistics.median(each):,.0f}" for each in (own, theirs))
-            row(peer.TITLES[schedule], route, *times, figure)
-        summary.append(f"{peer.TITLES[schedule]} {ratios[0]}")
+    summary = [f"{peer.TITLES[x]} {compare(llama, x, turns, device):.2f}" for x in SCHEDULES]
     shared = device.type == "cuda" and torch.cuda.device_count() == 1
     where = routes[0] + (" on one shared GPU" if shared else "")
     say(f"\nSame losses and gradients. PyTorch's time over ppc's, by {where}: {', '.join(summary)}")
