@@ -17,6 +17,12 @@ SCHEDULES = {
 TITLES = {"one_f_one_b": "1F1B", "interleaved": "Interleaved", "zb_v": "ZB-V"}
 
 
+class Stage(pipelining.PipelineStage):
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        """At the turn of a V, PyTorch 2.11 warms up a rank's link to itself, which Gloo lacks."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.peer != dist.get_rank()]
+
+
 def step_of(
     stages: list[Any], schedule: str, microbatches: int, loss_fn: Any, x: Any, y: Any
 ) -> Callable[[], list[torch.Tensor]]:
@@ -37,9 +43,7 @@ def step_like(
 ) -> Callable[[], list[torch.Tensor]]:
     """With the plan's stages, schedule and microbatches."""
     stages = [
-        pipelining.PipelineStage(
-            nn.Sequential(*(layers[i] for i in stage.layers)), index, len(plan.stages), x.device
-        )
+        Stage(nn.Sequential(*(layers[i] for i in stage.layers)), index, len(plan.stages), x.device)
         for index, stage in enumerate(plan.stages)
         if stage.rank == dist.get_rank()
     ]
