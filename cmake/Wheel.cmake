@@ -6,6 +6,8 @@ set(CMAKE_INSTALL_RPATH $ORIGIN/lib $ORIGIN/../lib)
 # Copies Protobuf, Z3 and fmt into the wheel. They keep their names, unlike under auditwheel, so a
 # process has one copy even where PyTorch loads the same library, as conda's does.
 function(ppc_carry_libraries)
+  # CMake reads no search path that begins with its own padding, as it would under conda's compiler.
+  set_property(TARGET ppc_core PROPERTY BUILD_RPATH $ORIGIN)
   install(CODE [[
     file(GET_RUNTIME_DEPENDENCIES
          LIBRARIES $<TARGET_FILE:ppc_core>
