@@ -30,18 +30,18 @@ _TINY_JOB = "--tensor 1 --pipeline 2 --data 1 --microbatches 2 --layers 2 --leng
 BENCHMARKS = {
     "transformer": Benchmark("python/transformer_benchmark.py", 3, "--quick"),
     "around-blocks": Benchmark(
-        "python/transformer_benchmark.py --around-blocks --turns 3", 1, "--quick"
+        "python/transformer_benchmark.py --around-blocks --turns 3", 2, "--quick"
     ),
     "large": Benchmark("executor/benchmark.py large", 3, "--turns 1 --schedules ONE_F_ONE_B"),
     "small": Benchmark("executor/benchmark.py small", 3, "--turns 1"),
     "python": Benchmark("python/python_benchmark.py", 2, "--quick"),
     "one-rank": Benchmark("python/python_benchmark.py --one-rank", 2, "--quick"),
     "buffers": Benchmark("executor/benchmark.py memory", 1),
-    "sharding": Benchmark("python/sharding_benchmark.py", 1, "--turns 1 --schedules zb_v"),
-    "split-backward": Benchmark("split_backward/split_backward_benchmark.py", 1, "--turns 1"),
-    "planning": Benchmark("python/planning_benchmark.py", 1, "llama-3-70b"),
-    "compiler": Benchmark("compiler/compiler_benchmark.py speed", 1),
-    "torch-schedule": Benchmark("compiler/compiler_benchmark.py peer", 1, "--microbatches 64"),
+    "sharding": Benchmark("python/sharding_benchmark.py", 3, "--turns 1 --schedules zb_v"),
+    "split-backward": Benchmark("split_backward/split_backward_benchmark.py", 2, "--turns 1"),
+    "planning": Benchmark("python/planning_benchmark.py", 2, "llama-3-70b"),
+    "compiler": Benchmark("compiler/compiler_benchmark.py speed", 2),
+    "torch-schedule": Benchmark("compiler/compiler_benchmark.py peer", 2, "--microbatches 64"),
     "search": Benchmark("compiler/compiler_benchmark.py zero-bubble auto", 1),
     "tune": Benchmark("compiler/compiler_benchmark.py tune", 1),
     "dry-run": Benchmark(f"{_DRY_RUN} --microbatches 4", 1, _TINY_JOB),

@@ -67,12 +67,14 @@ make_wheel() {
   with_install_lock install_wheel_environment
 
   local z3=$prefix/lib/python3.12/site-packages/z3/lib name settings=()
+  # Without the root path, CMake would prefer the Protobuf of any environment that is on the PATH.
   for name in PPC_PORTABLE=ON PPC_EXECUTOR=OFF "CMAKE_PREFIX_PATH=$prefix" "PPC_LICENCES=$prefix/licences" \
+    "CMAKE_FIND_ROOT_PATH=$prefix" CMAKE_FIND_ROOT_PATH_MODE_PACKAGE=ONLY \
     "Protobuf_LIBRARY=$prefix/lib/libprotobuf.a" "PPC_Z3_LIBRARY=$z3/libz3.so"; do
     settings+=("--config-settings=cmake.define.$name")
   done
   rm -rf "$build/unrepaired"
-  say "building the wheel (about 15 minutes of one core, the first time)"
+  say "building the wheel (about 8 minutes of one core, the first time)"
   CMAKE_BUILD_PARALLEL_LEVEL=${PPC_JOBS:-$(nproc)} python -m pip wheel --no-deps --no-build-isolation \
     --wheel-dir "$build/unrepaired" "${settings[@]}" "-Cbuild-dir=$build" -Cwheel.py-api=py3 "$root"
   # It copies Z3 and fmt in, and refuses a wheel that needs anything which such a system may lack.
