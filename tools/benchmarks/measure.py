@@ -2,7 +2,7 @@
 
 Each benchmark is a script that prints Markdown tables. It runs several times, each time in new
 processes, and a number that differs between the runs becomes a range. With no NAME, all but
-dry-run-512 run, which takes about 30 minutes on two idle cores.
+dry-run-512 run, which takes about 25 minutes on two idle cores.
 """
 
 import argparse
