@@ -24,6 +24,8 @@ set(torch_version "")
 if(PPC_EXECUTOR)
   add_subdirectory(native)
   add_dependencies(ppc_wheel ppc_python ppc-run)
+  # After the demo, people train their own scripts.
+  add_dependencies(ppc_demo ppc_wheel)
   # The module takes these from the library, since Protobuf refuses a schema that is loaded twice.
   set_property(TARGET ppc_core PROPERTY LINK_LIBRARY_OVERRIDE WHOLE_ARCHIVE,ppc_schemas,ppc_verifier)
 

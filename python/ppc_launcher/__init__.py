@@ -36,7 +36,7 @@ def executor_obstacle(installed_torch: str | None) -> tuple[str, str] | None:
     if not TORCH_VERSION:
         return (
             "this needs the executor, and the installed wheel of ppc comes without it",
-            f"install PyTorch, and build the executor for it with {build} (docs/install.md)",
+            f"build it for your PyTorch with {build} (docs/install.md)",
         )
     # PyTorch has no stable C++ interface: another version would crash, or worse, not crash.
     if installed_torch != TORCH_VERSION:

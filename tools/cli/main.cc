@@ -9,6 +9,7 @@
 #include "cli/record_command.h"
 #include "cli/tune_command.h"
 #include "common/decimal_options.h"
+#include "ppc/schemas/text.h"
 
 namespace ppc::tools {
 namespace {
@@ -282,6 +283,24 @@ void AddExplain(Subcommands& subcommands) {
       .add_option("code", *code, "Such as shape-mismatch; without one, list all codes");
 }
 
+// CLI11 reports a required option before the mistyped word that was meant for it.
+Error UsageError(const CLI::App& app, const CLI::ParseError& error) {
+  const std::vector<CLI::App*> chosen = app.get_subcommands();
+  const CLI::App& command = chosen.empty() ? app : *chosen[0];
+  std::string message = error.what();
+  std::string help = "see `ppc " + (chosen.empty() ? "" : command.get_name() + " ") + "--help`";
+  const std::vector<std::string> unknown = command.remaining();
+  if (unknown.empty() || command.get_allow_extras()) return {Code::kBadInput, message, help};
+  if (error.get_name() == "RequiredError") message = CLI::ExtrasError(unknown).what();
+  std::vector<std::string> known;
+  for (const CLI::App* each : command.get_subcommands({})) known.push_back(each->get_name());
+  for (const CLI::Option* option : command.get_options())
+    for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
+  if (const std::string closest = Closest(unknown[0], known); !closest.empty())
+    help = "did you mean `" + closest + "`? Otherwise " + help;
+  return {Code::kBadInput, message, help};
+}
+
 void Run(int argc, char** argv, Report& report) {
   if (argc > 1 && argv[1] == std::string_view("run")) HandOver("ppc-run", argc - 1, argv + 1);
   CLI::App app("Compiles, verifies and runs pipeline-parallel training schedules.", "ppc");
@@ -304,11 +323,7 @@ void Run(int argc, char** argv, Report& report) {
     app.parse(argc, argv);
     if (app.get_subcommands().empty()) throw CLI::RequiredError("A command");
   } catch (const CLI::ParseError& error) {
-    if (error.get_exit_code() != 0) {
-      const std::string name =
-          app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ";
-      throw Error(Code::kBadInput, error.what(), "see `ppc " + name + "--help`");
-    }
+    if (error.get_exit_code() != 0) throw UsageError(app, error);
     std::ostringstream help;
     app.exit(error, help);
     report.fields["help"] = report.text = help.str();

@@ -23,6 +23,11 @@ Findings VerifyFile(const std::string& path, const VerifyOptions& options) {
       throw Error(Code::kBadInput, fmt::format("`{}` is only one rank's part of a trace", path),
                   "give the trace's folder");
     }
+    if (path.ends_with(".py") || path.ends_with(".sh")) {
+      throw Error(Code::kBadInput,
+                  fmt::format("`{}` is a script, and not a plan, a schedule or a trace", path),
+                  "to check a script, put `ppc dry-run --` before the command that launches it");
+    }
     std::string content =
         ReadFile(path, HasScheduleName(path) ? limits::kScheduleFileBytes : limits::kPlanFileBytes);
     if (IsSchedule(path, content)) return VerifyTable(ParseScheduleCsv(content, path), options);

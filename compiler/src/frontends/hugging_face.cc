@@ -52,6 +52,11 @@ void ListNotes(const Value& config, Importer& importer) {
 
 void ReadHuggingFaceConfig(const std::string& path, Importer& importer) {
   std::error_code absent;
+  if (!std::filesystem::exists(path, absent) && !absent) {
+    Refuse({path}, fmt::format("there is no file or folder {}", Quoted(path)),
+           "give the path of a config.json; for a model on the Hugging Face Hub, download that "
+           "file first");
+  }
   const Value config =
       ReadHjson(std::filesystem::is_directory(path, absent) ? path + "/config.json" : path);
   const std::optional<std::string> model_type = config.String("model_type");

@@ -106,6 +106,8 @@ void Run(Importer& importer) {
 }  // namespace
 
 v1::Schedule::Kind ParseSchedule(const std::string& name) {
+  // Its usual name, which no enumerator can have.
+  if (Lowered(name) == "1f1b") return v1::Schedule::ONE_F_ONE_B;
   return static_cast<v1::Schedule::Kind>(
       ParseEnum(*v1::Schedule::Kind_descriptor(), name, "--schedule"));
 }

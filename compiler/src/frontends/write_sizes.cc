@@ -154,9 +154,11 @@ void ReplaceAll(std::string& text, std::string_view from, const std::string& to)
   }
   const v1::Batch& batch = importer.result.model.batch();
   if (out.Has(Code::kBatchMismatch) && (batch.micro() == 0 || batch.accumulation() == 0)) {
+    std::string open = batch.micro() == 0 ? "a microbatch's size" : "the number of microbatches";
+    if (!importer.request.deepspeed.empty())
+      open = NameOf(batch.micro() == 0 ? kMicro : kAccumulation, importer.request);
     out.Error(Code::kBadInput,
-              fmt::format("so {} cannot be resolved, and no model was written",
-                          NameOf(batch.micro() == 0 ? kMicro : kAccumulation, importer.request)))
+              fmt::format("so {} cannot be resolved, and no model was written", open))
         .Help("change the sizes above");
   }
   throw Error(std::move(out));

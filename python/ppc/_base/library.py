@@ -9,7 +9,10 @@ import ppc_launcher
 
 
 def _load(kind: type[ctypes.CDLL]) -> ctypes.CDLL:
-    library = kind(str(ppc_launcher.compiled_folder() / "lib" / "libppc_core.so"))
+    path = ppc_launcher.compiled_folder() / "lib" / "libppc_core.so"
+    if not path.exists():
+        raise ImportError(f"{path} has not been built. Run `tools/dev build ppc_wheel`.")
+    library = kind(str(path))
     library.ppc_call.argtypes = ctypes.c_char_p, ctypes.c_char_p
     library.ppc_call.restype = ctypes.c_void_p
     library.ppc_free.argtypes = (ctypes.c_void_p,)

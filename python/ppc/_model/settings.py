@@ -84,6 +84,8 @@ def checked(settings: Settings) -> dict[str, Any]:
         elif name == "layers_per_stage":
             counts = value if isinstance(value, Sequence) else [None]
             given[name] = [_positive(f"an entry of {name}", each) for each in counts]
+        elif name == "schedule" and isinstance(value, str) and value.lower() == "1f1b":
+            given[name] = "one_f_one_b"
         elif (choices := _choices(name)) and value not in choices:
             raise unknown_name(name, value, choices)
     return given

@@ -91,3 +91,7 @@ def test_bad_settings(model, settings, code, text):
     assert error.code == code
     assert text in str(error)
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
+
+
+def test_1f1b_goes_by_its_usual_name(model):
+    assert ppc.compile(model, **JOB, schedule="1F1B").schedule == "one_f_one_b"

@@ -66,6 +66,15 @@ def test_a_file_name_need_not_be_utf8(tmp_path):
     assert "No such file" not in str(caught.value)
 
 
+def test_a_checkout_without_the_library_names_the_build(tmp_path):
+    script = (
+        "import pathlib, ppc_launcher; ppc_launcher.compiled_folder = pathlib.Path.cwd; import ppc"
+    )
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert "ImportError" in result.stderr and "`tools/dev build ppc_wheel`" in result.stderr
+
+
 def test_an_object_of_the_library_has_one_owner():
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.copy(core.Prover())

@@ -261,3 +261,19 @@ def test_usage_errors_come_in_the_format_asked_for(ppc, words):
 @pytest.mark.parametrize("name", ["gpt3-175b", "bloom-176b", "megatron-1t", "llama3-405b"])
 def test_the_published_models_verify(ppc, samples, name):
     assert ppc.json("compile", samples / f"models/{name}.txtpb")["verified"]
+
+
+@pytest.mark.parametrize(
+    "line, cause, remedy",
+    [
+        ("verify train.py", "is a script", "ppc dry-run --"),
+        ("import --hf-config org/model -o m.pb", "no file or folder `org/model`", "download"),
+        ("tnue", "tnue", "did you mean `tune`?"),
+        ("tune --seqlen 8192", "--seqlen", "did you mean `--seq-len`?"),
+        ("tune", "--hf-config is required", "see `ppc tune --help`"),
+    ],
+)
+def test_first_mistakes(ppc, line, cause, remedy):
+    ppc.write("train.py", "import torch\n")
+    error = refusal(ppc, *line.split())
+    assert cause in error["message"] and remedy in error["help"]

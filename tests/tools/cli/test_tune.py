@@ -164,3 +164,8 @@ def test_bad_requests(ppc, words, status, text):
     [error] = tune(ppc, "llama", *words, status=status)["diagnostics"]
     assert text in error["message"]
     assert json.loads((ppc.folder / "config.json").read_text()) == LLAMA
+
+
+def test_1f1b_goes_by_its_usual_name(ppc):
+    named = [tune(ppc, "llama", "--schedule", each)["layouts"] for each in ("1F1B", "ONE_F_ONE_B")]
+    assert named[0] == named[1]
