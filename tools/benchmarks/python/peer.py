@@ -17,7 +17,7 @@ SCHEDULES = {
 TITLES = {"one_f_one_b": "1F1B", "interleaved": "Interleaved", "zb_v": "ZB-V"}
 
 
-class Stage(pipelining.PipelineStage):
+class Stage(pipelining.PipelineStage):  # type: ignore[misc]
     def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
         """At the turn of a V, PyTorch 2.11 warms up a rank's link to itself, which Gloo lacks."""
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.peer != dist.get_rank()]
