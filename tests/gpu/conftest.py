@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sys
 from pathlib import Path
 
@@ -16,6 +17,12 @@ def pytest_sessionstart():
 
         if not torch.cuda.is_available():
             pytest.exit("error: PyTorch cannot use a GPU", returncode=1)
+
+
+@pytest.fixture(autouse=True)
+def seeded(request):
+    """The ranks' seeds are drawn from this generator."""
+    random.seed(request.node.name)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import time
 import traceback
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 import ppc
 import torch
 from launching import launcher
+from seeding import seed
 
 DEADLINE_SECONDS = 240
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -32,8 +34,9 @@ class Failure:
     culprit: int | None
 
 
-def _main(environment, pipe, function, arguments):
+def _main(environment, own_seed, pipe, function, arguments):
     os.environ.update(environment)
+    seed(own_seed)
     torch.set_num_threads(1)
     try:
         result = function(int(environment["RANK"]), *arguments)
@@ -58,8 +61,9 @@ def outcomes(world, function, *arguments):
         try:
             for environment in environments:
                 ours, theirs = CONTEXT.Pipe(duplex=False)
+                # As under torchrun, no two ranks and no two launches start from one seed.
                 process = CONTEXT.Process(
-                    target=_main, args=(environment, theirs, function, arguments)
+                    target=_main, args=(environment, random.random(), theirs, function, arguments)
                 )
                 process.start()
                 theirs.close()

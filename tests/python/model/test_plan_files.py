@@ -153,15 +153,17 @@ def test_a_peak_from_a_file_is_checked_against_the_layers(tmp_path):
 
 
 def test_the_file_keeps_autocast(tmp_path, path):
-    torch.manual_seed(0)
     layers = [Block(), Block()]
-    plan = ppc.load_plan(saved(tmp_path / "plan.pb", *layers, autocast=torch.bfloat16))
+    file = saved(tmp_path / "plan.pb", *layers, loss_fn=F.l1_loss, autocast=torch.bfloat16)
+    plan = ppc.load_plan(file)
     assert plan.autocast == torch.bfloat16
+    # Against the float32 output, the loss is the mean size of the roundings, which cannot cancel.
+    exact = nn.Sequential(*layers)(X).detach()
     with torch.autocast("cpu", torch.bfloat16):
-        expected = F.mse_loss(nn.Sequential(*layers)(X), Y).detach()
-    assert abs(expected - F.mse_loss(nn.Sequential(*layers)(X), Y)) > 1e-5
-    with ppc.Pipeline(plan, layers, F.mse_loss) as pipe:
-        torch.testing.assert_close(pipe.train_step(X, Y), expected, rtol=0, atol=1e-6)
+        expected = F.l1_loss(nn.Sequential(*layers)(X), exact).detach()
+    assert expected > 1e-5
+    with ppc.Pipeline(plan, layers, F.l1_loss) as pipe:
+        torch.testing.assert_close(pipe.train_step(X, exact), expected, rtol=0, atol=1e-6)
     with ppc.Pipeline(ppc.load_plan(path), layers, F.mse_loss) as pipe, torch.autocast("cpu"):
         assert "was captured with None" in str(error_of(pipe.train_step, X, Y))
 
