@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <CLI/CLI.hpp>
 #include <cmath>
 #include <map>
@@ -44,11 +46,20 @@ class Subcommands {
   std::map<const CLI::App*, Command> commands_;
 };
 
+// CLI::Range alone calls "8k" out of range.
+CLI::Validator Count(int64_t most = INT32_MAX) {
+  const auto check = [most](std::string& text) {
+    if (CLI::Range(int64_t{1}, most)(text).empty()) return std::string();
+    return fmt::format("{} is not a whole number from 1 to {}, written in digits", text, most);
+  };
+  return {check, ""};
+}
+
 void AddSolverLimit(CLI::App& command, VerifyOptions& options) {
   command
       .add_option("--solver-limit", options.solver_limit,
                   "Work for a solver query, in Z3's resource units; it scales the run's budget too")
-      ->check(CLI::Range(1U, UINT32_MAX).description(""))
+      ->check(Count(UINT32_MAX))
       ->capture_default_str();
 }
 
@@ -86,7 +97,7 @@ void AddVerify(Subcommands& subcommands) {
       .add_option_function<int64_t>(
           "--world-size", [=](int64_t world) { arguments->options.world_size = world; },
           "The number of ranks that will be started")
-      ->check(CLI::Range(int64_t{1}, int64_t{INT32_MAX}).description(""));
+      ->check(Count());
   command
       .add_option_function<std::string>(
           "--semantics",
@@ -137,7 +148,7 @@ CLI::Validator PositiveFigure() {
 
 void AddSize(CLI::App& command, const char* names, int64_t& value, const char* purpose,
              int64_t most = INT32_MAX) {
-  command.add_option(names, value, purpose)->check(CLI::Range(int64_t{1}, most).description(""));
+  command.add_option(names, value, purpose)->check(Count(most));
 }
 
 // The options that `import` and `tune` share.
@@ -181,7 +192,7 @@ void AddTune(Subcommands& subcommands) {
       ->check(CLI::IsMember({"ppc", "megatron", "deepspeed"}))
       ->capture_default_str();
   command.add_option("--top", arguments->request.count, "How many layouts to print")
-      ->check(CLI::Range(1, 100).description(""))
+      ->check(Count(100))
       ->capture_default_str();
   command.add_option("-o,--output", arguments->output,
                      "Write the best as a model: .pb, .txtpb or .json");
@@ -251,7 +262,7 @@ void AddDryRun(Subcommands& subcommands, std::vector<std::string> after_dashes) 
   command.add_option("--memory-gib", arguments->memory_gib, "The memory of a device")
       ->check(PositiveFigure());
   const auto count = [&](const char* name, int& value, const char* purpose) {
-    command.add_option(name, value, purpose)->check(CLI::Range(1, INT32_MAX).description(""));
+    command.add_option(name, value, purpose)->check(Count());
   };
   count("--nodes", arguments->nodes, "Nodes in the cluster, unless the launcher's flags say");
   count("--devices-per-node", arguments->devices_per_node, "Devices on each node, likewise");

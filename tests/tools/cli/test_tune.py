@@ -153,6 +153,8 @@ def test_if_nothing_fits_it_says_what_would(ppc):
         (("--tensor", 3), 1, "with the given --tensor"),
         (("--schedule", "fast"), 2, "--schedule cannot be"),
         (("--memory-gib", "nan"), 2, "not a number"),
+        (("--vocab-size", "32k"), 2, "32k is not a whole number from 1 to 2147483647"),
+        (("--top", 0), 2, "0 is not a whole number from 1 to 100"),
         (("--device", "v100-32gb", "--dtype", "bf16"), 2, "has no bf16"),
         (("--device", "tpu"), 2, "does not know the device"),
         (("--nodes", 2**30), 2, "past the limit"),
