@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-
 #include <CLI/CLI.hpp>
 #include <cmath>
 #include <map>
@@ -10,7 +8,7 @@
 #include "cli/import_command.h"
 #include "cli/record_command.h"
 #include "cli/tune_command.h"
-#include "common/decimal_options.h"
+#include "common/integer_options.h"
 #include "ppc/schemas/text.h"
 
 namespace ppc::tools {
@@ -46,26 +44,17 @@ class Subcommands {
   std::map<const CLI::App*, Command> commands_;
 };
 
-// CLI::Range alone calls "8k" out of range.
-CLI::Validator Count(int64_t most = INT32_MAX) {
-  const auto check = [most](std::string& text) {
-    if (CLI::Range(int64_t{1}, most)(text).empty()) return std::string();
-    return fmt::format("{} is not a whole number from 1 to {}, written in digits", text, most);
-  };
-  return {check, ""};
-}
-
 void AddSolverLimit(CLI::App& command, VerifyOptions& options) {
   command
       .add_option("--solver-limit", options.solver_limit,
                   "Work for a solver query, in Z3's resource units; it scales the run's budget too")
-      ->check(Count(UINT32_MAX))
+      ->check(WholeNumber(UINT32_MAX))
       ->capture_default_str();
 }
 
 void AddEffort(CLI::App& command, CompileOptions& options) {
   command.add_option("--effort", options.effort, "For AUTO: search this many times as long")
-      ->check(CLI::Range(1, 10'000));
+      ->check(WholeNumber(10'000));
 }
 
 void AddCompile(Subcommands& subcommands) {
@@ -97,7 +86,7 @@ void AddVerify(Subcommands& subcommands) {
       .add_option_function<int64_t>(
           "--world-size", [=](int64_t world) { arguments->options.world_size = world; },
           "The number of ranks that will be started")
-      ->check(Count());
+      ->check(WholeNumber());
   command
       .add_option_function<std::string>(
           "--semantics",
@@ -148,7 +137,7 @@ CLI::Validator PositiveFigure() {
 
 void AddSize(CLI::App& command, const char* names, int64_t& value, const char* purpose,
              int64_t most = INT32_MAX) {
-  command.add_option(names, value, purpose)->check(Count(most));
+  command.add_option(names, value, purpose)->check(WholeNumber(most));
 }
 
 // The options that `import` and `tune` share.
@@ -192,7 +181,7 @@ void AddTune(Subcommands& subcommands) {
       ->check(CLI::IsMember({"ppc", "megatron", "deepspeed"}))
       ->capture_default_str();
   command.add_option("--top", arguments->request.count, "How many layouts to print")
-      ->check(Count(100))
+      ->check(WholeNumber(100))
       ->capture_default_str();
   command.add_option("-o,--output", arguments->output,
                      "Write the best as a model: .pb, .txtpb or .json");
@@ -262,7 +251,7 @@ void AddDryRun(Subcommands& subcommands, std::vector<std::string> after_dashes) 
   command.add_option("--memory-gib", arguments->memory_gib, "The memory of a device")
       ->check(PositiveFigure());
   const auto count = [&](const char* name, int& value, const char* purpose) {
-    command.add_option(name, value, purpose)->check(Count());
+    command.add_option(name, value, purpose)->check(WholeNumber());
   };
   count("--nodes", arguments->nodes, "Nodes in the cluster, unless the launcher's flags say");
   count("--devices-per-node", arguments->devices_per_node, "Devices on each node, likewise");
@@ -300,14 +289,19 @@ Error UsageError(const CLI::App& app, const CLI::ParseError& error) {
   const CLI::App& command = chosen.empty() ? app : *chosen[0];
   std::string message = error.what();
   std::string help = "see `ppc " + (chosen.empty() ? "" : command.get_name() + " ") + "--help`";
-  const std::vector<std::string> unknown = command.remaining();
-  if (unknown.empty() || command.get_allow_extras()) return {Code::kBadInput, message, help};
-  if (error.get_name() == "RequiredError") message = CLI::ExtrasError(unknown).what();
+  std::vector<std::string> unknown = command.remaining();
+  std::erase(unknown, "--");
+  // Where extras are allowed, a plain word starts the user's own command, which lacks its `--`.
+  if (unknown.empty() || (command.get_allow_extras() && !unknown[0].starts_with('-')))
+    return {Code::kBadInput, message, help};
+  const std::string word = unknown[0].substr(0, unknown[0].find('='));
+  if (error.get_name() == "RequiredError" || command.get_allow_extras())
+    message = CLI::ExtrasError({word}).what();
   std::vector<std::string> known;
   for (const CLI::App* each : command.get_subcommands({})) known.push_back(each->get_name());
   for (const CLI::Option* option : command.get_options())
     for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
-  if (const std::string closest = Closest(unknown[0], known); !closest.empty())
+  if (const std::string closest = Closest(word, known); !closest.empty())
     help = "did you mean `" + closest + "`? Otherwise " + help;
   return {Code::kBadInput, message, help};
 }

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "common/decimal_options.h"
+#include "common/integer_options.h"
 #include "common/paths.h"
 #include "common/report.h"
 #include "ppc/schemas/text.h"
@@ -36,9 +36,9 @@ bool Parse(int argc, char** argv, Arguments& arguments, Report& report) {
   app.add_option("plan", arguments.plan, "The plan; it is verified first")->required();
   app.add_option("--nproc", arguments.nproc,
                  "Start this many ranks here. Without it, run under torchrun, srun or mpirun")
-      ->check(CLI::Range(1, 1024).description(""));
+      ->check(WholeNumber(1024));
   app.add_option("--steps", arguments.steps, "Training steps")
-      ->check(CLI::Range(1, 10'000'000).description(""))
+      ->check(WholeNumber(10'000'000))
       ->capture_default_str();
   app.add_option("--timeout", arguments.timeout, "Seconds that a rank may go without progress")
       ->check(CLI::Range(0.1, 1e6).description(""))

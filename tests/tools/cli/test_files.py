@@ -270,6 +270,9 @@ def test_the_published_models_verify(ppc, samples, name):
         ("import --hf-config org/model -o m.pb", "no file or folder `org/model`", "download"),
         ("tnue", "tnue", "did you mean `tune`?"),
         ("tune --seqlen 8192", "--seqlen", "did you mean `--seq-len`?"),
+        ("tune --seqlen=8192", "--seqlen", "did you mean `--seq-len`?"),
+        ("dry-run python train.py", "[OPTIONS] -- COMMAND", "see `ppc dry-run --help`"),
+        ("compile m.pb --effort 1k", "1k is not a whole number", "see `ppc compile --help`"),
         ("tune", "--hf-config is required", "see `ppc tune --help`"),
     ],
 )
@@ -277,3 +280,16 @@ def test_first_mistakes(ppc, line, cause, remedy):
     ppc.write("train.py", "import torch\n")
     error = refusal(ppc, *line.split())
     assert cause in error["message"] and remedy in error["help"]
+
+
+@pytest.mark.parametrize(
+    "line, cause, remedy",
+    [
+        ("dry-run --devce h100 -- true", "--devce", "did you mean `--device`?"),
+        ("record --timout 5 -- true", "--timout", "did you mean `--timeout`?"),
+        ("verify --", "is required", "see `ppc verify --help`"),
+    ],
+)
+def test_mistakes_before_the_dashes(ppc, line, cause, remedy):
+    said = ppc.run(*line.split(), status=2).stderr
+    assert cause in said and remedy in said

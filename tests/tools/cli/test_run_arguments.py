@@ -14,3 +14,9 @@ def test_the_timeline_never_replaces_the_plan(ppc):
         (error,) = ppc.errors("run", "plan.pb", "--nproc", 2, "--trace", name, status=2)
         assert "would be lost" in error["message"]
     assert (ppc.folder / "plan.pb").read_bytes() == plan
+
+
+@pytest.mark.skipif(not (BIN / "ppc-run").exists(), reason="needs the executor")
+def test_a_count_is_written_in_digits(ppc):
+    (error,) = ppc.errors("run", "plan.pb", "--steps", "1k", status=2)
+    assert "1k is not a whole number from 1 to 10000000" in error["message"]
