@@ -154,6 +154,7 @@ TEST_CASE("recomputed layers replay their dropout") {
                         .edit_layer = add_dropout};
     INFO(schedule);
     OnAllRanks(design, [&](Trial& trial) {
+      Cpu().set_current_seed(3);
       const double loss = trial.Train(FullBatches(design)).loss;
       if (trial.rank() != 0) return;
       ExpectClose(loss, trial.ReferenceStepByMicrobatch(FullBatches(design)), 1e-5, "the loss");

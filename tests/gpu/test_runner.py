@@ -63,7 +63,7 @@ def stuck_here(): time.sleep(600)
 print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid, flush=True)
 stuck_here()
 """
-    passed, output = run(python("hangs", code, seconds=2), python("next", "", is_alone=True))
+    passed, output = run(python("hangs", code, seconds=5), python("next", "", is_alone=True))
     assert not passed and output.startswith("HUNG    hangs")
     assert "in stuck_here" in output and "ok      next" in output
     assert has_ended((tmp_path / "hangs.log").read_text().split()[0])

@@ -6,10 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-X, Y = torch.randn(32, 16), torch.randn(32, 16)
+# A rank imports this file before it is seeded.
+_GENERATOR = torch.Generator().manual_seed(1234)
+X, Y = (torch.randn(32, 16, generator=_GENERATOR) for _ in range(2))
 JOB = {"world_size": 2, "pipeline": 2, "micro": 8, "accumulation": 4}
 S = ppc.Dim("s", 1, 128)
-SEQUENCES = {"example": (torch.randn(4, 10, 16), None), "dynamic": {"x": {1: S}}}
+SEQUENCES = {
+    "example": (torch.randn(4, 10, 16, generator=_GENERATOR), None),
+    "dynamic": {"x": {1: S}},
+}
 
 
 class Apply(nn.Module):

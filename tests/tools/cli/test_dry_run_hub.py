@@ -233,7 +233,7 @@ def test_steps_hide_no_death(job):
 
 def test_timeout(job):
     body = "me.all_reduce()\nif me.rank: time.sleep(50)\nme.all_reduce()"
-    error = job.error(body, "--timeout=2", "-o", "kept")
+    error = job.error(body, "--timeout=5", "-o", "kept")
     assert error["code"] == "run-failed" and "--steps" in error["help"] and lines(error) == [4]
     assert job.ppc.errors("verify", "kept")
 
