@@ -10,6 +10,7 @@ import torch
 
 def measure(rank, zero, room, accumulation=4):
     """The proved peak, the measured one, and what is held between steps over an even share."""
+    torch.manual_seed(0)
     layers, loss_fn, x, y = job = measuring.gpt(8, 500, width=128, length=8, blocks=12, tied=True)
     model = measuring.captured(job)
     settings = {"pipeline": 2, "micro": 8 // accumulation, "accumulation": accumulation}
