@@ -1,5 +1,6 @@
 #include <CLI/CLI.hpp>
 #include <cmath>
+#include <concepts>
 #include <map>
 
 #include "cli/commands.h"
@@ -9,7 +10,7 @@
 #include "cli/record_command.h"
 #include "cli/tune_command.h"
 #include "common/integer_options.h"
-#include "ppc/schemas/text.h"
+#include "common/usage_error.h"
 
 namespace ppc::tools {
 namespace {
@@ -135,7 +136,7 @@ CLI::Validator PositiveFigure() {
   return (CLI::Range(1e-6, 1e6) & CLI::Validator(is_number, "")).description("");
 }
 
-void AddSize(CLI::App& command, const char* names, int64_t& value, const char* purpose,
+void AddSize(CLI::App& command, const char* names, std::integral auto& value, const char* purpose,
              int64_t most = INT32_MAX) {
   command.add_option(names, value, purpose)->check(WholeNumber(most));
 }
@@ -250,12 +251,11 @@ void AddDryRun(Subcommands& subcommands, std::vector<std::string> after_dashes) 
                      "The GPU, for its memory: one of " + CLI::detail::join(DeviceNames(), ", "));
   command.add_option("--memory-gib", arguments->memory_gib, "The memory of a device")
       ->check(PositiveFigure());
-  const auto count = [&](const char* name, int& value, const char* purpose) {
-    command.add_option(name, value, purpose)->check(WholeNumber());
-  };
-  count("--nodes", arguments->nodes, "Nodes in the cluster, unless the launcher's flags say");
-  count("--devices-per-node", arguments->devices_per_node, "Devices on each node, likewise");
-  count("--steps", arguments->steps, "Stop after this many steps of the optimizer");
+  AddSize(command, "--nodes", arguments->nodes,
+          "Nodes in the cluster, unless the launcher's flags say");
+  AddSize(command, "--devices-per-node", arguments->devices_per_node,
+          "Devices on each node, likewise");
+  AddSize(command, "--steps", arguments->steps, "Stop after this many steps of the optimizer");
   command.add_option("--timeout", arguments->timeout_seconds, "Give up after this many seconds")
       ->check(CLI::Range(0.001, 1e9).description(""));
   command.add_option("-o,--output", arguments->output, "A folder in which to keep the trace");
@@ -281,29 +281,6 @@ void AddExplain(Subcommands& subcommands) {
       .Add("explain", "Describe a diagnostic code, with a bad and a good example",
            [=](Report& report) { ExplainCommand(*code, report); })
       .add_option("code", *code, "Such as shape-mismatch; without one, list all codes");
-}
-
-// CLI11 reports a required option before the mistyped word that was meant for it.
-Error UsageError(const CLI::App& app, const CLI::ParseError& error) {
-  const std::vector<CLI::App*> chosen = app.get_subcommands();
-  const CLI::App& command = chosen.empty() ? app : *chosen[0];
-  std::string message = error.what();
-  std::string help = "see `ppc " + (chosen.empty() ? "" : command.get_name() + " ") + "--help`";
-  std::vector<std::string> unknown = command.remaining();
-  std::erase(unknown, "--");
-  // Where extras are allowed, a plain word starts the user's own command, which lacks its `--`.
-  if (unknown.empty() || (command.get_allow_extras() && !unknown[0].starts_with('-')))
-    return {Code::kBadInput, message, help};
-  const std::string word = unknown[0].substr(0, unknown[0].find('='));
-  if (error.get_name() == "RequiredError" || command.get_allow_extras())
-    message = CLI::ExtrasError({word}).what();
-  std::vector<std::string> known;
-  for (const CLI::App* each : command.get_subcommands({})) known.push_back(each->get_name());
-  for (const CLI::Option* option : command.get_options())
-    for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
-  if (const std::string closest = Closest(word, known); !closest.empty())
-    help = "did you mean `" + closest + "`? Otherwise " + help;
-  return {Code::kBadInput, message, help};
 }
 
 void Run(int argc, char** argv, Report& report) {

@@ -9,6 +9,7 @@
 #include "common/integer_options.h"
 #include "common/paths.h"
 #include "common/report.h"
+#include "common/usage_error.h"
 #include "ppc/schemas/text.h"
 #include "rehearsal.h"
 
@@ -53,8 +54,7 @@ bool Parse(int argc, char** argv, Arguments& arguments, Report& report) {
     if (std::isnan(arguments.timeout)) throw CLI::ValidationError("--timeout", "not a number");
     return true;
   } catch (const CLI::ParseError& error) {
-    if (error.get_exit_code() != 0)
-      throw Error(Code::kBadInput, error.what(), "see `ppc run --help`");
+    if (error.get_exit_code() != 0) throw UsageError(app, error);
     report.fields["help"] = report.text = app.help();
     return false;
   }

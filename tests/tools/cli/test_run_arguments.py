@@ -4,8 +4,9 @@ import pytest
 from conftest import BIN
 from models import chain
 
+pytestmark = pytest.mark.skipif(not (BIN / "ppc-run").exists(), reason="needs the executor")
 
-@pytest.mark.skipif(not (BIN / "ppc-run").exists(), reason="needs the executor")
+
 def test_the_timeline_never_replaces_the_plan(ppc):
     ppc.run("compile", ppc.write("model.txtpb", chain()))
     plan = (ppc.folder / "plan.pb").read_bytes()
@@ -16,7 +17,12 @@ def test_the_timeline_never_replaces_the_plan(ppc):
     assert (ppc.folder / "plan.pb").read_bytes() == plan
 
 
-@pytest.mark.skipif(not (BIN / "ppc-run").exists(), reason="needs the executor")
 def test_a_count_is_written_in_digits(ppc):
     (error,) = ppc.errors("run", "plan.pb", "--steps", "1k", status=2)
     assert "1k is not a whole number from 1 to 10000000" in error["message"]
+
+
+def test_a_mistyped_option_is_named_with_the_nearest(ppc):
+    (error,) = ppc.errors("run", "plan.pb", "--stesp=2", status=2)
+    assert "--stesp" in error["message"]
+    assert error["help"] == "did you mean `--steps`? Otherwise see `ppc run --help`"
